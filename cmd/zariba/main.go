@@ -1,0 +1,12 @@
+// Command zariba runs an agent in a sandbox and reads what it did there.
+package main
+
+import (
+	"os"
+
+	"github.com/zariba-sandbox/zariba/internal/cli"
+)
+
+func main() {
+	os.Exit(cli.Main(os.Args[1:]))
+}

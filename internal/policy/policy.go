@@ -1,0 +1,72 @@
+// Package policy reads policy files and decides what they allow.
+package policy
+
+import (
+	"time"
+
+	"github.com/zariba-sandbox/zariba/internal/policy/access"
+)
+
+// Policy is a checked policy with its parents and the command line merged in.
+// Its paths are absolute. It does not change once loaded.
+type Policy struct {
+	Limits    Limits
+	Env       []EnvVar
+	Files     Files
+	Processes access.ProcessRules
+	Dev       Dev
+	Network   *Network
+	Secrets   []Secret
+	// Sources lists the policy files that were read, which the workload must not see.
+	Sources []string
+	// Digest identifies the merged policy: "sha256:" and 64 hex digits.
+	Digest string
+}
+
+// Limits bounds what a sandbox uses. Zero means that the policy sets no limit.
+type Limits struct {
+	CPU       float64 // cores
+	Memory    int64   // bytes
+	Disk      int64   // bytes
+	Processes int
+	Time      time.Duration
+}
+
+// EnvVar is a variable that the command receives.
+type EnvVar struct {
+	Name, Value string
+	FromHost    bool // take the host's value, if it has one
+}
+
+// WorkspaceMode says how the sandbox sees the current folder.
+type WorkspaceMode string
+
+// The workspace modes.
+const (
+	WorkspaceWrite WorkspaceMode = "write"
+	WorkspaceRead  WorkspaceMode = "read"
+	WorkspaceNone  WorkspaceMode = "none"
+)
+
+// Files says which of the host's files the sandbox sees.
+type Files struct {
+	Workspace   WorkspaceMode
+	Read, Write []string // files and folders that exist
+	// Rules holds the policy's denials, the built-in ones and the exceptions to those.
+	Rules access.FileRules
+}
+
+// Dev says what the sandbox gets of the user's development set-up.
+type Dev struct {
+	Toolchains  bool
+	GitIdentity bool
+	Caches      bool
+}
+
+// Secret is a value that the gateway adds to requests. One of Env and File is set.
+type Secret struct {
+	Name  string   // the variable that holds its placeholder
+	Env   string   // the host variable that holds its value
+	File  string   // the host file that holds its value
+	Hosts []string // normalised names and wildcards that may receive it
+}

@@ -1,0 +1,92 @@
+package state
+
+import (
+	"crypto/rand"
+	"encoding/hex"
+	"fmt"
+	"strings"
+	"unicode"
+	"unicode/utf8"
+)
+
+// Last is the name that always means the newest sandbox.
+const Last = "last"
+
+const (
+	idDigits           = 12
+	maxNameBytes       = 63
+	maxLabels          = 64
+	maxLabelKeyBytes   = 128
+	maxLabelValueBytes = 256
+)
+
+func newID() string {
+	b := make([]byte, idDigits/2)
+	_, _ = rand.Read(b) // never fails
+	return hex.EncodeToString(b)
+}
+
+func isID(s string) bool {
+	return len(s) == idDigits && strings.Trim(s, "0123456789abcdef") == ""
+}
+
+// isWord reports whether s is an ASCII letter or digit, followed by more of those or of marks.
+func isWord(s, marks string, limit int) bool {
+	for i, r := range s {
+		alphanumeric := r < utf8.RuneSelf && (unicode.IsLetter(r) || unicode.IsDigit(r))
+		if !alphanumeric && (i == 0 || !strings.ContainsRune(marks, r)) {
+			return false
+		}
+	}
+	return s != "" && len(s) <= limit
+}
+
+// CheckName reports whether a sandbox may be called name.
+func CheckName(name string) error {
+	switch {
+	case name == Last:
+		return fmt.Errorf("the name %q is reserved for the newest sandbox", name)
+	case isID(name):
+		return fmt.Errorf("the name %q could be mistaken for an id", name)
+	case !isWord(name, "._-", maxNameBytes):
+		return hinted{
+			fmt.Errorf("%q is no valid name", name),
+			fmt.Sprintf("use up to %d letters, digits, '.', '_' and '-', starting with a letter or digit", maxNameBytes),
+		}
+	}
+	return nil
+}
+
+// ParseLabels reads labels or selectors of the form KEY=VALUE.
+func ParseLabels(pairs []string) (map[string]string, error) {
+	labels := make(map[string]string, len(pairs))
+	for _, pair := range pairs {
+		key, value, ok := strings.Cut(pair, "=")
+		if !ok {
+			return nil, fmt.Errorf("the label %q is not of the form KEY=VALUE", pair)
+		}
+		if old, ok := labels[key]; ok && old != value {
+			return nil, fmt.Errorf("the label %q has two values", key)
+		}
+		labels[key] = value
+	}
+	return labels, checkLabels(labels)
+}
+
+func checkLabels(labels map[string]string) error {
+	if len(labels) > maxLabels {
+		return fmt.Errorf("%d labels are more than the limit of %d", len(labels), maxLabels)
+	}
+	for key, value := range labels {
+		if !isWord(key, "._-/", maxLabelKeyBytes) {
+			return hinted{
+				fmt.Errorf("%q is no valid label key", key),
+				fmt.Sprintf("use up to %d letters, digits, '.', '_', '-' and '/', starting with a letter or digit", maxLabelKeyBytes),
+			}
+		}
+		if len(value) > maxLabelValueBytes || !utf8.ValidString(value) || strings.ContainsFunc(value, unicode.IsControl) {
+			return fmt.Errorf("the value of the label %q must be plain text of up to %d bytes", key, maxLabelValueBytes)
+		}
+	}
+	return nil
+}

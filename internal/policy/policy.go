@@ -21,6 +21,8 @@ type Policy struct {
 	Sources []string
 	// Digest identifies the merged policy: "sha256:" and 64 hex digits.
 	Digest string
+
+	origins map[string]string // where each setting that is not a rule came from, for Describe
 }
 
 // Limits bounds what a sandbox uses. Zero means that the policy sets no limit.
@@ -51,7 +53,10 @@ const (
 // Files says which of the host's files the sandbox sees.
 type Files struct {
 	Workspace   WorkspaceMode
-	Read, Write []string // files and folders that exist
+	Read, Write []string // files and folders that exist, with their symlinks resolved
+	// Links maps each entry of Read and Write that was written through a symlink,
+	// as it was written, to its resolved path.
+	Links map[string]string
 	// Rules holds the policy's denials, the built-in ones and the exceptions to those.
 	Rules access.FileRules
 }

@@ -1,0 +1,178 @@
+package policy
+
+import (
+	"cmp"
+	"crypto/sha256"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+
+	"github.com/zariba-sandbox/zariba/internal/policy/access"
+)
+
+// Statement is one thing that a policy says. Its strings may hold any character.
+type Statement struct {
+	Section string // the policy's top-level key
+	Text    string
+	Origin  string // a rule ID, or DefaultRule
+}
+
+// Describe returns all that the merged policy says, in words, section by section.
+func (p *Policy) Describe() []Statement {
+	d := &description{Policy: p}
+	d.limits()
+	d.files()
+	d.processes()
+	d.network()
+	d.environment()
+	return d.statements
+}
+
+// digest hashes the description, which leaves nothing out, so comments and layout do not count.
+func (p *Policy) digest() string {
+	var text []byte
+	for _, s := range p.Describe() {
+		text = fmt.Appendf(text, "%q %q %q\n", s.Section, s.Text, s.Origin)
+	}
+	return fmt.Sprintf("sha256:%x", sha256.Sum256(text))
+}
+
+type description struct {
+	*Policy
+	section    string
+	statements []Statement
+}
+
+func (d *description) say(origin, format string, args ...any) {
+	d.statements = append(d.statements, Statement{d.section, fmt.Sprintf(format, args...), cmp.Or(origin, DefaultRule)})
+}
+
+func (d *description) limits() {
+	d.section = "limits"
+	for _, limit := range [][2]string{
+		{"cpu", fmt.Sprint(d.Limits.CPU, " cores")},
+		{"memory", sizeWords(d.Limits.Memory)},
+		{"disk", sizeWords(d.Limits.Disk)},
+		{"processes", fmt.Sprint(d.Limits.Processes)},
+		{"time", d.Limits.Time.String()},
+	} {
+		if origin := d.origins["limits."+limit[0]]; origin != "" {
+			d.say(origin, "%s: at most %s", limit[0], limit[1])
+		}
+	}
+}
+
+func sizeWords(n int64) string {
+	for _, unit := range []string{"TiB", "TB", "GiB", "GB", "MiB", "MB"} {
+		if size := int64(sizeUnits[unit]); n%size == 0 {
+			return fmt.Sprint(n/size, unit)
+		}
+	}
+	return fmt.Sprint(n, " bytes")
+}
+
+func (d *description) files() {
+	d.section = "files"
+	f := d.Files
+	d.say(d.origins["files.workspace"], "the workspace is %s",
+		map[WorkspaceMode]string{WorkspaceWrite: "writable", WorkspaceRead: "read-only", WorkspaceNone: "not shared"}[f.Workspace])
+	for _, p := range f.Read {
+		d.say(d.origins["read "+p], "share %s read-only", p)
+	}
+	for _, p := range f.Write {
+		d.say(d.origins["write "+p], "share %s writable", p)
+	}
+	for _, link := range slices.Sorted(maps.Keys(f.Links)) {
+		to := f.Links[link]
+		d.say(cmp.Or(d.origins["write "+to], d.origins["read "+to]), "%s leads to %s", link, to)
+	}
+	for _, rule := range f.Rules.Rules {
+		if rule.Effect == access.ReadOnly {
+			d.say(rule.ID, "deny changes to %s", rule.Pattern)
+		} else {
+			d.say(rule.ID, "deny %s", rule.Pattern)
+		}
+	}
+	for _, pattern := range f.Rules.Harmless {
+		d.say(SecretsRule, "lift built-in denials from %s", pattern)
+	}
+	for _, pattern := range f.Rules.Except {
+		d.say(d.origins["except "+pattern], "lift built-in rules from %s", pattern)
+	}
+}
+
+func (d *description) processes() {
+	d.section = "processes"
+	for _, rule := range d.Processes.Deny {
+		d.say(rule.ID, "deny %s", processWords(rule))
+	}
+	for _, rule := range d.Processes.Allow {
+		d.say(rule.ID, "allow %s", processWords(rule))
+	}
+	if d.Processes.Restricted {
+		d.say(d.origins["processes.allow"], "deny every other program")
+	} else {
+		d.say(DefaultRule, "allow every other program")
+	}
+}
+
+func processWords(rule access.ProcessRule) string {
+	switch {
+	case rule.Name != "":
+		return "programs named " + rule.Name
+	case rule.Path != "":
+		return "programs at " + rule.Path
+	}
+	return "the program with the digest sha256:" + rule.SHA256
+}
+
+func (d *description) network() {
+	d.section = "network"
+	n := d.Network
+	for _, r := range n.deny {
+		d.say(r.id, "deny %s", r)
+	}
+	for _, r := range n.allow {
+		d.say(r.id, "allow %s", r)
+	}
+	d.say(DefaultRule, "deny everything else")
+	for _, name := range slices.Sorted(maps.Keys(n.Hosts)) {
+		d.say(d.origins["hosts "+name], "send %s to %s", name, n.Hosts[name])
+	}
+	for _, server := range n.Resolvers {
+		d.say(d.origins["resolvers"], "resolve names with %s", server)
+	}
+	for _, root := range n.Trust {
+		d.say(d.origins["trust "+string(root.Raw)], "trust the root %s (sha256:%x)", root.Subject, sha256.Sum256(root.Raw))
+	}
+}
+
+func (d *description) environment() {
+	d.section = "secrets"
+	for _, s := range d.Secrets {
+		source := "env:" + s.Env
+		if s.File != "" {
+			source = "file:" + s.File
+		}
+		d.say(d.origins["secret "+s.Name], "%s comes from %s and goes only to %s", s.Name, source, strings.Join(s.Hosts, ", "))
+	}
+	d.section = "env"
+	for _, v := range d.Env {
+		if v.FromHost {
+			d.say(d.origins["env "+v.Name], "pass the host's %s", v.Name)
+		} else {
+			d.say(d.origins["env "+v.Name], "set %s=%s", v.Name, v.Value)
+		}
+	}
+	d.section = "dev"
+	if d.Dev.Toolchains {
+		d.say(d.origins["dev.toolchains"], "share the user's toolchains read-only")
+	}
+	if d.Dev.GitIdentity {
+		d.say(d.origins["dev.git_identity"], "pass the user's git identity, without credentials")
+	}
+	if d.Dev.Caches {
+		d.say(d.origins["dev.caches"], "keep caches between runs, apart from the host's")
+	}
+}

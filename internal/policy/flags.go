@@ -1,0 +1,70 @@
+package policy
+
+import (
+	"cmp"
+	"slices"
+	"strings"
+)
+
+// The IDs of rules that come from the command line.
+const (
+	allowFlag  = "--allow"
+	secretFlag = "--secret"
+)
+
+func (l *loader) readFlags() {
+	for _, s := range l.opts.Allow {
+		r, _, err := flagRule(allowFlag, s)
+		if err == nil {
+			err = l.policy.Network.add(r)
+		}
+		if err != nil {
+			l.report(at(position{file: allowFlag}, "", err))
+		}
+	}
+	for _, s := range l.opts.Secrets {
+		if err := l.readSecretFlag(s); err != nil {
+			l.report(at(position{file: secretFlag}, "", err))
+		}
+	}
+}
+
+// flagRule returns the allow rule for HOST[:PORT], and HOST as it was written.
+func flagRule(id, s string) (*netRule, string, error) {
+	r := &netRule{id: id}
+	host, port, err := splitHostPort(s)
+	if err == nil {
+		r.port, err = port, r.setHost(host)
+	}
+	if err != nil {
+		return nil, "", hinted("give HOST or HOST:PORT, as in example.com, '*.example.com' or 127.0.0.1:8080; "+
+			"repeat the flag for more hosts, and use a policy file for ranges and paths", "%w", err)
+	}
+	return r, host, nil
+}
+
+func (l *loader) readSecretFlag(s string) error {
+	name, destination, ok := strings.Cut(s, "@")
+	if !ok || !variableName.MatchString(name) { // s is not quoted: it might hold the value
+		return hinted("export the value, then name its variable, as in --secret GITHUB_TOKEN@api.github.com", "expected VAR@HOST")
+	}
+	r, host, err := flagRule(secretFlag, destination)
+	if err != nil {
+		return err
+	}
+	if host, err = secretHost(host); err != nil {
+		return err
+	}
+	if err := l.addSecret(Secret{Name: name, Env: name, Hosts: []string{host}}, secretFlag); err != nil {
+		return err
+	}
+	// Adding a credential must not widen a rule that narrows the same host to some methods or paths.
+	n := l.policy.Network
+	if slices.ContainsFunc(n.allow, func(other *netRule) bool {
+		return other.coversHost(host, literalAddr(host)) && other.coversScheme(cmp.Or(r.port, 443), true)
+	}) {
+		return nil
+	}
+	r.protocol = protocolHTTPS
+	return n.add(r)
+}

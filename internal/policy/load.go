@@ -1,0 +1,279 @@
+package policy
+
+import (
+	"cmp"
+	"embed"
+	"errors"
+	"fmt"
+	"io"
+	"net/netip"
+	"os"
+	"path"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/zariba-sandbox/zariba/internal/policy/access"
+)
+
+// Limits on extends.
+const (
+	maxExtendsDepth = 8
+	maxDocuments    = 64
+)
+
+const presetPrefix = "builtin:"
+
+//go:embed presets/*.yaml
+var presetFiles embed.FS
+
+// Options says what a policy is loaded from, and for where.
+type Options struct {
+	File      string   // the policy file; empty for the default policy
+	Workspace string   // empty for the current folder
+	Home      string   // what ~ stands for
+	Allow     []string // --allow HOST[:PORT]
+	Secrets   []string // --secret VAR@HOST[:PORT]
+}
+
+// Load reads opts.File with the files and presets that it extends, and adds the flags.
+// Its error joins one error for each fault, and each of those has a method Hint() string.
+func Load(opts Options) (*Policy, error) {
+	if opts.File == "" {
+		return load(opts, nil)
+	}
+	data, err := readTop(opts.File)
+	if err != nil {
+		return nil, fileError("check the path of the policy file", opts.File, err)
+	}
+	return Parse(data, opts)
+}
+
+// Parse is Load with the policy file's content given. Opts.File, if set, names it in errors
+// and anchors its relative paths, which otherwise start from the workspace.
+func Parse(data []byte, opts Options) (*Policy, error) {
+	return load(opts, func(l *loader) {
+		doc := &document{loader: l, name: cmp.Or(opts.File, "policy"), dir: l.workspace}
+		if opts.File != "" {
+			abs, err := filepath.Abs(opts.File)
+			if err != nil {
+				l.report(fileError("check the path of the policy file", opts.File, err))
+				return
+			}
+			if info, err := os.Stat(abs); err != nil {
+				doc.dir = path.Dir(abs)
+			} else if info.Mode().IsRegular() { // not a pipe, which has no folder
+				doc.key = l.addSource(abs)
+				doc.dir = path.Dir(doc.key)
+			}
+		}
+		l.topDir = doc.dir
+		l.readDocument(doc, data)
+	})
+}
+
+// readTop reads the file that the user named, which may be a pipe.
+func readTop(name string) ([]byte, error) {
+	file, err := os.Open(name)
+	if err != nil {
+		return nil, err
+	}
+	defer func() { _ = file.Close() }() // it was only read
+	return io.ReadAll(io.LimitReader(file, maxFileBytes+1))
+}
+
+// loader merges documents into one policy, parents first.
+type loader struct {
+	opts      Options
+	workspace string // resolved
+	topDir    string
+	policy    *Policy
+	errs      []error
+
+	documents map[string]*document // by key
+	depth     int
+
+	bounds  map[string]bound
+	env     []field // parallel to policy.Env
+	shares  []share
+	excepts []exception
+	links   []access.FileRule // with plain paths for patterns; see protectLinks
+}
+
+// document is a policy file or a preset.
+type document struct {
+	loader *loader
+	key    string // its resolved path or preset name
+	name   string // for errors
+	label  string // for rule IDs; empty for the top file
+	dir    string // where its relative paths start
+	preset bool
+	done   bool
+	// bounds holds the tightest of its own and its ancestors' limits.
+	bounds map[string]bound
+}
+
+func load(opts Options, read func(*loader)) (*Policy, error) {
+	workspace, err := filepath.Abs(opts.Workspace)
+	if err != nil {
+		return nil, fmt.Errorf("finding the workspace: %w", err)
+	}
+	l := &loader{
+		opts:      opts,
+		workspace: resolve(workspace).path,
+		documents: map[string]*document{},
+		bounds:    map[string]bound{},
+		policy: &Policy{
+			Files:   Files{Workspace: WorkspaceWrite},
+			Network: &Network{Hosts: map[string]netip.Addr{}},
+			origins: map[string]string{},
+		},
+	}
+	if read != nil {
+		read(l)
+	}
+	l.readFlags()
+	l.checkSecretsStayOut()
+	l.finishFiles()
+	if len(l.errs) > 0 {
+		return nil, errors.Join(l.errs...)
+	}
+	if _, err := access.Compile(l.policy.Files.Rules); err != nil {
+		return nil, hinted("use fewer or shorter file patterns", "the file rules cannot be enforced: %w", err)
+	}
+	l.policy.Digest = l.policy.digest()
+	return l.policy, nil
+}
+
+func (l *loader) report(err error) {
+	if len(l.errs) == maxErrors {
+		err = hinted("fix these first", "there are more than %d faults", maxErrors)
+	}
+	if len(l.errs) <= maxErrors {
+		l.errs = append(l.errs, err)
+	}
+}
+
+// addSource records a policy file and returns its resolved path.
+func (l *loader) addSource(abs string) string {
+	r := resolve(abs)
+	l.policy.Sources = appendNew(l.policy.Sources, r.path)
+	l.protectLinks(policyRule, r)
+	return r.path
+}
+
+func (l *loader) readDocument(doc *document, data []byte) {
+	l.documents[doc.key], doc.bounds = doc, map[string]bound{}
+	defer func() { doc.done = true }()
+	root, err := parseYAML(doc.name, data)
+	if err != nil {
+		l.report(err)
+		return
+	}
+	f := field{value: root, doc: doc}
+	if root.kind != kindNull && !f.is(kindMap, `a policy begins with "version: 1"`) {
+		return
+	}
+	if version, ok := f.lookup("version"); !ok {
+		f.failf(`begin the file with "version: 1"`, "version is missing")
+	} else if version.is(kindNumber, `write "version: 1"`) && version.text != "1" && version.text != "1.0" {
+		version.failf(`this Zariba reads "version: 1"`, "unknown version %s", version.text)
+		return
+	}
+	if extends, ok := f.lookup("extends"); ok {
+		each(l.extend)(extends)
+	}
+	alreadyRead := func(field) {}
+	f.object(readers{
+		"version":   alreadyRead,
+		"extends":   alreadyRead,
+		"mode":      func(f field) { f.choice([]string{"enforce"}, "learn") },
+		"limits":    l.readLimits,
+		"env":       each(l.readEnv),
+		"files":     l.readFiles,
+		"processes": l.readProcesses,
+		"network":   l.readNetwork,
+		"secrets":   func(f field) { f.pairs(l.readSecret) },
+		"dev":       l.readDev,
+		"require":   nil, "capture": nil, "rego": nil, "detections": nil, "respond": nil,
+	})
+}
+
+// extend merges a parent, unless another child has done so already.
+func (l *loader) extend(f field) {
+	parent, data, ok := l.findParent(f)
+	if !ok {
+		return
+	}
+	switch known := l.documents[parent.key]; {
+	case known != nil && !known.done:
+		f.failf("remove this entry", "%s extends itself through this entry", known.name)
+		return
+	case known != nil:
+		parent = known
+	case l.depth >= maxExtendsDepth || len(l.documents) >= maxDocuments:
+		f.failf("merge some of the files", "extends goes more than %d deep or takes in more than %d files", maxExtendsDepth, maxDocuments)
+		return
+	default:
+		l.depth++
+		l.readDocument(parent, data)
+		l.depth--
+	}
+	for name, b := range parent.bounds {
+		tighten(f.doc.bounds, name, b)
+	}
+}
+
+func (l *loader) findParent(f field) (parent *document, data []byte, ok bool) {
+	s, ok := f.word()
+	if !ok {
+		return nil, nil, false
+	}
+	if name, isPreset := strings.CutPrefix(s, presetPrefix); isPreset {
+		data, err := presetFiles.ReadFile("presets/" + name + ".yaml")
+		if err != nil {
+			hint := suggest("", Presets())
+			if likely := closest(name, presetNames()); likely != "" {
+				hint = suggest(presetPrefix+likely, Presets())
+			}
+			f.failf(hint, "unknown preset %q", s)
+		}
+		return &document{loader: l, key: s, name: s, label: s, preset: true}, data, err == nil
+	}
+	p, ok := f.path(f.doc.dir)
+	if !ok {
+		return nil, nil, false
+	}
+	data, err := readRegular(p, maxFileBytes)
+	if err != nil {
+		hint := relativeToPolicy
+		if slices.Contains(presetNames(), s) {
+			hint = suggest(presetPrefix+s, Presets())
+		}
+		f.fail(fileError(hint, p, err))
+		return nil, nil, false
+	}
+	key := l.addSource(p)
+	label := key
+	if within(l.topDir, key) {
+		label = strings.TrimPrefix(key[len(l.topDir):], "/")
+	}
+	return &document{loader: l, key: key, name: key, label: label, dir: path.Dir(key)}, data, true
+}
+
+// Presets lists the built-in presets as extends names them.
+func Presets() []string {
+	names := presetNames()
+	for i := range names {
+		names[i] = presetPrefix + names[i]
+	}
+	return names
+}
+
+func presetNames() (names []string) {
+	entries, _ := presetFiles.ReadDir("presets") // embedded, so it cannot fail
+	for _, entry := range entries {
+		names = append(names, strings.TrimSuffix(entry.Name(), ".yaml"))
+	}
+	return names
+}

@@ -1,0 +1,258 @@
+package policy
+
+import (
+	"crypto/x509"
+	"fmt"
+	"net/netip"
+	"strings"
+)
+
+// DefaultRule is the Rule of a denial that no rule asked for: nothing allows the action.
+const DefaultRule = "default"
+
+// Network holds the network rules. It is safe for concurrent use, and its zero value denies all.
+// Its methods take hosts in any spelling.
+type Network struct {
+	// Hosts sends normalised names to fixed addresses. An entry allows nothing by itself.
+	Hosts map[string]netip.Addr
+	// Resolvers replaces the host's DNS servers, unless it is empty.
+	Resolvers []netip.AddrPort
+	// Trust holds roots for upstream TLS, to add to the host's.
+	Trust []*x509.Certificate
+
+	allow, deny []*netRule
+}
+
+// Decision is a verdict with its grounds. The zero value denies.
+type Decision struct {
+	Allowed bool
+	Rule    string // the deciding rule's ID, or DefaultRule
+	Reason  string
+}
+
+// Program is one process of a Caller. Either field may be empty.
+type Program struct {
+	Exe  string // the resolved file
+	Name string // the last element of the path that it was started by
+}
+
+// Caller is the connecting process followed by its ancestors. It is empty if the process is unknown.
+type Caller []Program
+
+func (c Caller) known() bool { return len(c) > 0 && c[0] != Program{} }
+
+// Target is where a connection goes, and who makes it.
+type Target struct {
+	Host   string // a name or an address
+	Port   uint16
+	Caller Caller
+}
+
+// Request is one HTTP request.
+type Request struct {
+	Target
+	TLS    bool
+	Method string
+	Path   string // as it was sent, still percent-encoded, without the query
+}
+
+func (r *netRule) decision() Decision {
+	if r.denies {
+		return Decision{Rule: r.id, Reason: "the policy denies " + r.String()}
+	}
+	return Decision{Allowed: true, Rule: r.id, Reason: "the policy allows " + r.destinationWords()}
+}
+
+func byDefault(format string, args ...any) Decision {
+	return Decision{Rule: DefaultRule, Reason: fmt.Sprintf(format, args...)}
+}
+
+// DecideName says whether DNS may hand out an address for host: some allow rule could match,
+// and no rule denies the host outright.
+func (n *Network) DecideName(host string) Decision {
+	host, err := NormalizeHost(host)
+	if err != nil {
+		return byDefault("%v", err)
+	}
+	addr := literalAddr(host)
+	for _, r := range n.deny {
+		if r.port == 0 && !r.perRequest() && r.coversHost(host, addr) {
+			return r.decision()
+		}
+	}
+	for _, r := range n.allow {
+		if r.coversHost(host, addr) {
+			return r.decision()
+		}
+	}
+	return unlisted(host, addr)
+}
+
+func unlisted(host string, addr netip.Addr) Decision {
+	if r, special := classify(addr); special {
+		return byDefault("no rule allows the %s address %s; that takes a cidr within %s", r.kind, host, r.Prefix)
+	}
+	return byDefault("no rule allows %s", host)
+}
+
+// DecideConnect says whether a request to the target could be allowed, going by host and port
+// alone. Each request on the connection still needs DecideRequest.
+func (n *Network) DecideConnect(t Target) Decision {
+	host, err := NormalizeHost(t.Host)
+	if err != nil {
+		return byDefault("%v", err)
+	}
+	addr := literalAddr(host)
+	for _, r := range n.deny {
+		if !r.perRequest() && r.coversPort(t.Port) && r.coversHost(host, addr) {
+			return r.decision()
+		}
+	}
+	var nearest *netRule
+	for _, r := range n.allow {
+		if !r.coversHost(host, addr) {
+			continue
+		}
+		if r.coversPort(t.Port) {
+			return r.decision()
+		}
+		nearest = r
+	}
+	if nearest == nil {
+		return unlisted(host, addr)
+	}
+	return byDefault("no rule allows port %d of %s: %s allows it only %s", t.Port, host, nearest.id, nearest.portWords())
+}
+
+// DecideRequest says whether a request may be sent. The address that it is sent to
+// still needs DecideAddress.
+func (n *Network) DecideRequest(req Request) Decision {
+	host, err := NormalizeHost(req.Host)
+	if err != nil {
+		return byDefault("%v", err)
+	}
+	addr, known, path := literalAddr(host), n.knownAddr(host), &requestPath{raw: req.Path}
+	for _, r := range n.deny {
+		if r.coversHost(host, known) && r.shortfall(&req, path) == covered {
+			d := r.decision()
+			if r.paths != nil && path.readings() == nil {
+				d.Reason += "; this path is malformed or too ambiguous to rule out"
+			}
+			if r.binaries != nil && !req.Caller.known() {
+				d.Reason += "; the connecting process is unknown"
+			}
+			return d
+		}
+	}
+	var nearest *netRule
+	var nearestMiss miss
+	for _, r := range n.allow {
+		if !r.coversHost(host, addr) {
+			continue
+		}
+		m := r.shortfall(&req, path)
+		if m == covered {
+			return r.decision()
+		}
+		if m > nearestMiss {
+			nearest, nearestMiss = r, m
+		}
+	}
+	if nearest == nil {
+		return unlisted(host, addr)
+	}
+	return byDefault("no rule allows this request: %s allows %s only %s", nearest.id, host, nearest.missWords(nearestMiss, &req, path))
+}
+
+// knownAddr returns the address of a normalised host if it takes no look-up to tell.
+func (n *Network) knownAddr(host string) netip.Addr {
+	if addr, ok := n.Hosts[host]; ok {
+		return addr
+	}
+	return literalAddr(host)
+}
+
+// miss is the first condition of a rule that a request fails. Larger is nearer to a match.
+type miss int
+
+const (
+	missScheme miss = iota + 1
+	missMethod
+	missPath
+	missCaller
+	covered
+)
+
+func (r *netRule) shortfall(req *Request, path *requestPath) miss {
+	switch {
+	case !r.coversScheme(req.Port, req.TLS):
+		return missScheme
+	case !r.coversMethod(req.Method):
+		return missMethod
+	case !r.coversPath(path):
+		return missPath
+	case !r.coversCaller(req.Caller):
+		return missCaller
+	}
+	return covered
+}
+
+func (r *netRule) missWords(m miss, req *Request, path *requestPath) string {
+	switch {
+	case m == missScheme:
+		return r.portWords()
+	case m == missMethod:
+		return "with the methods " + strings.Join(r.methods, " ")
+	case m == missCaller && !req.Caller.known():
+		return "from " + strings.Join(r.binaries, " or ") + ", and the connecting process is unknown"
+	case m == missCaller:
+		return "from " + strings.Join(r.binaries, " or ")
+	}
+	words := "for the paths " + r.pathWords()
+	if all := path.readings(); all == nil {
+		words += ", and this path is malformed or too ambiguous to judge"
+	} else if pathsAllow(r.paths, all[:1]) {
+		words += ", and a server could read this path as another"
+	}
+	return words
+}
+
+// DecideAddress says whether addr may be dialled for the target. Pinned says that
+// addr is the target's entry in Hosts, which lets it be a loopback, private or other special
+// address. A denied range wins over everything.
+func (n *Network) DecideAddress(t Target, addr netip.Addr, pinned bool) Decision {
+	host, err := NormalizeHost(t.Host)
+	if err != nil {
+		return byDefault("%v", err)
+	}
+	addr = addr.Unmap()
+	known := destination(n.knownAddr(host)) == destination(addr)
+	literal := literalAddr(host).IsValid()
+	if !addr.IsValid() || literal && !known {
+		return byDefault("%s is not an address of %s", addr, host)
+	}
+	for _, r := range n.deny {
+		// DecideRequest has applied a per-request rule if it knew the address. For an address
+		// that came from DNS it could not, so there the rule denies every request.
+		if rangeForbids(r.cidr, addr) && r.coversPort(t.Port) && (!known || !r.perRequest()) {
+			d := r.decision()
+			if !literal {
+				d.Reason = fmt.Sprintf("%s leads to %s, and %s", host, addr, d.Reason)
+			}
+			return d
+		}
+	}
+	d := n.DecideConnect(t)
+	class, special := classify(addr)
+	if !d.Allowed || !special || literal || pinned && known {
+		return d
+	}
+	for _, r := range n.allow {
+		// A name must not get round a rule's conditions, so only a plain range is open to names.
+		if !r.perRequest() && (r.port == 0 || r.port == t.Port) && rangeAdmits(r.cidr, addr) {
+			return r.decision()
+		}
+	}
+	return byDefault("%s resolves to the %s address %s; that takes a network.hosts entry, or a rule with just a cidr within %s",
+		host, class.kind, addr, class.Prefix)
+}

@@ -1,0 +1,216 @@
+package policy
+
+import (
+	"crypto/x509"
+	"encoding/pem"
+	"fmt"
+	"net/netip"
+	"slices"
+	"strings"
+)
+
+// Limits on the network section, over all files.
+const (
+	maxNetworkRules = 4096
+	maxResolvers    = 8
+	maxTrustBytes   = 1 << 20 // of one file
+)
+
+// httpMethods are those that a rule can name, so that a misspelt denial is an error.
+var httpMethods = strings.Fields(`GET HEAD POST PUT PATCH DELETE OPTIONS TRACE QUERY PURGE
+	PROPFIND PROPPATCH MKCOL COPY MOVE LOCK UNLOCK REPORT SEARCH`)
+
+func (l *loader) readNetwork(f field) {
+	f.object(readers{
+		"allow": each(func(f field) { l.readRule(f, false) }),
+		"deny":  each(func(f field) { l.readRule(f, true) }),
+		"hosts": func(f field) { f.pairs(l.readHostsEntry) },
+		"resolvers": func(f field) {
+			l.policy.Network.Resolvers = nil
+			l.policy.origins["resolvers"] = f.origin()
+			eachOfSome(l.readResolver)(f)
+		},
+		"trust": each(l.readTrust),
+		"ask":   nil,
+	})
+}
+
+func (l *loader) readRule(f field, denies bool) {
+	if !f.is(kindMap, "write a rule like {host: example.com}") {
+		return
+	}
+	r := &netRule{id: f.ruleID(), denies: denies}
+	faults := len(l.errs)
+	f.object(readers{
+		"host": func(f field) {
+			if s, ok := f.word(); ok {
+				f.fail(r.setHost(s))
+			}
+		},
+		"cidr": func(f field) {
+			if s, ok := f.word(); ok {
+				var err error
+				r.cidr, err = parseRange(s)
+				f.fail(err)
+			}
+		},
+		"port": func(f field) {
+			port, _ := f.integer(1, 65535)
+			r.port = uint16(port)
+		},
+		"protocol": func(f field) {
+			r.protocol, _ = f.choice([]string{protocolHTTP, protocolHTTPS}, "tcp", "udp", "tls", "ssh", "postgres")
+		},
+		"methods":  eachOfSome(r.readMethod),
+		"paths":    eachOfSome(r.readPath),
+		"binaries": eachOfSome(r.readBinary),
+		"trusted":  nil,
+	})
+	switch {
+	case len(l.errs) > faults:
+	case f.has("host") && f.has("cidr"):
+		f.failf("write two rules", "a rule has host or cidr, not both")
+	case len(f.keys) == 0 || !denies && !f.has("host") && !f.has("cidr"):
+		f.failf(`add host or cidr; within one rule, only the first line begins with "- "`, "the rule names no destination")
+	case denies && f.has("cidr") && r.perRequest():
+		f.failf("deny the whole range, or name the hosts", "a denied range cannot depend on protocol, methods, paths or binaries: "+
+			"a name's address is not known when its request is judged")
+	default:
+		f.fail(l.policy.Network.add(r))
+	}
+}
+
+func (n *Network) add(r *netRule) error {
+	switch {
+	case len(n.allow)+len(n.deny) >= maxNetworkRules:
+		return hinted("use wildcards or ranges", "more than %d network rules in all", maxNetworkRules)
+	case r.denies:
+		n.deny = append(n.deny, r)
+	default:
+		n.allow = append(n.allow, r)
+	}
+	return nil
+}
+
+func (r *netRule) readMethod(f field) {
+	s, ok := f.word()
+	switch method := strings.ToUpper(s); {
+	case !ok:
+	case method == "CONNECT":
+		f.fail(notEnforced("the method CONNECT"))
+	case !slices.Contains(httpMethods, method):
+		f.failf(suggest(s, httpMethods), "unknown method %q", s)
+	default:
+		r.methods = append(r.methods, method)
+	}
+}
+
+func (r *netRule) readPath(f field) {
+	if s, ok := f.word(); ok {
+		if p, err := parsePathPattern(s, r.denies); !f.fail(err) {
+			r.paths = append(r.paths, p)
+		}
+	}
+}
+
+func (r *netRule) readBinary(f field) {
+	s, ok := f.program()
+	switch {
+	case !ok:
+	case strings.ContainsAny(s, "*?{") || strings.HasPrefix(s, "sha256:"):
+		f.failf("give a program's name or its path", "binaries takes no wildcard or digest")
+	case !strings.Contains(s, "/"):
+		r.binaries = append(r.binaries, s)
+	default:
+		if p, ok := f.path(f.doc.dir); ok {
+			r.binaries = appendNew(r.binaries, p, resolve(p).path)
+		}
+	}
+}
+
+func (l *loader) readHostsEntry(key, val field) {
+	s, keyOK := key.word()
+	to, valOK := val.word()
+	if !keyOK || !valOK {
+		return
+	}
+	name, err := normalizeHostPattern(s)
+	if key.fail(err) {
+		return
+	}
+	addr, err := netip.ParseAddr(strings.TrimSuffix(strings.TrimPrefix(to, "["), "]"))
+	earlier, again := l.policy.Network.Hosts[name]
+	switch {
+	case strings.HasPrefix(name, "*") || literalAddr(name).IsValid():
+		key.failf("write entries like {api.example.test: 127.0.0.1}", "%q is not a single name", s)
+	case err != nil || addr.Zone() != "":
+		val.failf("give an address such as 127.0.0.1; the port belongs in the allow rule", "%q is not an IP address", to)
+	case again && earlier != addr.Unmap():
+		val.failf("keep one of the two", "%s already sends %s to %s", l.policy.origins["hosts "+name], name, earlier)
+	default:
+		l.policy.Network.Hosts[name] = addr.Unmap()
+		l.policy.origins["hosts "+name] = val.origin()
+	}
+}
+
+func (l *loader) readResolver(f field) {
+	s, ok := f.word()
+	if !ok {
+		return
+	}
+	server, err := netip.ParseAddrPort(s)
+	if addr, bareErr := netip.ParseAddr(s); bareErr == nil {
+		server, err = netip.AddrPortFrom(addr, 53), nil
+	}
+	switch n := l.policy.Network; {
+	case err != nil || server.Port() == 0:
+		f.failf(`write it like 10.0.0.2, 127.0.0.1:5353 or "[::1]:5353"`, "%q is not an IP address with an optional port", s)
+	case len(n.Resolvers) >= maxResolvers:
+		f.failf("list fewer", "more than %d resolvers", maxResolvers)
+	default:
+		n.Resolvers = append(n.Resolvers, server)
+	}
+}
+
+func (l *loader) readTrust(f field) {
+	p, ok := f.path(f.doc.dir)
+	if !ok {
+		return
+	}
+	data, err := readRegular(p, maxTrustBytes)
+	if err != nil {
+		f.fail(fileError(relativeToPolicy, p, err))
+		return
+	}
+	roots, err := parseRoots(data)
+	if err != nil {
+		f.failf("give a PEM file that holds only CERTIFICATE blocks", "%s: %w", p, err)
+		return
+	}
+	for _, root := range roots {
+		if n := l.policy.Network; !slices.ContainsFunc(n.Trust, root.Equal) {
+			n.Trust = append(n.Trust, root)
+			l.policy.origins["trust "+string(root.Raw)] = f.origin()
+		}
+	}
+	l.protectTrust(f, p)
+}
+
+func parseRoots(data []byte) (roots []*x509.Certificate, err error) {
+	text := strings.TrimPrefix(string(data), "\ufeff")
+	for block, rest := pem.Decode([]byte(text)); block != nil; block, rest = pem.Decode(rest) {
+		if block.Type != "CERTIFICATE" {
+			return nil, fmt.Errorf("it holds a %s block", block.Type)
+		}
+		root, err := x509.ParseCertificate(block.Bytes)
+		if err != nil {
+			return nil, err
+		}
+		roots = append(roots, root)
+	}
+	// pem.Decode passes over a damaged block.
+	if blocks := strings.Count(text, "-----BEGIN"); len(roots) == 0 || len(roots) != blocks {
+		return nil, fmt.Errorf("it holds %d whole certificates in %d blocks", len(roots), blocks)
+	}
+	return roots, nil
+}

@@ -1,0 +1,264 @@
+package policy
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"regexp"
+	"strings"
+	"unicode"
+	"unicode/utf8"
+
+	"github.com/goccy/go-yaml"
+	"github.com/goccy/go-yaml/ast"
+	"github.com/goccy/go-yaml/lexer"
+	"github.com/goccy/go-yaml/parser"
+	"github.com/goccy/go-yaml/token"
+	utf "golang.org/x/text/encoding/unicode"
+)
+
+// Limits on one policy file.
+const (
+	maxFileBytes = 256 << 10
+	maxValues    = 50_000 // with aliases expanded
+	maxNesting   = 16
+)
+
+const quoteHint = `put a value that begins with * ! & or @ in quotes, as in "*.example.com"`
+
+// kind is the type of a YAML value, worded for errors.
+type kind string
+
+const (
+	kindNull    kind = "nothing"
+	kindText    kind = "text"
+	kindNumber  kind = "a number"
+	kindBoolean kind = "true or false"
+	kindList    kind = "a list"
+	kindMap     kind = "a mapping"
+)
+
+// value is a YAML value with its place. A scalar keeps its text as it was written,
+// so that the field, not YAML, decides what 010 or 1e3 means.
+type value struct {
+	kind   kind
+	pos    position
+	text   string
+	quoted bool
+	keys   []*value // of a mapping
+	items  []*value // of a list, or a mapping's values
+	size   int      // this value and all within it, with aliases expanded
+}
+
+// parseYAML reads the one document of a file.
+func parseYAML(name string, data []byte) (root *value, err error) {
+	text, err := decodeText(name, data)
+	if err != nil {
+		return nil, err
+	}
+	defer func() {
+		if r := recover(); r != nil { // the YAML library must not take the warden down
+			root, err = nil, at(position{file: name}, "", fmt.Errorf("not valid YAML: %v", r))
+		}
+	}()
+	b := &treeBuilder{file: name, anchors: map[string]*value{}}
+	tokens := lexer.Tokenize(text)
+	if err := b.checkTokens(tokens); err != nil {
+		return nil, err
+	}
+	file, err := parser.Parse(tokens, 0, parser.AllowDuplicateMapKey()) // mapping reports them
+	if err != nil {
+		return nil, b.syntaxError(err)
+	}
+	for _, doc := range file.Docs {
+		if _, directive := doc.Body.(*ast.DirectiveNode); directive || doc.Body == nil {
+			continue
+		}
+		if root != nil {
+			return nil, b.fail(doc.Body.GetToken(), "keep one policy in a file, and join files with extends", "the file holds a second document")
+		}
+		if root, err = b.build(doc.Body); err != nil {
+			return nil, err
+		}
+	}
+	if root == nil {
+		root = &value{kind: kindNull, pos: position{name, 1, 1}}
+	}
+	return root, nil
+}
+
+var tabIndent = regexp.MustCompile(`^ *\t[ \t]*[^ \t#\n]`)
+
+// decodeText returns a file's text as UTF-8 with Unix line ends.
+func decodeText(name string, data []byte) (string, error) {
+	if len(data) > maxFileBytes {
+		return "", at(position{file: name}, "", hinted("split it, and join the parts with extends", "the file is larger than %d KiB", maxFileBytes>>10))
+	}
+	if bytes.HasPrefix(data, []byte("\xff\xfe")) || bytes.HasPrefix(data, []byte("\xfe\xff")) {
+		var err error
+		if data, err = utf.UTF16(utf.LittleEndian, utf.ExpectBOM).NewDecoder().Bytes(data); err != nil {
+			return "", at(position{file: name}, "", hinted("save the file as UTF-8", "not valid UTF-16: %w", err))
+		}
+	}
+	text := strings.NewReplacer("\r\n", "\n", "\r", "\n").Replace(strings.TrimPrefix(string(data), "\ufeff")) + "\n"
+	isJSON := strings.HasPrefix(strings.TrimSpace(text), "{")
+	pos := position{file: name}
+	for line := range strings.Lines(text) {
+		pos.line, pos.column = pos.line+1, 0
+		for _, r := range line {
+			pos.column++
+			// Editors draw some of these as line breaks, which would hide a rule in a comment.
+			if r == utf8.RuneError || r != '\n' && r != '\t' && unicode.In(r, unicode.Cc, unicode.Zl, unicode.Zp) {
+				return "", at(pos, "", hinted("save the file as plain UTF-8 text", "a control character, or a byte that is not UTF-8"))
+			}
+		}
+		if !isJSON && tabIndent.MatchString(line) {
+			pos.column = strings.IndexByte(line, '\t') + 1
+			return "", at(pos, "", hinted("indent with spaces", "a tab in the indentation"))
+		}
+	}
+	return text, nil
+}
+
+// treeBuilder turns the library's syntax tree into values.
+type treeBuilder struct {
+	file    string
+	anchors map[string]*value
+}
+
+func (b *treeBuilder) position(tk *token.Token) position {
+	if tk == nil || tk.Position == nil {
+		return position{file: b.file}
+	}
+	return position{b.file, tk.Position.Line, max(tk.Position.Column, 1)}
+}
+
+func (b *treeBuilder) fail(tk *token.Token, hint, format string, args ...any) error {
+	return at(b.position(tk), "", hinted(hint, format, args...))
+}
+
+func (b *treeBuilder) syntaxError(err error) error {
+	const hint = "check the indentation, brackets and quotes at and before this place"
+	if syntax, ok := errors.AsType[yaml.Error](err); ok {
+		return b.fail(syntax.GetToken(), hint, "not valid YAML: %s", syntax.GetMessage())
+	}
+	return b.fail(nil, hint, "not valid YAML: %w", err)
+}
+
+// checkTokens refuses what the parser would be slow over, or would pass over.
+func (b *treeBuilder) checkTokens(tokens token.Tokens) error {
+	brackets, dashes := 0, 0
+	var started, ended bool // the document
+	for _, tk := range tokens {
+		switch tk.Type {
+		case token.CommentType:
+			continue
+		case token.DocumentHeaderType, token.DocumentEndType:
+			ended = started
+			continue
+		case token.DirectiveType:
+			return b.fail(tk, "remove the line, or put the value in quotes", "YAML directives are not supported")
+		case token.TagType:
+			return b.fail(tk, quoteHint, "YAML tags such as %q are not supported", tk.Value)
+		case token.MergeKeyType, token.MappingKeyType:
+			return b.fail(tk, "write the keys out, or share rules with extends", "YAML's %q keys are not supported", tk.Value)
+		case token.SequenceStartType, token.MappingStartType:
+			brackets++
+		case token.SequenceEndType, token.MappingEndType:
+			brackets--
+		}
+		if dashes++; tk.Type != token.SequenceEntryType {
+			dashes = 0
+		}
+		if started = true; ended {
+			return b.fail(tk, "keep one policy in a file, and join files with extends", "the file holds a second document")
+		}
+		if brackets > maxNesting || dashes > maxNesting {
+			return b.fail(tk, "check the brackets and dashes", "lists and mappings nest more than %d deep", maxNesting)
+		}
+	}
+	return nil
+}
+
+func (b *treeBuilder) build(node ast.Node) (*value, error) {
+	tk := node.GetToken()
+	v := &value{pos: b.position(tk), text: tk.Value, size: 1}
+	switch n := node.(type) {
+	case *ast.NullNode:
+		v.kind = kindNull
+	case *ast.BoolNode:
+		v.kind = kindBoolean
+	case *ast.IntegerNode, *ast.FloatNode, *ast.InfinityNode, *ast.NanNode:
+		v.kind = kindNumber
+	case *ast.LiteralNode:
+		v.kind, v.text, v.quoted = kindText, n.Value.Value, true
+	case *ast.StringNode:
+		v.kind, v.text = kindText, n.Value
+		v.quoted = tk.Type == token.SingleQuoteType || tk.Type == token.DoubleQuoteType
+		if !v.quoted && strings.Contains(strings.TrimSpace(tk.Origin), "\n") {
+			return nil, b.fail(tk, "check the indentation and commas: YAML joins these lines into one value", "a value runs over several lines")
+		}
+	case *ast.AnchorNode:
+		anchored, err := b.build(n.Value)
+		if err == nil && anchored.kind == kindNull {
+			err = b.fail(tk, quoteHint, "an anchor with no value")
+		}
+		b.anchors[n.Name.GetToken().Value] = anchored
+		return anchored, err
+	case *ast.AliasNode:
+		name := n.Value.GetToken().Value
+		if b.anchors[name] == nil {
+			return nil, b.fail(tk, quoteHint, "YAML reads *%s as an alias, and there is no such anchor", name)
+		}
+		return b.anchors[name], nil
+	case *ast.SequenceNode:
+		v.kind = kindList
+		for _, item := range n.Values {
+			if err := b.add(v, &v.items, item); err != nil {
+				return nil, err
+			}
+		}
+	case *ast.MappingNode:
+		return v, b.mapping(v, n)
+	default:
+		return nil, b.fail(tk, "use plain keys, values and lists", "YAML of the kind %s is not supported here", node.Type())
+	}
+	return v, nil
+}
+
+func (b *treeBuilder) add(parent *value, to *[]*value, node ast.Node) error {
+	child, err := b.build(node)
+	if err != nil {
+		return err
+	}
+	if parent.size += child.size; parent.size > maxValues {
+		return b.fail(node.GetToken(), "use fewer aliases or entries", "the file holds more than %d values once aliases are expanded", maxValues)
+	}
+	*to = append(*to, child)
+	return nil
+}
+
+func (b *treeBuilder) mapping(v *value, n *ast.MappingNode) error {
+	v.kind = kindMap
+	lines := map[string]int{}
+	for _, pair := range n.Values {
+		if err := b.add(v, &v.keys, pair.Key); err != nil {
+			return err
+		}
+		key := v.keys[len(v.keys)-1]
+		if key.kind == kindList || key.kind == kindMap {
+			return b.fail(pair.Key.GetToken(), "use a plain name", "a key is %s", key.kind)
+		}
+		if line, again := lines[key.text]; again {
+			return b.fail(pair.Key.GetToken(), "merge the two into one", "the key %q is already on line %d", key.text, line)
+		}
+		lines[key.text] = key.pos.line
+		if err := b.add(v, &v.items, pair.Value); err != nil {
+			return err
+		}
+	}
+	if len(v.keys) > 0 && !n.IsFlowStyle {
+		v.pos = v.keys[0].pos
+	}
+	return nil
+}

@@ -1,0 +1,44 @@
+# Every target compiles with the same settings, so all share one build cache.
+export CGO_ENABLED := 0
+export GOFLAGS := $(filter-out -trimpath,$(shell go env GOFLAGS)) -trimpath
+export PATH := $(CURDIR)/.tools/bin:$(PATH)
+
+VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null || echo devel)
+PKG ?= ./...
+FUZZTIME ?= 10s
+
+.PHONY: build run test test-vm lint bench fuzz deps clean
+
+build:
+	go build -ldflags '-s -w -X github.com/zariba-sandbox/zariba/internal/cli.version=$(VERSION)' -o bin/ ./cmd/...
+
+# CMD travels in the environment, so that neither make nor the host's shell expands it.
+unexport CMD
+run: export ZARIBA_RUN_CMD = $(value CMD)
+run: build
+	@scripts/run.sh
+
+test: build
+	@scripts/tools.sh codex || true # the tests that need it then say so
+	@go run ./scripts/testreport -count=1 -timeout=20m $(PKG)
+
+test-vm: build
+	test/vm/run.sh $(LAYOUT)
+
+lint:
+	@scripts/tools.sh golangci-lint
+	@scripts/gofmt.sh
+	go vet $(PKG)
+	.tools/bin/golangci-lint run $(PKG)
+
+bench: build
+	go run ./bench
+
+fuzz:
+	@scripts/fuzz.sh $(FUZZTIME) $(PKG)
+
+deps:
+	go test ./internal/deps -count=1 -run TestModuleLists -update
+
+clean:
+	rm -rf bin .tools

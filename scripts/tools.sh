@@ -1,0 +1,29 @@
+#!/bin/sh
+# Installs a pinned program under .tools, without root, and links it into .tools/bin.
+# Usage: scripts/tools.sh codex|golangci-lint
+set -eu
+cd "$(dirname "$0")/.."
+
+has() { command -v "$1" >/dev/null; }
+
+case $1 in
+codex) version=0.177.3 program=node_modules/.bin/codex ;;
+golangci-lint) version=2.12.2 program=bin/golangci-lint ;;
+*) echo "unknown tool $1" >&2 && exit 2 ;;
+esac
+dir=$PWD/.tools/$1-$version
+
+if ! "$dir/$program" --version >/dev/null 2>&1; then
+	echo "fetching $1 $version into .tools" >&2
+	rm -rf "$dir" ".tools/bin/$1"
+	mkdir -p .tools
+	if [ "$1" = codex ]; then
+		has npm || { echo "cannot fetch the Codex CLI without npm" >&2 && exit 1; }
+		npm install --prefix "$dir" --no-audit --no-fund --ignore-scripts "@openai/codex@$version"
+	elif ! { has micromamba && micromamba create -q -y -p "$dir" -c conda-forge "golangci-lint=$version"; }; then
+		GOBIN=$dir/bin go install "github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v$version"
+	fi
+	"$dir/$program" --version >&2
+fi
+mkdir -p .tools/bin
+ln -sfn "../$1-$version/$program" ".tools/bin/$1"

@@ -1,0 +1,122 @@
+// Package dns answers a sandbox's DNS queries by itself. It never forwards one.
+package dns
+
+import (
+	"encoding/binary"
+	"fmt"
+	"io"
+	"net"
+	"net/netip"
+	"strings"
+	"time"
+
+	"github.com/miekg/dns"
+
+	"github.com/zariba-sandbox/zariba/internal/event"
+	"github.com/zariba-sandbox/zariba/internal/gateway/record"
+	"github.com/zariba-sandbox/zariba/internal/policy"
+)
+
+// Port is where queries are answered, on every address.
+const Port = 53
+
+const (
+	ttl         = 60   // seconds
+	maxQuery    = 4096 // bytes
+	ednsSize    = 1232
+	idleTimeout = 10 * time.Second // on TCP
+)
+
+// Server is the resolver of one sandbox.
+type Server struct {
+	Network  *policy.Network
+	Names    *Names
+	Recorder *record.Recorder
+}
+
+// Answer records one query and returns the reply, or nil if the bytes are not a query.
+func (s *Server) Answer(packet []byte, process *event.Process) []byte {
+	e := &event.Event{Kind: event.DNSQuery, Verdict: event.Deny, Rule: record.RuleDNS, Process: process, DNS: new(event.DNS)}
+	var query dns.Msg
+	if len(packet) > maxQuery || query.Unpack(packet) != nil || query.Response {
+		e.Reason = "the bytes sent to the DNS port are not a query"
+		s.Recorder.Record(e)
+		return nil
+	}
+	reply := new(dns.Msg).SetReply(&query)
+	reply.RecursionAvailable, reply.Compress = true, true
+	reply.Rcode, reply.Answer = s.judge(&query, e)
+	if !s.Recorder.Record(e) {
+		reply.Rcode, reply.Answer = dns.RcodeServerFailure, nil
+	}
+	if query.IsEdns0() != nil {
+		reply.SetEdns0(ednsSize, false)
+	}
+	out, err := reply.Pack()
+	if err != nil {
+		return nil
+	}
+	return out
+}
+
+// judge fills in e, which starts out as a denial.
+func (s *Server) judge(query *dns.Msg, e *event.Event) (rcode int, answer []dns.RR) {
+	if len(query.Question) == 0 {
+		e.Reason = "the query has no question"
+		return dns.RcodeFormatError, nil
+	}
+	q := query.Question[0]
+	e.DNS.Name, e.DNS.Type = strings.TrimSuffix(q.Name, "."), dns.Type(q.Qtype).String()
+	if query.Opcode != dns.OpcodeQuery || len(query.Question) > 1 || q.Qclass != dns.ClassINET {
+		e.Reason = "only plain queries with one question in class IN are answered"
+		return dns.RcodeRefused, nil
+	}
+	name, err := policy.NormalizeHost(q.Name)
+	if err != nil {
+		e.Reason = err.Error()
+		return dns.RcodeNameError, nil
+	}
+	if _, err := netip.ParseAddr(name); err == nil {
+		e.Reason = "an address is not a name"
+		return dns.RcodeNameError, nil
+	}
+	d := s.Network.DecideName(name)
+	e.DNS.Name, e.Rule, e.Reason = name, d.Rule, d.Reason
+	if !d.Allowed {
+		return dns.RcodeNameError, nil
+	}
+	if q.Qtype == dns.TypeA {
+		addr, ok := s.Names.Bind(name)
+		if !ok {
+			e.Rule, e.Reason = record.RuleLimit, fmt.Sprintf("the sandbox has looked up %d names", MaxNames)
+			return dns.RcodeServerFailure, nil
+		}
+		e.DNS.Answer = addr.String()
+		answer = []dns.RR{&dns.A{Hdr: dns.RR_Header{Name: q.Name, Rrtype: dns.TypeA, Class: dns.ClassINET, Ttl: ttl}, A: addr.AsSlice()}}
+	}
+	e.Verdict = event.Allow
+	return dns.RcodeSuccess, answer
+}
+
+// ServeStream answers queries over TCP until the client stops, or sends something else.
+func (s *Server) ServeStream(conn net.Conn, process *event.Process) {
+	for conn.SetDeadline(time.Now().Add(idleTimeout)) == nil {
+		var size uint16
+		if binary.Read(conn, binary.BigEndian, &size) != nil {
+			return
+		}
+		var packet []byte
+		if size <= maxQuery {
+			packet = make([]byte, size)
+			n, _ := io.ReadFull(conn, packet) // Answer records a short one as malformed
+			packet = packet[:n]
+		}
+		reply := s.Answer(packet, process)
+		if reply == nil {
+			return
+		}
+		if _, err := conn.Write(append(binary.BigEndian.AppendUint16(nil, uint16(len(reply))), reply...)); err != nil {
+			return
+		}
+	}
+}

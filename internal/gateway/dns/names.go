@@ -1,0 +1,53 @@
+package dns
+
+import (
+	"encoding/binary"
+	"net/netip"
+	"sync"
+
+	"github.com/zariba-sandbox/zariba/internal/gateway/wire"
+)
+
+// MaxNames is how many names a sandbox can look up. A binding is never dropped, since
+// a process may hold on to an address for as long as it likes.
+const MaxNames = 16384
+
+// perBlock leaves out the addresses that end in .0 and .255, which some clients refuse.
+const perBlock = 254
+
+// Names binds each name to one synthetic address, and each address to one name.
+// The zero value is ready for use.
+type Names struct {
+	mu     sync.RWMutex
+	byName map[string]netip.Addr
+	byAddr map[netip.Addr]string
+}
+
+// Bind returns the address of a normalised name, or false if the table is full.
+func (n *Names) Bind(name string) (netip.Addr, bool) {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	if addr, ok := n.byName[name]; ok {
+		return addr, true
+	}
+	count := len(n.byName)
+	if count >= MaxNames {
+		return netip.Addr{}, false
+	}
+	if count == 0 {
+		n.byName, n.byAddr = make(map[string]netip.Addr), make(map[netip.Addr]string)
+	}
+	octets := wire.Synthetic.Addr().As4()
+	binary.BigEndian.PutUint16(octets[2:], uint16(count/perBlock<<8|(count%perBlock+1)))
+	addr := netip.AddrFrom4(octets)
+	n.byName[name], n.byAddr[addr] = addr, name
+	return addr, true
+}
+
+// Lookup returns the name that addr is bound to.
+func (n *Names) Lookup(addr netip.Addr) (string, bool) {
+	n.mu.RLock()
+	defer n.mu.RUnlock()
+	name, ok := n.byAddr[addr]
+	return name, ok
+}

@@ -1,0 +1,136 @@
+// Package gateway is the network as a sandbox sees it. It holds the sandbox's only
+// wire, answers its DNS, inspects its HTTP and HTTPS, and denies everything else.
+package gateway
+
+import (
+	"context"
+	"errors"
+	"net"
+	"net/netip"
+	"os"
+	"sync"
+	"time"
+
+	"github.com/zariba-sandbox/zariba/internal/event"
+	"github.com/zariba-sandbox/zariba/internal/gateway/ca"
+	"github.com/zariba-sandbox/zariba/internal/gateway/dns"
+	"github.com/zariba-sandbox/zariba/internal/gateway/proxy"
+	"github.com/zariba-sandbox/zariba/internal/gateway/record"
+	"github.com/zariba-sandbox/zariba/internal/gateway/secrets"
+	"github.com/zariba-sandbox/zariba/internal/gateway/upstream"
+	"github.com/zariba-sandbox/zariba/internal/gateway/wire"
+	"github.com/zariba-sandbox/zariba/internal/policy"
+)
+
+// Flow names a guest socket and its destination.
+type Flow = wire.Flow
+
+// Config is what a Gateway needs. Its functions are called concurrently, and Close
+// waits for those calls, so they must return once the sandbox is gone.
+type Config struct {
+	Network *policy.Network
+	Secrets *secrets.Set // from secrets.Load; nil for none
+
+	// Emit records an event, which it may keep. After its first failure nothing leaves.
+	Emit func(*event.Event) error
+	// Barrier returns when all earlier guard events are judged. It is called before
+	// each look-up, dial and write upstream, which does not happen if it fails.
+	Barrier func() error
+	// Owner returns the process that owns a guest socket, then its ancestors, or nil.
+	// It is called once for each TCP flow, before the SYN is answered, and once for
+	// each packet of another protocol.
+	Owner func(Flow) []*event.Process
+
+	// Dial, Resolve and Now replace the host's network, DNS and clock, if set.
+	Dial    func(ctx context.Context, addr netip.AddrPort) (net.Conn, error)
+	Resolve func(ctx context.Context, name string) ([]netip.Addr, error)
+	Now     func() time.Time
+}
+
+// Gateway serves one sandbox.
+type Gateway struct {
+	authority *ca.Authority
+	secrets   *secrets.Set
+	upstream  *upstream.Client
+	router    *router
+
+	mu     sync.Mutex
+	wire   *wire.Wire
+	closed bool
+}
+
+// New makes a gateway with a CA of its own. It starts nothing and opens nothing.
+func New(config Config) (*Gateway, error) {
+	if config.Network == nil || config.Emit == nil || config.Barrier == nil || config.Owner == nil {
+		return nil, errors.New("the gateway needs Network, Emit, Barrier and Owner")
+	}
+	if config.Now == nil {
+		config.Now = time.Now
+	}
+	authority, err := ca.New(config.Now)
+	if err != nil {
+		return nil, err
+	}
+	recorder := record.New(config.Emit, config.Now, config.Secrets.Redact)
+	client := upstream.New(upstream.Config{
+		Network: config.Network, Now: config.Now, Dial: config.Dial, Resolve: config.Resolve,
+		Gate: func() error {
+			if err := config.Barrier(); err != nil {
+				return &upstream.Error{Rule: record.RuleBarrier, Reason: "earlier events could not be judged", Denied: true}
+			}
+			if recorder.Err() != nil {
+				return &upstream.Error{Rule: record.RuleLog, Reason: "the event log cannot be written", Denied: true}
+			}
+			return nil
+		},
+	})
+	return &Gateway{
+		authority: authority,
+		secrets:   config.Secrets,
+		upstream:  client,
+		router: &router{
+			network:  config.Network,
+			owner:    config.Owner,
+			recorder: recorder,
+			dns:      &dns.Server{Network: config.Network, Names: new(dns.Names), Recorder: recorder},
+			proxy: proxy.New(proxy.Config{
+				Network: config.Network, CA: authority, Secrets: config.Secrets, Upstream: client, Recorder: recorder,
+			}),
+		},
+	}, nil
+}
+
+// CACertPEM returns the root certificate that the sandbox must trust.
+func (g *Gateway) CACertPEM() []byte { return g.authority.CertPEM() }
+
+// Placeholders maps the name of each secret to the value that the sandbox gets for it.
+func (g *Gateway) Placeholders() map[string]string { return g.secrets.Placeholders() }
+
+// Serve starts serving the gateway's end of a wire.Pair and returns. It takes over
+// socket, also when it fails. A gateway serves one wire.
+func (g *Gateway) Serve(socket *os.File) error {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	if g.closed || g.wire != nil {
+		return errors.Join(errors.New("the gateway is closed or already serving"), socket.Close())
+	}
+	var err error
+	g.wire, err = wire.Start(socket, g.router)
+	return err
+}
+
+// Close ends every connection and waits until each has its events; none comes later.
+// It returns the first error of Emit, if there was one. It may be called again.
+func (g *Gateway) Close() error {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	if !g.closed {
+		g.closed = true
+		g.upstream.Close()
+		if g.wire != nil {
+			g.wire.Close()
+		}
+		g.router.flush()
+	}
+	return g.router.recorder.Err()
+}

@@ -1,0 +1,188 @@
+// Package proxy reads HTTP and HTTPS from a sandbox, judges each request and relays
+// the allowed ones.
+package proxy
+
+import (
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"sync"
+	"time"
+
+	"github.com/zariba-sandbox/zariba/internal/event"
+	"github.com/zariba-sandbox/zariba/internal/gateway/ca"
+	"github.com/zariba-sandbox/zariba/internal/gateway/record"
+	"github.com/zariba-sandbox/zariba/internal/gateway/secrets"
+	"github.com/zariba-sandbox/zariba/internal/gateway/sniff"
+	"github.com/zariba-sandbox/zariba/internal/gateway/upstream"
+	"github.com/zariba-sandbox/zariba/internal/gateway/wire"
+	"github.com/zariba-sandbox/zariba/internal/policy"
+)
+
+// Limits on what the sandbox can make us hold.
+const (
+	MaxRequests    = 1024     // in flight, over all connections
+	MaxStreams     = 256      // on one HTTP/2 connection
+	MaxHeaderBytes = 64 << 10 // of one request
+
+	maxHeavyDecoders = 64        // further br and zstd bodies wait their turn
+	uploadWindow     = 512 << 10 // unread request bytes on one HTTP/2 connection
+
+	openTimeout   = 30 * time.Second // from the first byte awaited to the start of HTTP
+	deniedTimeout = 2 * time.Second  // the same, for a flow that can only get a 403
+	headerTimeout = time.Minute
+	idleTimeout   = 5 * time.Minute
+	drainTimeout  = 2 * time.Second
+)
+
+// Config is what a Proxy needs.
+type Config struct {
+	Network  *policy.Network
+	CA       *ca.Authority
+	Secrets  *secrets.Set
+	Upstream *upstream.Client
+	Recorder *record.Recorder
+}
+
+// Proxy serves the HTTP flows of one sandbox.
+type Proxy struct {
+	config   Config
+	tickets  *tls.Config   // holds the keys that let a client resume a session
+	requests chan struct{} // a semaphore
+	decoders chan struct{} // a semaphore
+}
+
+// New returns a Proxy.
+func New(config Config) *Proxy {
+	return &Proxy{
+		config:   config,
+		tickets:  new(tls.Config),
+		requests: make(chan struct{}, MaxRequests),
+		decoders: make(chan struct{}, maxHeavyDecoders),
+	}
+}
+
+// Flow is a TCP flow that has had its verdict and its net.connect event.
+type Flow struct {
+	Net     event.Net     // as in that event
+	Target  policy.Target // with a normalised host
+	Process *event.Process
+	// Verdict, if it is a denial, is the answer to every request on the flow.
+	Verdict policy.Decision
+}
+
+// flow is a Flow that is being served.
+type flow struct {
+	Flow
+	proxy    *Proxy
+	conn     *wire.Conn
+	secure   bool
+	scope    *secrets.Scope
+	handlers sync.WaitGroup
+
+	mu    sync.Mutex
+	ended bool // no handler may start
+}
+
+// Serve handles conn until it ends, and until each of its requests has its event.
+// If the flow never got as far as HTTP, it may return why.
+func (p *Proxy) Serve(conn *wire.Conn, info Flow) (note string) {
+	f := &flow{Flow: info, proxy: p, conn: conn, scope: p.config.Secrets.For(info.Target.Host)}
+	stream, note := f.open()
+	if stream == nil {
+		return note
+	}
+	f.serveHTTP(stream)
+	// Closing on unread bytes would reset the flow, and the guest could lose our last answer.
+	if conn.CloseWrite() == nil && conn.SetReadDeadline(time.Now().Add(drainTimeout)) == nil {
+		_, _ = io.Copy(io.Discard, conn)
+	}
+	return ""
+}
+
+// open returns the stream of HTTP in the flow, or nil.
+func (f *flow) open() (stream net.Conn, note string) {
+	timeout := openTimeout
+	if !f.Verdict.Allowed {
+		timeout = deniedTimeout
+	}
+	_ = f.conn.SetDeadline(time.Now().Add(timeout)) // never fails
+	protocol, stream, err := sniff.Peek(keepOpen{f.conn})
+	if err == nil && protocol == sniff.TLS {
+		secure := tls.Server(stream, f.tlsConfig())
+		if err := secure.Handshake(); err != nil {
+			note = "the TLS handshake with the sandbox failed: " + err.Error()
+			// A client that merely hangs up was refused nothing.
+			if op, ok := errors.AsType[*net.OpError](err); !errors.Is(err, io.EOF) && (!ok || op.Op != "read" && op.Op != "write") {
+				f.deny(record.RuleTLS, note)
+			}
+			return nil, note
+		}
+		f.secure = true
+		protocol, stream, err = sniff.Peek(secure)
+	}
+	if timedOut, ok := errors.AsType[net.Error](err); ok && timedOut.Timeout() {
+		return nil, fmt.Sprintf("the sandbox sent no request within %v", timeout)
+	} else if err != nil {
+		return nil, ""
+	}
+	if protocol != sniff.HTTP {
+		what := string(protocol)
+		if protocol == sniff.Unknown {
+			what = "an unknown protocol"
+		}
+		if f.secure {
+			what += " inside TLS"
+		}
+		f.deny(record.RuleProtocol, "only HTTP and HTTPS are carried, and this is "+what)
+		f.conn.Reset()
+		return nil, ""
+	}
+	_ = f.conn.SetDeadline(time.Time{})
+	return stream, ""
+}
+
+// keepOpen leaves the closing of the TCP flow to Serve's caller.
+type keepOpen struct{ net.Conn }
+
+func (keepOpen) Close() error { return nil }
+
+func (f *flow) tlsConfig() *tls.Config {
+	return &tls.Config{
+		NextProtos:    []string{"h2", "http/1.1", "http/1.0"},
+		WrapSession:   f.proxy.tickets.EncryptTicket,
+		UnwrapSession: f.proxy.tickets.DecryptTicket,
+		// This runs for a resumed session too, which asks for no certificate.
+		GetConfigForClient: func(hello *tls.ClientHelloInfo) (*tls.Config, error) {
+			if hello.ServerName != "" && !names(hello.ServerName, f.Target.Host, f.Target.Port) {
+				f.deny(record.RuleHost, fmt.Sprintf("the connection is to %s, but TLS asks for %.255q", f.Target.Host, hello.ServerName))
+			}
+			return nil, nil
+		},
+		// A denied flow gets the certificate that it asks for, so that it can read its 403.
+		GetCertificate: func(hello *tls.ClientHelloInfo) (*tls.Certificate, error) {
+			name, err := policy.NormalizeHost(hello.ServerName)
+			if err != nil {
+				name = f.Target.Host
+			}
+			return f.proxy.config.CA.Leaf(name)
+		},
+	}
+}
+
+// deny overturns the verdict on an allowed flow. It must come before any request is served.
+func (f *flow) deny(rule, reason string) {
+	if f.Verdict.Allowed {
+		f.Verdict = policy.Decision{Rule: rule, Reason: reason}
+		f.recordDenial(rule, reason)
+	}
+}
+
+func (f *flow) recordDenial(rule, reason string) {
+	details := f.Net
+	f.proxy.config.Recorder.Record(&event.Event{
+		Kind: event.NetConnect, Verdict: event.Deny, Rule: rule, Reason: reason, Process: f.Process, Net: &details,
+	})
+}

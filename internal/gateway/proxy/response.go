@@ -1,0 +1,167 @@
+package proxy
+
+import (
+	"errors"
+	"io"
+	"net/http"
+	"slices"
+	"strings"
+
+	"github.com/zariba-sandbox/zariba/internal/gateway/mask"
+	"github.com/zariba-sandbox/zariba/internal/gateway/record"
+)
+
+// smallBody is the size up to which a body of known length goes out with its header.
+const smallBody = 4 << 10
+
+// hopByHop lists the headers that describe one connection and not the message.
+var hopByHop = []string{"Connection", "Proxy-Connection", "Keep-Alive", "Te", "Transfer-Encoding", "Upgrade", "Http2-Settings"}
+
+func dropHopByHop(header http.Header) {
+	for _, name := range tokens(header, "Connection") {
+		header.Del(name)
+	}
+	for _, name := range hopByHop {
+		delete(header, name)
+	}
+}
+
+// copyMasked adds src to dst, with prefix before each name.
+func copyMasked(dst, src http.Header, prefix string, masker *mask.Masker) {
+	for name, values := range src {
+		if masker.ContainsFold(name) {
+			continue
+		}
+		for _, value := range values {
+			dst[prefix+name] = append(dst[prefix+name], masker.String(value))
+		}
+	}
+}
+
+func hasBody(method string, resp *http.Response) bool {
+	return method != http.MethodHead && resp.ContentLength != 0 &&
+		resp.StatusCode != http.StatusNoContent && resp.StatusCode != http.StatusNotModified
+}
+
+// inspect decides how a response is scanned. It returns the codings to undo, or why
+// the response must not reach the sandbox.
+func (x *exchange) inspect(resp *http.Response) (codings []string, problem *refusal) {
+	if resp.StatusCode < 200 || resp.StatusCode > 999 {
+		return nil, &refusal{http.StatusBadGateway, record.RuleUpstream, "the server switched protocols or sent an invalid status"}
+	}
+	if x.masker == nil || !hasBody(x.r.Method, resp) {
+		return nil, nil
+	}
+	codings = contentCodings(resp.Header)
+	decodable := len(codings) <= maxCodings && !slices.ContainsFunc(codings, func(c string) bool { return !isDecodable(c) })
+	partial := resp.StatusCode == http.StatusPartialContent
+	if !x.scope.Entrusted() {
+		// This host was given no secret. A coding that the client did not ask for is part
+		// of a stored file, whose checksum the client may test, so it stays.
+		if !decodable || partial || slices.ContainsFunc(codings, func(c string) bool { return !accepts(x.r.Header, c) }) {
+			return nil, nil
+		}
+		return codings, nil
+	}
+	compressed := func(name string) bool {
+		return slices.ContainsFunc(tokens(resp.Header, name), func(c string) bool { return c != "identity" })
+	}
+	var what string
+	switch {
+	case !decodable:
+		what = "a Content-Encoding"
+	case partial:
+		what = "a part of a body"
+	case compressed("Grpc-Encoding") || compressed("Connect-Content-Encoding"):
+		what = "compressed messages"
+	default:
+		return codings, nil
+	}
+	return nil, &refusal{http.StatusBadGateway, record.RuleSecret, "the host holds a secret and sent " + what + " that cannot be scanned for it"}
+}
+
+// relay sends a response on to the sandbox. An error means that it is incomplete.
+func (x *exchange) relay(resp *http.Response, codings []string) error {
+	header := x.w.Header()
+	dropHopByHop(resp.Header)
+	copyMasked(header, resp.Header, "", x.masker)
+	for _, name := range []string{"Content-Type", "Date"} {
+		if header[name] == nil {
+			header[name] = nil // or net/http makes one up
+		}
+	}
+	for name := range resp.Trailer {
+		if !x.masker.ContainsFold(name) {
+			header.Add("Trailer", name)
+		}
+	}
+	if len(codings) > 0 {
+		for _, name := range []string{"Content-Encoding", "Content-Length", "Content-Md5", "Content-Digest", "Repr-Digest", "Digest"} {
+			delete(header, name)
+		}
+	}
+	body := hasBody(x.r.Method, resp)
+	if body && x.masker.Resizes() {
+		delete(header, "Content-Length")
+	}
+	x.writeHeader(resp.StatusCode)
+
+	out := flusher{x.w, http.NewResponseController(x.w)}
+	// A gRPC error is a header that ends the stream, which a flush would split in two.
+	if body && (resp.ContentLength < 0 || resp.ContentLength > smallBody) || len(resp.Trailer) > 0 {
+		if err := out.control.Flush(); err != nil {
+			return err
+		}
+	}
+	if body {
+		if err := x.relayBody(out, resp, codings); err != nil {
+			return err
+		}
+	}
+	// The trailers come with the end of the body, which a decoder may have stopped short of.
+	if _, err := io.CopyN(io.Discard, resp.Body, smallBody); err != io.EOF {
+		return errors.Join(errors.New("the body does not end where it should"), err)
+	}
+	for name := range resp.Trailer {
+		delete(header, name) // or net/http repeats a header of that name as a trailer
+	}
+	copyMasked(header, resp.Trailer, http.TrailerPrefix, x.masker)
+	return nil
+}
+
+func (x *exchange) relayBody(out io.Writer, resp *http.Response, codings []string) error {
+	if slices.ContainsFunc(codings, isHeavy) {
+		select {
+		case x.flow.proxy.decoders <- struct{}{}:
+			defer func() { <-x.flow.proxy.decoders }()
+		case <-x.r.Context().Done():
+			return x.r.Context().Err()
+		}
+	}
+	var body io.Reader = resp.Body
+	for _, coding := range slices.Backward(codings) {
+		decoded, err := decode(body, coding)
+		if err != nil {
+			return err
+		}
+		defer func() { _ = decoded.Close() }() // its errors have come from Read
+		body = decoded
+	}
+	kind := resp.Header.Get("Content-Type")
+	eager := strings.HasPrefix(kind, "application/grpc") || strings.HasPrefix(kind, "application/connect+")
+	return x.masker.Copy(out, body, eager)
+}
+
+// flusher sends each write at once.
+type flusher struct {
+	w       io.Writer
+	control *http.ResponseController
+}
+
+func (f flusher) Write(p []byte) (int, error) {
+	n, err := f.w.Write(p)
+	if err == nil {
+		err = f.control.Flush()
+	}
+	return n, err
+}

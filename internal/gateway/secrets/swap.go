@@ -1,0 +1,81 @@
+package secrets
+
+import (
+	"encoding/base64"
+	"errors"
+	"net/http"
+	"slices"
+	"strings"
+
+	"github.com/zariba-sandbox/zariba/internal/gateway/mask"
+)
+
+// maxSwaps bounds the work, the growth and the events that one request can cause.
+const maxSwaps = 32
+
+// Use says that a secret went into a request.
+type Use struct {
+	Name  string
+	Where string // a header's name, "basic" or "query"
+}
+
+// Swapped is the result of putting real values into a request.
+type Swapped struct {
+	Query  string
+	Uses   []Use
+	Masker *mask.Masker // for the response to this request
+}
+
+// Swap replaces the placeholders of the host's secrets in header, in place, and in
+// the raw query. The caller must send the result over verified TLS or not at all.
+func (s *Scope) Swap(header http.Header, query string) (Swapped, error) {
+	result := Swapped{Query: query, Masker: s.masker}
+	if !s.Entrusted() {
+		return result, nil
+	}
+	var swaps int
+	swap := func(text, where string, encode func(string) string) string {
+		for _, sec := range s.own {
+			n := strings.Count(text, sec.placeholder)
+			if swaps += n; n == 0 || swaps > maxSwaps {
+				continue
+			}
+			text = strings.ReplaceAll(text, sec.placeholder, encode(sec.value))
+			if use := (Use{sec.name, where}); !slices.Contains(result.Uses, use) {
+				result.Uses = append(result.Uses, use)
+			}
+		}
+		return text
+	}
+	asIs := func(s string) string { return s }
+
+	for name, values := range header {
+		for i, value := range values {
+			if encoded, decoded, ok := basicCredentials(name, value); ok {
+				if swapped := swap(decoded, "basic", asIs); swapped != decoded {
+					real := base64.StdEncoding.EncodeToString([]byte(swapped))
+					values[i] = strings.TrimSuffix(value, encoded) + real
+					result.Masker = result.Masker.With(mask.Pair{Real: real, Fake: base64.StdEncoding.EncodeToString([]byte(decoded))})
+					continue
+				}
+			}
+			values[i] = swap(value, name, asIs)
+		}
+	}
+	result.Query = swap(query, "query", escape)
+	if swaps > maxSwaps {
+		return Swapped{}, errors.New("the request holds too many placeholders")
+	}
+	return result, nil
+}
+
+// basicCredentials returns the end of a Basic header's value, as sent and decoded.
+func basicCredentials(name, value string) (encoded, decoded string, ok bool) {
+	scheme, encoded, _ := strings.Cut(value, " ")
+	if name != "Authorization" || !strings.EqualFold(scheme, "Basic") {
+		return "", "", false
+	}
+	encoded = strings.TrimLeft(encoded, " ")
+	text, err := base64.RawStdEncoding.DecodeString(strings.TrimRight(encoded, "="))
+	return encoded, string(text), err == nil
+}

@@ -1,11 +1,14 @@
 package policy
 
 import (
+	"errors"
+	"io"
 	"io/fs"
 	"os"
 	"path"
 	"slices"
 	"strings"
+	"syscall"
 
 	"github.com/zariba-sandbox/zariba/internal/policy/access"
 )
@@ -20,7 +23,7 @@ const (
 	// secretFiles are the names of files that usually hold credentials. Most *.pem files
 	// are public certificates that TLS clients need, so only the usual names of keys are here.
 	secretFiles = "{.env,.env.*,id_rsa,id_dsa,id_ecdsa,id_ed25519,id_ecdsa_sk,id_ed25519_sk,ssh_host_*_key," +
-		"*.key,*.p12,*.pfx,*.ppk,key.pem,*[-_.]key.pem,privkey.pem,.git-credentials,.netrc,_netrc,.pgpass,.pypirc,.vault-token}"
+		"*.key,*.p12,*.pfx,*.ppk,key.pem,*-key.pem,*_key.pem,*.key.pem,privkey.pem,.git-credentials,.netrc,_netrc,.pgpass,.pypirc,.vault-token}"
 	// harmlessFiles are templates, and the folders where packages keep their test keys.
 	harmlessFiles = "{.env{,.*}.{example,sample,template,dist},node_modules,site-packages}"
 )
@@ -40,7 +43,8 @@ func (l *loader) protectSecretsIn(dir string) {
 	l.addFileRule(rule, joinPattern(dir, "**/"+secretFiles))
 
 	// Rules see resolved paths, so a .env that is a symlink would be read under its target's name.
-	for _, entry := range someEntries(dir, maxTopEntries) {
+	entries, _ := someEntries(dir, maxTopEntries) // the rule above holds for what cannot be listed
+	for _, entry := range entries {
 		name := entry.Name()
 		if entry.Type() != fs.ModeSymlink || name != ".env" && !strings.HasPrefix(name, ".env.") {
 			continue
@@ -57,14 +61,17 @@ func deniedByName(rules access.FileRules, p string) bool {
 	return err != nil || access.EffectOf(m.Match(p, false)) == access.Denied
 }
 
-// someEntries returns up to n entries of a folder by name, or none if it cannot be listed.
-func someEntries(dir string, n int) []fs.DirEntry {
-	file, err := os.Open(dir + "/.") // fails at once on a pipe
+// someEntries returns up to n entries of a folder, sorted by name.
+func someEntries(dir string, n int) ([]fs.DirEntry, error) {
+	file, err := os.OpenFile(dir, os.O_RDONLY|syscall.O_DIRECTORY, 0)
 	if err != nil {
-		return nil
+		return nil, err
 	}
 	defer func() { _ = file.Close() }() // it was only read
-	entries, _ := file.ReadDir(n)       // what was read before an error still counts
+	entries, err := file.ReadDir(n)
+	if errors.Is(err, io.EOF) {
+		err = nil
+	}
 	slices.SortFunc(entries, func(a, b fs.DirEntry) int { return strings.Compare(a.Name(), b.Name()) })
-	return entries
+	return entries, err
 }

@@ -1,7 +1,6 @@
 package policy
 
 import (
-	"cmp"
 	"fmt"
 	"maps"
 	"regexp"
@@ -77,7 +76,7 @@ func each(read func(field)) func(field) {
 func eachOfSome(read func(field)) func(field) {
 	return func(f field) {
 		if f.kind == kindNull || f.kind == kindList && len(f.items) == 0 {
-			f.failf("list at least one entry", "an empty list would match nothing")
+			f.failf("list at least one entry", "the list is empty")
 		}
 		each(read)(f)
 	}
@@ -216,6 +215,3 @@ func (f field) integer(least, most int) (int, bool) {
 func (f field) boolean() bool {
 	return f.is(kindBoolean, "write true or false, without quotes") && strings.EqualFold(f.text, "true")
 }
-
-// origin names the field and its file for a person.
-func (f field) origin() string { return cmp.Or(f.ruleID(), f.pos.file) }

@@ -84,12 +84,25 @@ func (g *repository) protect(p string) string {
 
 func (g *repository) read(p string) string {
 	data, err := readRegular(p, maxGitFileBytes)
-	// What is absent or closed to this user is so to their git as well.
-	if err != nil && !errors.Is(err, fs.ErrNotExist) && !errors.Is(err, fs.ErrPermission) &&
-		!errors.Is(err, syscall.ENOTDIR) && !errors.Is(err, errNotRegular) {
+	g.check(p, err)
+	return string(data)
+}
+
+func (g *repository) list(dir string) []fs.DirEntry {
+	entries, err := someEntries(dir, maxGitVisits)
+	if g.check(dir, err); len(entries) == maxGitVisits {
+		g.visits += maxGitVisits + 1
+	}
+	return entries
+}
+
+// check refuses a repository that cannot be read where a workload can write: one run could
+// close a folder to hide it from this search, and the next open it again.
+func (g *repository) check(p string, err error) {
+	absent := errors.Is(err, fs.ErrNotExist) || errors.Is(err, syscall.ENOTDIR) || errors.Is(err, errNotRegular)
+	if err != nil && !absent && g.plantable(p) {
 		g.report(fileError("repair the repository: its hooks cannot be protected otherwise", p, err))
 	}
-	return string(data)
 }
 
 // workTree protects the repository that is checked out in a folder.
@@ -121,7 +134,7 @@ func (g *repository) gitDir(dir, tree string) {
 	if !g.first("worktrees", common) {
 		return
 	}
-	for _, entry := range someEntries(common+"/worktrees", maxGitVisits) {
+	for _, entry := range g.list(common + "/worktrees") {
 		linked := g.follow(common + "/worktrees/" + entry.Name())
 		g.gitDir(linked, "")
 		if dotGit := strings.TrimRight(g.read(linked+"/gitdir"), "\r\n"); path.Base(dotGit) == ".git" {
@@ -143,7 +156,7 @@ func (g *repository) submodules(dir string) {
 	if !g.plantable(dir) || !g.first("modules", dir) {
 		return
 	}
-	for _, entry := range someEntries(dir, maxGitVisits) {
+	for _, entry := range g.list(dir) {
 		sub := g.follow(dir + "/" + entry.Name())
 		// An earlier workload could have removed HEAD, but not the config.
 		if info, err := os.Stat(sub + "/config"); err == nil && !info.IsDir() {
@@ -167,7 +180,7 @@ func (g *repository) hooks(dir string) {
 	if strings.HasSuffix(dir, "/.husky/_") { // husky's hooks run their namesakes one folder up
 		g.pin(path.Dir(dir), hookNames)
 	}
-	for _, entry := range someEntries(dir, maxGitVisits) {
+	for _, entry := range g.list(dir) {
 		if hook := dir + "/" + entry.Name(); entry.Type() == fs.ModeSymlink && g.first("hook", hook) {
 			g.pin(g.follow(hook), "")
 		}

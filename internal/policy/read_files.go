@@ -116,7 +116,7 @@ func (l *loader) finishFiles() {
 		}
 		for _, pattern := range patterns {
 			files.Rules.Except = append(files.Rules.Except, pattern)
-			l.policy.origins["except "+pattern] = e.by.origin()
+			l.policy.origins["except "+pattern] = e.by.ruleID()
 		}
 	}
 	for _, rule := range l.links {
@@ -138,10 +138,10 @@ func (l *loader) addShare(s share) {
 	}
 	if s.writable {
 		files.Write = appendNew(files.Write, s.path)
-		l.policy.origins["write "+s.path] = s.by.origin()
+		l.policy.origins["write "+s.path] = s.by.ruleID()
 	} else {
 		files.Read = appendNew(files.Read, s.path)
-		l.policy.origins["read "+s.path] = s.by.origin()
+		l.policy.origins["read "+s.path] = s.by.ruleID()
 	}
 	if s.written != s.path {
 		if files.Links == nil {

@@ -40,7 +40,7 @@ func (l *loader) setBound(f field, amount float64) bool {
 	if !tighten(l.bounds, f.name, bound{amount, f}) {
 		return false
 	}
-	l.policy.origins[f.name] = f.origin()
+	l.policy.origins[f.name] = f.ruleID()
 	return true
 }
 
@@ -126,7 +126,7 @@ func (l *loader) readWorkspaceMode(f field) {
 
 func (l *loader) readDev(f field) {
 	flag := func(to *bool) func(field) {
-		return func(f field) { *to, l.policy.origins[f.name] = f.boolean(), f.origin() }
+		return func(f field) { *to, l.policy.origins[f.name] = f.boolean(), f.ruleID() }
 	}
 	dev := &l.policy.Dev
 	f.object(readers{"toolchains": flag(&dev.Toolchains), "git_identity": flag(&dev.GitIdentity), "caches": flag(&dev.Caches)})

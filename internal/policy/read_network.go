@@ -27,7 +27,7 @@ func (l *loader) readNetwork(f field) {
 		"hosts": func(f field) { f.pairs(l.readHostsEntry) },
 		"resolvers": func(f field) {
 			l.policy.Network.Resolvers = nil
-			l.policy.origins["resolvers"] = f.origin()
+			l.policy.origins["resolvers"] = f.ruleID()
 			eachOfSome(l.readResolver)(f)
 		},
 		"trust": each(l.readTrust),
@@ -98,7 +98,7 @@ func (r *netRule) readMethod(f field) {
 	case !ok:
 	case method == "CONNECT":
 		f.fail(notEnforced("the method CONNECT"))
-	case !slices.Contains(httpMethods, method):
+	case !slices.Contains(httpMethods, method) || s != method && s != strings.ToLower(s):
 		f.failf(suggest(s, httpMethods), "unknown method %q", s)
 	default:
 		r.methods = append(r.methods, method)
@@ -149,7 +149,7 @@ func (l *loader) readHostsEntry(key, val field) {
 		val.failf("keep one of the two", "%s already sends %s to %s", l.policy.origins["hosts "+name], name, earlier)
 	default:
 		l.policy.Network.Hosts[name] = addr.Unmap()
-		l.policy.origins["hosts "+name] = val.origin()
+		l.policy.origins["hosts "+name] = val.ruleID()
 	}
 }
 
@@ -190,7 +190,7 @@ func (l *loader) readTrust(f field) {
 	for _, root := range roots {
 		if n := l.policy.Network; !slices.ContainsFunc(n.Trust, root.Equal) {
 			n.Trust = append(n.Trust, root)
-			l.policy.origins["trust "+string(root.Raw)] = f.origin()
+			l.policy.origins["trust "+string(root.Raw)] = f.ruleID()
 		}
 	}
 	l.protectTrust(f, p)

@@ -16,7 +16,7 @@ func (l *loader) readProcesses(f field) {
 	rules := &l.policy.Processes
 	f.object(readers{
 		"allow": func(f field) {
-			rules.Restricted, l.policy.origins[f.name] = true, f.origin()
+			rules.Restricted, l.policy.origins[f.name] = true, f.ruleID()
 			each(func(f field) { readProcessRule(f, &rules.Allow) })(f)
 		},
 		"deny": each(func(f field) { readProcessRule(f, &rules.Deny) }),

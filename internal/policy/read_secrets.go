@@ -46,7 +46,7 @@ func (l *loader) readEnv(f field) {
 	default:
 		l.policy.Env, l.env = append(l.policy.Env, v), append(l.env, f)
 	}
-	l.policy.origins["env "+name] = f.origin()
+	l.policy.origins["env "+name] = f.ruleID()
 }
 
 func (l *loader) readSecret(key, f field) {
@@ -74,7 +74,7 @@ func (l *loader) readSecret(key, f field) {
 	case !f.has("from") || !f.has("hosts"):
 		f.failf(example, "a secret needs both from and hosts")
 	default:
-		f.fail(l.addSecret(secret, f.origin()))
+		f.fail(l.addSecret(secret, f.ruleID()))
 	}
 }
 

@@ -69,7 +69,7 @@ func ownOrDelegated(name string, own []node, controllers []string) ([]node, erro
 		if !systemdRuns() || !n.v2 && os.Geteuid() != 0 {
 			return nil, refuse(err, n.hint(), n.controller)
 		}
-		if err := enterScope(name, own[0], controllers); err != nil {
+		if err := enterScope(name, controllers); err != nil {
 			return nil, err
 		}
 		return locateScope(name, controllers)

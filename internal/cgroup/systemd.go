@@ -57,33 +57,43 @@ func userManagerDir(n node) string {
 	return ""
 }
 
-// enclosingSlice returns the innermost slice around n that belongs to our manager.
-func enclosingSlice(n node) string {
-	userManager, root := userManagerDir(n), os.Geteuid() == 0
-	for dir := range n.lineage() {
-		usersOwn := userManager != "" && len(dir) > len(userManager)
-		if filepath.Ext(dir) == ".slice" && usersOwn != root {
-			return filepath.Base(dir)
+// enclosingSlice returns the innermost slice around own that belongs to our manager.
+func enclosingSlice(own []node) (slice string) {
+	root := os.Geteuid() == 0
+	for _, n := range own {
+		userManager := userManagerDir(n)
+		for dir := range n.lineage() {
+			usersOwn := userManager != "" && len(dir) > len(userManager)
+			if base := filepath.Base(dir); filepath.Ext(base) == ".slice" && usersOwn != root {
+				// Version 1 hierarchies differ in depth; a slice's name extends its parent's.
+				if len(base) > len(slice) {
+					slice = base
+				}
+				break
+			}
 		}
 	}
-	return ""
+	return slice
 }
 
-// checkUnlimited fails if leaving our unit would shed a CPU or memory limit on it.
-func checkUnlimited() error {
+// checkUnlimited fails if moving from own to a scope in slice would shed a CPU or
+// memory limit.
+func checkUnlimited(own []node, slice string) error {
 	const noLimit = 1 << 62 // version 1 shows no memory limit as a number above this
-	for _, controller := range []string{cpuController, memoryController} {
-		own, err := locate([]string{controller})
-		if err != nil {
-			continue // not mounted, so the unit has no such limit that we could see
-		}
-		for dir := range own[0].lineage() {
-			if filepath.Ext(dir) == ".slice" || dir == own[0].mount {
-				break // the scope stays below this one
+	uid := strconv.Itoa(os.Geteuid())
+	holdsScope := func(base string) bool {
+		stem, isSlice := strings.CutSuffix(base, ".slice")
+		return base == slice || isSlice && strings.HasPrefix(slice, stem+"-") ||
+			uid != "0" && (base == "user@"+uid+".service" || base == "user-"+uid+".slice")
+	}
+	for _, n := range own {
+		for dir := range n.lineage() {
+			if dir == n.mount || holdsScope(filepath.Base(dir)) {
+				break
 			}
 			for _, file := range []string{"cpu.max", "cpu.cfs_quota_us", "memory.max", "memory.high", "memory.limit_in_bytes"} {
 				if limit, ok := number(dir, file); ok && limit < noLimit {
-					return fmt.Errorf("the cgroup %s is not zariba's to divide, and leaving it would escape its %s", dir, file)
+					return fmt.Errorf("zariba may not divide its cgroup, and leaving it would escape %s", filepath.Join(dir, file))
 				}
 			}
 		}
@@ -93,13 +103,20 @@ func checkUnlimited() error {
 
 func scopeName(name string) string { return prefix + name + ".scope" }
 
-// enterScope has systemd move this process from own to a new delegated scope, which
+// enterScope has systemd move this process to a new delegated scope, which
 // systemd removes when its last process ends.
-func enterScope(name string, own node, controllers []string) error {
-	if err := checkUnlimited(); err != nil {
+func enterScope(name string, controllers []string) error {
+	var own []node // also for a controller that the policy does not use
+	for _, controller := range []string{cpuController, memoryController} {
+		if found, err := locate([]string{controller}); err == nil {
+			own = append(own, found...)
+		}
+	}
+	slice := enclosingSlice(own)
+	if err := checkUnlimited(own, slice); err != nil {
 		return refuse(err, hintUnit, controllers...)
 	}
-	if err := startScope(scopeName(name), enclosingSlice(own)); err != nil {
+	if err := startScope(scopeName(name), slice); err != nil {
 		fix := hintUser
 		if os.Geteuid() == 0 {
 			fix = hintV2

@@ -62,7 +62,7 @@ func parseYAML(name string, data []byte) (root *value, err error) {
 		}
 	}()
 	b := &treeBuilder{file: name, anchors: map[string]*value{}}
-	tokens := lexer.Tokenize(text)
+	tokens := lexer.Tokenize(hideColons(text))
 	if err := b.checkTokens(tokens); err != nil {
 		return nil, err
 	}
@@ -87,7 +87,28 @@ func parseYAML(name string, data []byte) (root *value, err error) {
 	return root, nil
 }
 
-var tabIndent = regexp.MustCompile(`^ *\t[ \t]*[^ \t#\n]`)
+// hiddenColon is a noncharacter that stands for a colon while the library reads a file.
+const hiddenColon = '\ufdd0'
+
+// hideColons hides the colons that YAML takes for text. Within braces the library would
+// split 127.0.0.1:5353 and sha256:ab into a key and a value.
+func hideColons(text string) string {
+	runes := []rune(text)
+	for i := 1; i+1 < len(runes); i++ {
+		if runes[i] == ':' && runes[i-1] != '"' && !strings.ContainsRune(" \t\n,[]{}", runes[i+1]) {
+			runes[i] = hiddenColon
+		}
+	}
+	return string(runes)
+}
+
+func showColons(text string) string { return strings.ReplaceAll(text, string(hiddenColon), ":") }
+
+var (
+	tabIndent = regexp.MustCompile(`^ *\t[ \t]*[^ \t#\n]`)
+	// idleTabs lead a blank line or a comment. YAML allows them, but the library does not.
+	idleTabs = regexp.MustCompile(`(?m)^\t[ \t]*(#|$)`)
+)
 
 // decodeText returns a file's text as UTF-8 with Unix line ends.
 func decodeText(name string, data []byte) (string, error) {
@@ -108,7 +129,7 @@ func decodeText(name string, data []byte) (string, error) {
 		for _, r := range line {
 			pos.column++
 			// Editors draw some of these as line breaks, which would hide a rule in a comment.
-			if r == utf8.RuneError || r != '\n' && r != '\t' && unicode.In(r, unicode.Cc, unicode.Zl, unicode.Zp) {
+			if r == utf8.RuneError || r == hiddenColon || r != '\n' && r != '\t' && unicode.In(r, unicode.Cc, unicode.Zl, unicode.Zp) {
 				return "", at(pos, "", hinted("save the file as plain UTF-8 text", "a control character, or a byte that is not UTF-8"))
 			}
 		}
@@ -117,7 +138,7 @@ func decodeText(name string, data []byte) (string, error) {
 			return "", at(pos, "", hinted("indent with spaces", "a tab in the indentation"))
 		}
 	}
-	return text, nil
+	return idleTabs.ReplaceAllString(text, "$1"), nil
 }
 
 // treeBuilder turns the library's syntax tree into values.
@@ -134,7 +155,7 @@ func (b *treeBuilder) position(tk *token.Token) position {
 }
 
 func (b *treeBuilder) fail(tk *token.Token, hint, format string, args ...any) error {
-	return at(b.position(tk), "", hinted(hint, format, args...))
+	return at(b.position(tk), "", hinted(hint, "%s", showColons(fmt.Sprintf(format, args...))))
 }
 
 func (b *treeBuilder) syntaxError(err error) error {
@@ -142,7 +163,7 @@ func (b *treeBuilder) syntaxError(err error) error {
 	if syntax, ok := errors.AsType[yaml.Error](err); ok {
 		return b.fail(syntax.GetToken(), hint, "not valid YAML: %s", syntax.GetMessage())
 	}
-	return b.fail(nil, hint, "not valid YAML: %w", err)
+	return b.fail(nil, hint, "not valid YAML: %v", err)
 }
 
 // checkTokens refuses what the parser would be slow over, or would pass over.
@@ -191,12 +212,15 @@ func (b *treeBuilder) build(node ast.Node) (*value, error) {
 	case *ast.IntegerNode, *ast.FloatNode, *ast.InfinityNode, *ast.NanNode:
 		v.kind = kindNumber
 	case *ast.LiteralNode:
-		v.kind, v.text, v.quoted = kindText, n.Value.Value, true
+		v.kind, v.text, v.quoted = kindText, showColons(n.Value.Value), true
 	case *ast.StringNode:
-		v.kind, v.text = kindText, n.Value
+		v.kind, v.text = kindText, showColons(n.Value)
 		v.quoted = tk.Type == token.SingleQuoteType || tk.Type == token.DoubleQuoteType
 		if !v.quoted && strings.Contains(strings.TrimSpace(tk.Origin), "\n") {
 			return nil, b.fail(tk, "check the indentation and commas: YAML joins these lines into one value", "a value runs over several lines")
+		}
+		if !v.quoted && strings.Contains(strings.TrimSpace(tk.Origin), "\t") { // the library drops it
+			return nil, b.fail(tk, "remove it, or put the value in quotes", "a tab within a value")
 		}
 	case *ast.AnchorNode:
 		anchored, err := b.build(n.Value)

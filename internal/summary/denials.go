@@ -12,6 +12,7 @@ import (
 
 	"github.com/zariba-sandbox/zariba/internal/event"
 	"github.com/zariba-sandbox/zariba/internal/plain"
+	"github.com/zariba-sandbox/zariba/internal/policy"
 	"github.com/zariba-sandbox/zariba/internal/policy/access"
 )
 
@@ -25,8 +26,12 @@ const (
 type denial struct {
 	what, advice string
 	programs     []string
-	n            uint64
+	// One attempt can be refused as an A and an AAAA query, or as a connection and then as
+	// its request. Each sort is counted apart, and the commonest stands for the attempts.
+	ipv6Queries, requests, rest uint64
 }
+
+func (d *denial) attempts() uint64 { return max(d.ipv6Queries, d.requests, d.rest) }
 
 type denialKey struct{ rule, what string }
 
@@ -36,6 +41,24 @@ type denials struct {
 	list      []*denial
 	byKey     map[denialKey]*denial
 	others    uint64
+	// connected holds the destinations that a rule covers already.
+	connected tally
+}
+
+// unlisted returns the destination of e if it was refused because no rule covers that.
+// A request on an allowed connection has met a narrower rule or a private address instead,
+// which its reason tells.
+func (d *denials) unlisted(e *event.Event) (host string, port uint16, ok bool) {
+	switch {
+	case e.Rule != policy.DefaultRule:
+	case e.DNS != nil:
+		return e.DNS.Name, 0, slices.Contains([]string{"A", "AAAA", "HTTPS"}, e.DNS.Type)
+	case e.HTTP != nil:
+		return e.HTTP.Host, e.HTTP.Port, d.connected.names[hostPort(e.HTTP.Host, e.HTTP.Port)] == nil
+	case e.Net != nil && e.Kind == event.NetConnect:
+		return netHost(e.Net), e.Net.Port, e.Net.Protocol == "tcp"
+	}
+	return "", 0, false
 }
 
 func (d *denials) observe(e *event.Event) {
@@ -52,9 +75,13 @@ func (d *denials) observe(e *event.Event) {
 		entry = &denial{what: key.what, advice: d.advise(e)}
 		d.byKey[key], d.list = entry, append(d.list, entry)
 	}
-	// One look-up asks for several types of address.
-	if e.DNS == nil || e.DNS.Type != "AAAA" || entry.n == 0 {
-		entry.n++
+	switch {
+	case e.DNS != nil && e.DNS.Type == "AAAA":
+		entry.ipv6Queries++
+	case e.HTTP != nil:
+		entry.requests++
+	default:
+		entry.rest++
 	}
 	by := program(e.Process)
 	if e.Kind == event.ProcessExec { // its Process is the program that was refused
@@ -70,6 +97,9 @@ func (d *denials) observe(e *event.Event) {
 
 // describe says what was refused.
 func (d *denials) describe(e *event.Event) string {
+	if host, port, ok := d.unlisted(e); ok {
+		return "reach " + plain.Word(hostPort(host, port))
+	}
 	_, verb, _ := strings.Cut(string(e.Kind), ".")
 	switch {
 	case e.File != nil:
@@ -82,16 +112,14 @@ func (d *denials) describe(e *event.Event) string {
 		}
 		return text
 	case e.DNS != nil:
-		return "look up " + e.DNS.Name
-	case e.HTTP != nil && e.Rule == "default":
-		return "request to " + hostPort(e.HTTP.Host, e.HTTP.Port)
+		return "look up " + plain.Word(e.DNS.Name)
 	case e.HTTP != nil:
-		return e.HTTP.Method + " " + hostPort(e.HTTP.Host, e.HTTP.Port) + e.HTTP.Path
+		return plain.Word(e.HTTP.Method) + " " + plain.Word(hostPort(e.HTTP.Host, e.HTTP.Port)+e.HTTP.Path)
 	case e.Net != nil:
 		if e.Kind == event.NetConnect {
 			verb = e.Net.Protocol + " to"
 		}
-		return verb + " " + hostPort(netHost(e.Net), e.Net.Port)
+		return verb + " " + plain.Word(hostPort(netHost(e.Net), e.Net.Port))
 	case e.Secret != nil:
 		return "secret " + e.Secret.Name + " for " + e.Secret.Host
 	case e.Kind == event.ProcessExec && e.Process != nil:
@@ -107,14 +135,16 @@ func netHost(n *event.Net) string { return cmp.Or(n.Host, n.Addr) }
 // advise says what would allow e. People paste it, so what the workload chose goes in
 // only where it means itself and nothing more: no wildcard, no shell or YAML syntax.
 func (d *denials) advise(e *event.Event) string {
-	switch {
-	case e.Rule == "default" && e.DNS != nil:
-		return adviseHost(e.DNS.Name, 0)
-	case e.Rule == "default" && e.HTTP != nil:
-		return adviseHost(e.HTTP.Host, e.HTTP.Port)
-	case e.Rule == "default" && e.Net != nil && e.Kind == event.NetConnect:
-		return adviseConnection(e.Net)
-	case (e.Rule == "builtin:secrets" || e.Rule == "builtin:git") && e.File != nil:
+	switch host, port, unlisted := d.unlisted(e); {
+	case unlisted && e.Net != nil:
+		return adviseConnection(host, port)
+	case unlisted:
+		return adviseHost(host, port)
+	case e.Rule == policy.DefaultRule && e.HTTP != nil && e.Reason != "":
+		return clip(e.Reason, 2*shownRunes)
+	case e.Rule == policy.DefaultRule:
+		return onlyWeb
+	case (e.Rule == policy.SecretsRule || e.Rule == policy.GitRule) && e.File != nil:
 		return d.adviseFile(e)
 	case e.Rule == "processes.allow" && e.Process != nil:
 		if item, ok := yamlPattern(e.Process.Exe); ok {
@@ -124,9 +154,9 @@ func (d *denials) advise(e *event.Event) string {
 	}
 	text := "to allow: change the rule " + clip(e.Rule, shownRunes)
 	switch {
-	case e.Rule == "", e.Rule == "default":
+	case e.Rule == "":
 		text = "no rule allows it"
-	case strings.HasPrefix(e.Rule, "guard:"), strings.HasPrefix(e.Rule, "gateway:"):
+	case strings.HasPrefix(e.Rule, "guard:"), strings.HasPrefix(e.Rule, "gateway:"), strings.HasPrefix(e.Rule, "builtin:policy"):
 		text = "fixed rule " + clip(e.Rule, shownRunes)
 	}
 	if e.Reason != "" {
@@ -161,11 +191,12 @@ var (
 )
 
 // yamlPattern returns a list item for the policy pattern that matches just the path p.
+// It reports false for a path that cannot be shown, or that a policy takes for a variable.
 func yamlPattern(p string) (string, bool) {
-	if p == "" || len(p) > maxNameBytes || plain.Text(p) != p {
+	if p == "" || len(p) > maxNameBytes || plain.Text(p) != p || strings.Contains(p, "$") {
 		return "", false
 	}
-	if strings.HasPrefix(p, "~") {
+	if p[0] == '~' || p[0] == '!' {
 		p = "./" + p
 	}
 	p = access.Literal(p)
@@ -180,12 +211,11 @@ func adviseHost(host string, port uint16) string {
 	host = strings.ToLower(strings.TrimSuffix(host, "."))
 	addr, err := netip.ParseAddr(host)
 	switch addr = addr.Unmap().WithZone(""); {
-	case err == nil && isPrivate(addr):
-		rule := fmt.Sprintf("cidr: %q", netip.PrefixFrom(addr, addr.BitLen()))
-		if hostPort(host, port) != host {
-			rule += fmt.Sprintf(", port: %d", port)
-		}
-		return "a private address; to allow: network: {allow: [{" + rule + "}]}"
+	case err == nil && !addr.IsGlobalUnicast():
+		// Cloud metadata services live here, so there is no ready-made line to paste.
+		return "a local or link-local address, which only a cidr rule allows"
+	case err == nil && addr.IsPrivate():
+		return "a private address; to allow: --allow " + plain.Word(hostPort(addr.String(), port))
 	case err == nil:
 		host = addr.String()
 	case len(host) > 253 || !hostName().MatchString(host):
@@ -199,20 +229,18 @@ func adviseHost(host string, port uint16) string {
 // privateDomains are the top-level domains that never have a public address.
 var privateDomains = []string{".internal", ".local", ".localhost", ".lan", ".home", ".corp"}
 
-func isPrivate(addr netip.Addr) bool {
-	return !addr.IsGlobalUnicast() || addr.IsPrivate() || netip.MustParsePrefix("100.64.0.0/10").Contains(addr)
-}
-
 // otherPorts are the ports of well-known protocols that are not HTTP.
 var otherPorts = []uint16{21, 22, 23, 25, 53, 110, 143, 389, 445, 465, 587, 636, 853, 993, 995,
 	1433, 3306, 3389, 5432, 5672, 6379, 9418, 11211, 27017}
 
-func adviseConnection(n *event.Net) string {
-	if n.Protocol != "tcp" || slices.Contains(otherPorts, n.Port) {
-		return "only HTTP and HTTPS can be allowed"
+const onlyWeb = "only HTTP and HTTPS can be allowed"
+
+func adviseConnection(host string, port uint16) string {
+	if slices.Contains(otherPorts, port) {
+		return onlyWeb
 	}
-	advice := adviseHost(netHost(n), n.Port)
-	if n.Port != 80 && n.Port != 443 {
+	advice := adviseHost(host, port)
+	if port != 80 && port != 443 {
 		advice = strings.Replace(advice, "to allow:", "to allow HTTP or HTTPS:", 1)
 	}
 	return advice
@@ -222,10 +250,10 @@ func (d *denials) write(line func(label, text string)) {
 	hidden := d.others
 	for i, entry := range d.list {
 		if i >= shownDenials {
-			hidden += entry.n
+			hidden += entry.attempts()
 			continue
 		}
-		text := entry.what + times(entry.n)
+		text := entry.what + times(entry.attempts())
 		if len(entry.programs) > 0 {
 			text += " by " + strings.Join(entry.programs, ", ")
 		}

@@ -247,12 +247,11 @@ func (r *report) walk(dir *node, dirPath string, depth int) {
 		isDir := n.dir || n.kids != nil
 		before := cmp.Or(origin, p)
 		_, replaces := r.gone[before]
+		if replaces {
+			r.replaced[before] = true
+		}
 		switch {
 		case n.origin == "" && replaces:
-			r.replaced[before] = true
-			if !isDir {
-				r.add("modified", p, false)
-			}
 		case n.origin == "" && isDir:
 			if len(n.kids) == 0 || folded(name) { // otherwise its files speak for it
 				r.add("created", p, true)
@@ -267,7 +266,7 @@ func (r *report) walk(dir *node, dirPath string, depth int) {
 		default:
 			r.lists["renamed"] = append(r.lists["renamed"], r.show(n.origin, isDir)+" → "+r.show(p, isDir))
 		}
-		if n.origin != "" && n.modified {
+		if n.origin != "" && n.modified || replaces && !isDir {
 			r.add("modified", p, isDir)
 		}
 		r.walk(n, p, depth+1)

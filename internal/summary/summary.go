@@ -65,6 +65,8 @@ func (s *Summary) observe(e *event.Event) {
 		s.observeRun(e)
 	case e.Kind == event.ProcessExec && e.Process != nil:
 		s.programs.add(program(e.Process), 1)
+	case e.Kind == event.NetConnect && e.Net != nil && e.Net.Host != "":
+		s.denials.connected.add(hostPort(e.Net.Host, e.Net.Port), 1)
 	case e.Kind == event.HTTPRequest && e.HTTP != nil:
 		// An allowed request has a reason only if the upstream failed.
 		c := s.hosts.add(hostPort(e.HTTP.Host, e.HTTP.Port), 1)

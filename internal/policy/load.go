@@ -158,7 +158,7 @@ func (l *loader) report(err error) {
 func (l *loader) addSource(abs string) string {
 	r := resolve(abs)
 	l.policy.Sources = appendNew(l.policy.Sources, r.path)
-	l.protectLinks(policyRule, r)
+	l.protectLinks(SourcesRule, r)
 	return r.path
 }
 

@@ -63,6 +63,15 @@ func (r *netRule) decision() Decision {
 	return Decision{Allowed: true, Rule: r.id, Reason: "the policy allows " + r.destinationWords()}
 }
 
+// decisionOn also says how a name came under a rule for addresses.
+func (r *netRule) decisionOn(host string, addr netip.Addr) Decision {
+	d := r.decision()
+	if r.cidr.IsValid() && !literalAddr(host).IsValid() {
+		d.Reason = fmt.Sprintf("%s leads to %s, and %s", host, addr, d.Reason)
+	}
+	return d
+}
+
 func byDefault(format string, args ...any) Decision {
 	return Decision{Rule: DefaultRule, Reason: fmt.Sprintf(format, args...)}
 }
@@ -134,7 +143,7 @@ func (n *Network) DecideRequest(req Request) Decision {
 	addr, known, path := literalAddr(host), n.knownAddr(host), &requestPath{raw: req.Path}
 	for _, r := range n.deny {
 		if r.coversHost(host, known) && r.shortfall(&req, path) == covered {
-			d := r.decision()
+			d := r.decisionOn(host, known)
 			if r.paths != nil && path.readings() == nil {
 				d.Reason += "; this path is malformed or too ambiguous to rule out"
 			}
@@ -235,11 +244,7 @@ func (n *Network) DecideAddress(t Target, addr netip.Addr, pinned bool) Decision
 		// DecideRequest has applied a per-request rule if it knew the address. For an address
 		// that came from DNS it could not, so there the rule denies every request.
 		if rangeForbids(r.cidr, addr) && r.coversPort(t.Port) && (!known || !r.perRequest()) {
-			d := r.decision()
-			if !literal {
-				d.Reason = fmt.Sprintf("%s leads to %s, and %s", host, addr, d.Reason)
-			}
-			return d
+			return r.decisionOn(host, addr)
 		}
 	}
 	d := n.DecideConnect(t)

@@ -10,8 +10,8 @@ import (
 // maxShares bounds files.read and files.write together, over all files.
 const maxShares = 256
 
-// policyRule is the ID of the rules that keep symlinks to policy files in place.
-const policyRule = "builtin:policy"
+// SourcesRule is the ID of the rules that protect the policy files and the symlinks to them.
+const SourcesRule = "builtin:policy"
 
 // share is an entry of files.read or files.write.
 type share struct {

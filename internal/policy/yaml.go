@@ -106,6 +106,8 @@ func showColons(text string) string { return strings.ReplaceAll(text, string(hid
 
 var (
 	tabIndent = regexp.MustCompile(`^ *\t[ \t]*[^ \t#\n]`)
+	// oddSpace is what a paste from a web page leaves in the indentation or after a key.
+	oddSpace = regexp.MustCompile(`^[ -]*(\w+:)?[^\P{Zs} ]`)
 	// idleTabs lead a blank line or a comment. YAML allows them, but the library does not.
 	idleTabs = regexp.MustCompile(`(?m)^\t[ \t]*(#|$)`)
 )
@@ -132,6 +134,14 @@ func decodeText(name string, data []byte) (string, error) {
 			if r == utf8.RuneError || r == hiddenColon || r != '\n' && r != '\t' && unicode.In(r, unicode.Cc, unicode.Zl, unicode.Zp) {
 				return "", at(pos, "", hinted("save the file as plain UTF-8 text", "a control character, or a byte that is not UTF-8"))
 			}
+		}
+		if m := oddSpace.FindStringIndex(line); m != nil {
+			pos.column = utf8.RuneCountInString(line[:m[1]])
+			return "", at(pos, "", hinted("replace it with a plain space", "a no-break or other special space"))
+		}
+		if strings.HasPrefix(line, "```") {
+			pos.column = 1
+			return "", at(pos, "", hinted("remove the lines that begin with ```", "a Markdown code fence"))
 		}
 		if !isJSON && tabIndent.MatchString(line) {
 			pos.column = strings.IndexByte(line, '\t') + 1
@@ -216,12 +226,6 @@ func (b *treeBuilder) build(node ast.Node) (*value, error) {
 	case *ast.StringNode:
 		v.kind, v.text = kindText, showColons(n.Value)
 		v.quoted = tk.Type == token.SingleQuoteType || tk.Type == token.DoubleQuoteType
-		if !v.quoted && strings.Contains(strings.TrimSpace(tk.Origin), "\n") {
-			return nil, b.fail(tk, "check the indentation and commas: YAML joins these lines into one value", "a value runs over several lines")
-		}
-		if !v.quoted && strings.Contains(strings.TrimSpace(tk.Origin), "\t") { // the library drops it
-			return nil, b.fail(tk, "remove it, or put the value in quotes", "a tab within a value")
-		}
 	case *ast.AnchorNode:
 		anchored, err := b.build(n.Value)
 		if err == nil && anchored.kind == kindNull {
@@ -247,7 +251,23 @@ func (b *treeBuilder) build(node ast.Node) (*value, error) {
 	default:
 		return nil, b.fail(tk, "use plain keys, values and lists", "YAML of the kind %s is not supported here", node.Type())
 	}
+	if v.kind != kindList && v.kind != kindNull && !v.quoted {
+		return v, b.checkUnquoted(tk)
+	}
 	return v, nil
+}
+
+// checkUnquoted refuses slips that would turn into a value other than the one that was meant.
+func (b *treeBuilder) checkUnquoted(tk *token.Token) error {
+	switch written := strings.TrimSpace(tk.Origin); {
+	case strings.Contains(written, "\n"):
+		return b.fail(tk, "check the indentation and commas: YAML joins these lines into one value", "a value runs over several lines")
+	case strings.Contains(written, "\t"): // the library drops it
+		return b.fail(tk, "remove it, or put the value in quotes", "a tab within a value")
+	case strings.HasPrefix(written, ",") || strings.Count(written, "}") > strings.Count(written, "{"):
+		return b.fail(tk, "remove it, or put the value in quotes", "a stray comma or brace in %q", written)
+	}
+	return nil
 }
 
 func (b *treeBuilder) add(parent *value, to *[]*value, node ast.Node) error {

@@ -1,0 +1,60 @@
+package cli
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"os"
+
+	"github.com/spf13/cobra"
+
+	"github.com/zariba-sandbox/zariba/internal/plain"
+	"github.com/zariba-sandbox/zariba/internal/policy"
+	"github.com/zariba-sandbox/zariba/schema"
+)
+
+func init() { commands = append(commands, policyCommand) }
+
+func policyCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "policy",
+		Short: "Check a policy and see what it allows",
+		Args:  cobra.NoArgs,
+		RunE:  func(cmd *cobra.Command, _ []string) error { return cmd.Help() },
+	}
+	cmd.AddCommand(policyCheckCommand(), policyExplainCommand(), &cobra.Command{
+		Use:               "schema",
+		Short:             "Print the JSON Schema of a policy file, for editors",
+		Args:              cobra.NoArgs,
+		ValidArgsFunction: cobra.NoFileCompletions,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			_, err := io.WriteString(cmd.OutOrStdout(), schema.Policy)
+			return err
+		},
+	})
+	return cmd
+}
+
+func policyCheckCommand() *cobra.Command {
+	return &cobra.Command{
+		Use:   "check FILE...",
+		Short: "Report every fault in a policy",
+		Long: "Check reads a policy as run would, with the current folder as the workspace.\n" +
+			"It exits with 0 if the policy is sound, and with 125 after listing its faults.",
+		Args: cobra.MinimumNArgs(1),
+		RunE: func(cmd *cobra.Command, files []string) error {
+			var faults []error
+			for _, file := range files {
+				if file == "" { // it would stand for the default policy
+					return errors.New("the policy file's name is empty")
+				}
+				_, err := policy.Load(policy.Options{File: file, Home: os.Getenv("HOME")})
+				if err == nil {
+					_, err = fmt.Fprintf(cmd.OutOrStdout(), "%s: ok\n", plain.Text(file))
+				}
+				faults = append(faults, err)
+			}
+			return errors.Join(faults...)
+		},
+	}
+}

@@ -126,10 +126,10 @@ func (g *Gateway) Close() error {
 	defer g.mu.Unlock()
 	if !g.closed {
 		g.closed = true
-		g.upstream.Close()
 		if g.wire != nil {
 			g.wire.Close()
 		}
+		g.upstream.Close()
 		g.router.flush()
 	}
 	return g.router.recorder.Err()

@@ -14,6 +14,7 @@ import (
 	"github.com/zariba-sandbox/zariba/internal/gateway/mask"
 	"github.com/zariba-sandbox/zariba/internal/gateway/record"
 	"github.com/zariba-sandbox/zariba/internal/gateway/secrets"
+	"github.com/zariba-sandbox/zariba/internal/gateway/upstream"
 	"github.com/zariba-sandbox/zariba/internal/plain"
 	"github.com/zariba-sandbox/zariba/internal/policy"
 )
@@ -56,8 +57,8 @@ type exchange struct {
 func (f *flow) handle(w http.ResponseWriter, r *http.Request) {
 	x := &exchange{flow: f, w: w, r: r, scope: f.scope, masker: f.scope.Masker()}
 	if r.ContentLength != 0 {
-		x.body = &requestBody{src: r.Body}
-		defer x.body.release(w, r)
+		x.body = &requestBody{src: r.Body, http2: r.ProtoMajor == 2}
+		defer x.body.release(w)
 	}
 	if x.verdict = x.judge(); !x.verdict.Allowed {
 		x.deny(&refusal{http.StatusForbidden, x.verdict.Rule, x.verdict.Reason})
@@ -84,25 +85,9 @@ func (x *exchange) forward() {
 
 	x.mu.Lock()
 	x.settled = true
-	if failure != nil && failure.Addr.IsValid() {
-		x.upstream = failure.Addr.String()
-	}
 	x.mu.Unlock()
-
-	switch {
-	case failure == nil:
-	case failure.Denied && (failure.Rule == record.RuleLimit || failure.Rule == record.RuleLog || failure.Rule == record.RuleBarrier):
-		x.deny(&refusal{http.StatusServiceUnavailable, failure.Rule, failure.Reason})
-		return
-	case failure.Denied:
-		x.deny(&refusal{http.StatusForbidden, failure.Rule, failure.Reason})
-		return
-	case x.r.Context().Err() != nil:
-		x.record(event.Allow, x.verdict.Rule, failure.Reason, 0)
-		panic(http.ErrAbortHandler)
-	default:
-		x.record(event.Allow, x.verdict.Rule, failure.Reason, http.StatusBadGateway)
-		x.refuse(&refusal{http.StatusBadGateway, failure.Rule, failure.Reason})
+	if failure != nil {
+		x.fail(failure)
 		return
 	}
 	defer func() { _ = resp.Body.Close() }() // its errors have come from Read
@@ -121,6 +106,33 @@ func (x *exchange) forward() {
 	if x.relay(resp, codings) != nil {
 		panic(http.ErrAbortHandler) // so that the client sees a broken response, not a short one
 	}
+}
+
+// fail ends an allowed request that got no answer.
+func (x *exchange) fail(failure *upstream.Error) {
+	connected := x.upstream != ""
+	if failure.Addr.IsValid() {
+		x.upstream = failure.Addr.String()
+	}
+	r := &refusal{http.StatusBadGateway, failure.Rule, failure.Reason}
+	switch {
+	case failure.Rule == record.RuleLimit || failure.Rule == record.RuleLog || failure.Rule == record.RuleBarrier:
+		r.status = http.StatusServiceUnavailable
+	case failure.Denied:
+		r.status = http.StatusForbidden
+	}
+	switch {
+	case failure.Denied && !connected:
+		x.record(event.Deny, r.rule, r.reason, r.status)
+	case failure.Denied: // a part may have left, so the log must not say that nothing did
+		x.record(event.Allow, x.verdict.Rule, "the request was cut short ("+r.rule+"): "+r.reason, r.status)
+	case x.r.Context().Err() != nil:
+		x.record(event.Allow, x.verdict.Rule, r.reason, 0)
+		panic(http.ErrAbortHandler)
+	default:
+		x.record(event.Allow, x.verdict.Rule, r.reason, r.status)
+	}
+	x.refuse(r)
 }
 
 func (x *exchange) scheme() string {

@@ -17,6 +17,10 @@ func denial(rule, format string, args ...any) policy.Decision {
 	return policy.Decision{Rule: rule, Reason: fmt.Sprintf(format, args...)}
 }
 
+// isTunnel reports whether a client needs this upgrade. h2c and TLS are mere offers
+// that Java's clients make unasked; those are dropped.
+func isTunnel(protocol string) bool { return protocol != "h2c" && !strings.HasPrefix(protocol, "tls/") }
+
 // judge gives the verdict on a request, short of the address that it will go to.
 func (x *exchange) judge() policy.Decision {
 	f, r := x.flow, x.r
@@ -27,8 +31,7 @@ func (x *exchange) judge() policy.Decision {
 		return f.Verdict
 	case strings.EqualFold(r.Method, http.MethodConnect):
 		return denial(record.RuleTunnel, "CONNECT would open a tunnel that cannot be inspected")
-	case slices.ContainsFunc(tokens(r.Header, "Upgrade"), func(p string) bool { return p != "h2c" }):
-		// An offer of h2c is one that the client can do without; it is dropped later.
+	case slices.ContainsFunc(tokens(r.Header, "Upgrade"), isTunnel):
 		return denial(record.RuleTunnel, "an upgrade to %.64q would open a tunnel that cannot be inspected", r.Header.Get("Upgrade"))
 	case err != nil:
 		return denial(record.RuleHTTP, "%v", err)

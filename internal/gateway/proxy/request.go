@@ -99,39 +99,46 @@ func (x *exchange) relayInterim(status int, fields textproto.MIMEHeader) error {
 }
 
 // requestBody lends the client's body to the transport, which may go on reading after
-// the handler has returned; net/http does not allow that.
+// the handler has returned. net/http's HTTP/1 server does not allow that.
 type requestBody struct {
+	src      io.ReadCloser
+	http2    bool
 	finished atomic.Bool
 
-	mu  sync.Mutex
-	src io.Reader // nil once released
+	mu       sync.Mutex // held during Read
+	released bool
 }
 
 func (b *requestBody) Read(p []byte) (int, error) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	if b.src == nil {
+	if b.finished.Load() {
+		return 0, io.EOF
+	}
+	if b.released {
 		return 0, http.ErrBodyReadAfterClose
 	}
 	n, err := b.src.Read(p)
-	if err == io.EOF {
-		b.finished.Store(true)
-	}
+	b.finished.Store(err == io.EOF)
 	return n, err
 }
 
-func (*requestBody) Close() error { return nil }
+// Close must interrupt a Read on HTTP/2, whose transport waits for it. On HTTP/1 it
+// would itself wait for the client.
+func (b *requestBody) Close() error {
+	if b.http2 {
+		return b.src.Close()
+	}
+	return nil
+}
 
 // release interrupts a Read that waits for the client, and takes the body back.
-func (b *requestBody) release(w http.ResponseWriter, r *http.Request) {
-	if b.finished.Load() {
-		return // further reads only repeat the end
-	}
-	if r.ProtoMajor == 2 {
-		return // there the end of the stream ends the Read
+func (b *requestBody) release(w http.ResponseWriter) {
+	if b.http2 || b.finished.Load() {
+		return
 	}
 	_ = http.NewResponseController(w).SetReadDeadline(time.Unix(1, 0)) // never fails on our connections
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	b.src = nil
+	b.released = true
 }

@@ -41,7 +41,7 @@ network:
   deny: [{cidr: 10.0.0.0/8}]
   hosts: {inner.test: 10.0.0.1}`,
 		"work/only.yaml":   "version: 1\nprocesses: {allow: [good]}",
-		"work/faulty.yaml": "version: 1\nnetwrok: {}\n\"\\e[2J\": 1\nmode: learn",
+		"work/faulty.yaml": "version: 1\nnetwokr: {}\n\"\\e[2J\": 1\nmode: learn",
 		"work/docs/a":      "", "work/.git/config": "", "work/copy": "bad", "work/good": "other", "work/hashed": "hashed",
 		"bin/good": "good", "bin/bad": "bad",
 	} {
@@ -87,7 +87,7 @@ network:
 		"explain only.yaml --exec ./good":                            "deny: … not among the allowed programs",
 	}
 	fail := map[string]string{
-		"check faulty.yaml p.yaml": "p.yaml: ok … faulty.yaml:2:1: unknown key \"netwrok\"\n  hint: did you mean \"network\"? … faulty.yaml:3:1 … faulty.yaml:4:7",
+		"check faulty.yaml p.yaml": "p.yaml: ok … faulty.yaml:2:1: unknown key \"netwokr\"\n  hint: did you mean \"network\"? … faulty.yaml:3:1 … faulty.yaml:4:7",
 		"check none.yaml":          "none.yaml: no such file",
 		"explain none.yaml":        "none.yaml: no such file",
 		"explain ssh://a.test":     "http or https",

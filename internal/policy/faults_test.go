@@ -15,7 +15,7 @@ import (
 
 // shapeFaults are refused by the parser and the schema alike. Each follows "version: 1".
 var shapeFaults = map[string]string{
-	"netwrok: {}":                       `policy:2:1: unknown key "netwrok" | did you mean "network"?`,
+	"netwokr: {}":                       `policy:2:1: unknown key "netwokr" | did you mean "network"?`,
 	"network:\n  alow: []":              `policy:3:3: network: unknown key "alow" | did you mean "allow"?`,
 	"Limits: {}":                        `did you mean "limits"?`,
 	"zzz: 1":                            "the choices are dev, env, extends",
@@ -165,7 +165,8 @@ var deepFaults = map[string]string{
 	"#" + strings.Repeat(" ", maxFileBytes):                  "larger than 256 KiB",
 	"env: [" + strings.Repeat("A,", maxListEntries+1) + "A]": "more than 4096 entries",
 	"env: [" + strings.Repeat("1,", 2*maxErrors) + "1]":      "more than 50 faults",
-	aliasBomb(): "once aliases are expanded",
+	strings.Repeat("a:\n", maxListEntries):                   "more than 4096 keys",
+	aliasBomb():                                              "once aliases are expanded",
 }
 
 func inRule(text string) string { return "network: {allow: [{host: a.test, " + text + "}]}" }
@@ -193,7 +194,7 @@ func TestFaults(t *testing.T) {
 
 var versionFaults = map[string]string{
 	"": "policy:1:1: version is missing", "# nothing\n": "version is missing", "env: [A]": "version is missing",
-	"verison: 1": `did you mean "version"?`, "version: 2": "unknown version 2", "version: '1'": "expected a number", "- a": "expected a mapping",
+	"versoin: 1": `did you mean "version"?`, "version: 2": "unknown version 2", "version: '1'": "expected a number", "- a": "expected a mapping",
 }
 
 func TestVersion(t *testing.T) {

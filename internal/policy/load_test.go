@@ -185,7 +185,7 @@ func TestExtendsFaults(t *testing.T) {
 }
 
 func TestRuleCountIsBounded(t *testing.T) {
-	text := "network: {allow: [" + strings.Repeat("{host: a},", maxNetworkRules) + "]}"
+	text := "network:\n  allow:\n" + strings.Repeat("  - host: a\n    port: 80\n", maxNetworkRules)
 	parse(t, text, nowhere)
 	_, err := Parse([]byte("version: 1\nextends: [builtin:go]\n"+text), nowhere)
 	wantFault(t, err, "more than 4096 network rules")

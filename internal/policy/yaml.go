@@ -180,7 +180,11 @@ func (b *treeBuilder) syntaxError(err error) error {
 func (b *treeBuilder) checkTokens(tokens token.Tokens) error {
 	brackets, dashes := 0, 0
 	var started, ended bool // the document
+	var keys keyCounter
 	for _, tk := range tokens {
+		if brackets == 0 && keys.count(tk) > maxListEntries {
+			return b.fail(tk, "list fewer", "a mapping has more than %d keys", maxListEntries)
+		}
 		switch tk.Type {
 		case token.CommentType:
 			continue
@@ -209,6 +213,31 @@ func (b *treeBuilder) checkTokens(tokens token.Tokens) error {
 		}
 	}
 	return nil
+}
+
+// keyCounter counts the keys of the open block mappings, outermost first.
+// The parser's time grows with the square of that number.
+type keyCounter []struct{ column, keys int }
+
+// count takes the next token, and returns how many keys its mapping has if it is a key.
+func (c *keyCounter) count(tk *token.Token) int {
+	isKey := tk.NextType() == token.MappingValueType
+	if !isKey && tk.Type != token.SequenceEntryType {
+		return 0
+	}
+	open := *c
+	for len(open) > 0 && open[len(open)-1].column > tk.Position.Column {
+		open = open[:len(open)-1]
+	}
+	if *c = open; !isKey {
+		return 0
+	}
+	if len(open) == 0 || open[len(open)-1].column < tk.Position.Column {
+		*c = append(open, struct{ column, keys int }{column: tk.Position.Column})
+	}
+	last := &(*c)[len(*c)-1]
+	last.keys++
+	return last.keys
 }
 
 func (b *treeBuilder) build(node ast.Node) (*value, error) {

@@ -194,7 +194,7 @@ func TestFaults(t *testing.T) {
 
 var versionFaults = map[string]string{
 	"": "policy:1:1: version is missing", "# nothing\n": "version is missing", "env: [A]": "version is missing",
-	"versoin: 1": `did you mean "version"?`, "version: 2": "unknown version 2", "version: '1'": "expected a number", "- a": "expected a mapping",
+	"vresion: 1": `did you mean "version"?`, "version: 2": "unknown version 2", "version: '1'": "expected a number", "- a": "expected a mapping",
 }
 
 func TestVersion(t *testing.T) {

@@ -48,14 +48,13 @@ func (c *encoder) add(e *event.Event) {
 	now := e.Time.UnixNano()
 	b := appendTag(c.buf, 1, wireObject)
 	b = appendNumber(b, 1, zigzag(now-c.time))
-	// What varies most comes together, which leaves zstd fewer and longer matches.
-	if e.Process != nil {
-		b = c.process(b, 6, e.Process)
-	}
 	b = c.word(b, 2, string(e.Kind))
 	b = c.word(b, 3, string(e.Verdict))
 	b = c.word(b, 4, e.Rule)
 	b = appendText(b, 5, e.Reason)
+	if e.Process != nil {
+		b = c.process(b, 6, e.Process)
+	}
 	b = c.word(b, 7, e.Task)
 	if e.Run != nil {
 		b = appendRun(appendTag(b, 8, wireObject), e.Run)

@@ -56,7 +56,8 @@ func Main(args []string) int {
 
 // printError prints err, or each of the errors that it joins, with its hint.
 func printError(w io.Writer, err error) {
-	if joined, ok := err.(interface{ Unwrap() []error }); ok {
+	// An error that wraps several within a sentence of its own has no line break.
+	if joined, ok := err.(interface{ Unwrap() []error }); ok && strings.Contains(err.Error(), "\n") {
 		for _, err := range joined.Unwrap() {
 			printError(w, err)
 		}

@@ -114,7 +114,7 @@ type File struct {
 	To   string `json:"to,omitempty"` // rename: the new path; link, symlink: what it points to
 	// Op refines the kind. file.open: read, write, read-write. file.create: file, dir,
 	// symlink, link, node. file.write: write, truncate, chmod, chown, times, xattr.
-	// file.rename: rename, exchange. file.delete: file, dir.
+	// file.rename: rename, or replace if To existed. file.delete: file, dir.
 	Op string `json:"op,omitempty"`
 	// Shared is true when Path is in a folder of the host that the sandbox can change.
 	Shared bool `json:"shared,omitempty"`

@@ -8,7 +8,7 @@ import (
 )
 
 // maxShares bounds files.read and files.write together, over all files.
-const maxShares = 256
+const maxShares = 200
 
 // SourcesRule is the ID of the rules that protect the policy files and the symlinks to them.
 const SourcesRule = "builtin:policy"

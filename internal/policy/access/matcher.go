@@ -20,8 +20,8 @@ type node struct {
 	rules            []*FileRule // those whose pattern ends here
 	except, harmless bool
 
-	// These say which rules end here or further on.
-	leadsToOwn, leadsToBuiltin [Denied + 1]bool
+	// These hold, for each effect, one of the rules that end here or further on.
+	leadsToOwn, leadsToBuiltin [Denied + 1]*FileRule
 }
 
 type globEdge struct {
@@ -81,9 +81,9 @@ func (n *node) leadTo(rule *FileRule) {
 	switch {
 	case rule == nil:
 	case rule.Builtin:
-		n.leadsToBuiltin[min(rule.Effect, Denied)] = true
+		n.leadsToBuiltin[min(rule.Effect, Denied)] = rule
 	default:
-		n.leadsToOwn[min(rule.Effect, Denied)] = true
+		n.leadsToOwn[min(rule.Effect, Denied)] = rule
 	}
 }
 
@@ -241,14 +241,33 @@ func (c Cursor) Rule() *FileRule { return c.rule() }
 
 // MayProtect reports whether a rule could apply at or below the cursor.
 func (c Cursor) MayProtect() bool {
-	for _, n := range c.nodes {
-		for effect := ReadOnly; effect <= Denied; effect++ {
-			if n.leadsToOwn[effect] || n.leadsToBuiltin[effect] && c.builtinApplies(effect) {
-				return true
-			}
+	return c.rule() != nil || slices.ContainsFunc(c.nodes, func(n *node) bool { return c.ahead(n) != nil })
+}
+
+// ahead returns a rule in force that ends at n or further on, or nil.
+func (c Cursor) ahead(n *node) *FileRule {
+	for effect := ReadOnly; effect <= Denied; effect++ {
+		if rule := n.leadsToOwn[effect]; rule != nil {
+			return rule
+		}
+		if rule := n.leadsToBuiltin[effect]; rule != nil && c.builtinApplies(effect) {
+			return rule
 		}
 	}
-	return c.rule() != nil
+	return nil
+}
+
+// Expects returns a rule that protects something below an entry of the folder c because
+// of that entry's name, or nil. A link by that name would lead the protected files,
+// once somebody creates them, to a place that the rule does not cover.
+func (c Cursor) Expects(name string) *FileRule {
+	named, other := c.Child(name, true), c.Child("\x00", true)
+	for _, n := range named.nodes {
+		if rule := named.ahead(n); rule != nil && !slices.Contains(other.nodes, n) {
+			return rule
+		}
+	}
+	return nil
 }
 
 // SameBelow reports whether the rules are sure to say the same of each path below c

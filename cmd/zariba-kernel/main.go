@@ -1,0 +1,16 @@
+// Command zariba-kernel is gVisor with Zariba's guard. The warden starts it.
+package main
+
+import (
+	"fmt"
+	"os"
+
+	"github.com/zariba-sandbox/zariba/internal/kernel"
+)
+
+func main() {
+	if err := kernel.Main(os.Args[1:]); err != nil {
+		fmt.Fprintln(os.Stderr, err)
+		os.Exit(1)
+	}
+}

@@ -1,0 +1,110 @@
+package cli
+
+import (
+	"fmt"
+	"os"
+	"path/filepath"
+
+	"github.com/spf13/cobra"
+
+	"github.com/zariba-sandbox/zariba/internal/doctor"
+	"github.com/zariba-sandbox/zariba/internal/plain"
+	"github.com/zariba-sandbox/zariba/internal/policy"
+	"github.com/zariba-sandbox/zariba/internal/state"
+	"github.com/zariba-sandbox/zariba/internal/warden"
+)
+
+func init() { commands = append(commands, runCommand) }
+
+// maxTask bounds --task, which every event repeats.
+const maxTask = 256
+
+type runFlags struct {
+	policy     policy.Options
+	name, task string
+	labels     []string
+	quiet      bool
+}
+
+func runCommand() *cobra.Command {
+	var f runFlags
+	cmd := &cobra.Command{
+		Use:   "run [flags] -- COMMAND...",
+		Short: "Run a command in a sandbox",
+		Long: `Run a command in a sandbox that has the current folder, the system's programs and no network.
+
+The exit status is the command's own, 128+N for signal N, 124 when time ran out,
+125 when Zariba failed, 126 when the command is denied or not executable, and 127
+when it is not found.`,
+		Example: `  zariba run -- bash
+  zariba run --allow registry.npmjs.org -- npm install
+  zariba run --secret OPENAI_API_KEY@api.openai.com -- codex`,
+		Args: func(cmd *cobra.Command, args []string) error {
+			if len(args) == 0 {
+				return usageError(cmd, "run needs a command")
+			}
+			return nil
+		},
+		RunE: f.run,
+	}
+	flags := cmd.Flags()
+	flags.SetInterspersed(false)
+	flags.StringVar(&f.policy.File, "policy", "", "read the policy from `FILE`")
+	flags.StringArrayVar(&f.policy.Allow, "allow", nil, "allow HTTP and HTTPS to `HOST[:PORT]`")
+	flags.StringArrayVar(&f.policy.Secrets, "secret", nil, "as `VAR@HOST`: allow HOST, and add the variable's value to its requests")
+	flags.StringVar(&f.name, "name", "", "call the sandbox `NAME`")
+	flags.StringVar(&f.task, "task", "", "put the task `ID` on every event")
+	flags.StringArrayVar(&f.labels, "label", nil, "label the sandbox with `KEY=VALUE`")
+	flags.BoolVarP(&f.quiet, "quiet", "q", false, "print nothing of Zariba's own but errors")
+	return cmd
+}
+
+func (f *runFlags) run(cmd *cobra.Command, args []string) error {
+	r, err := f.prepare(args)
+	if err != nil {
+		return err
+	}
+	result, err := r.Execute()
+	if err != nil {
+		printError(os.Stderr, err)
+	}
+	if result.KernelFailed {
+		if hint := doctor.Hint(cmd.Context(), doctor.Checks(state.Home)); hint != "" {
+			fmt.Fprintln(os.Stderr, "  hint:", plain.Text(hint))
+		}
+	}
+	if result.Summary != nil && !f.quiet {
+		_ = result.Summary(os.Stderr) // there is nowhere left to complain
+	}
+	return exitStatus(result.Status)
+}
+
+func (f *runFlags) prepare(command []string) (r *warden.Run, err error) {
+	r = &warden.Run{
+		Command: command, Name: f.name, Task: f.task, Home: os.Getenv("HOME"), Version: version,
+		Stdio: [3]*os.File{os.Stdin, os.Stdout, os.Stderr},
+		Warn: func(warning string) {
+			if !f.quiet {
+				fmt.Fprintln(os.Stderr, "zariba: warning:", plain.Text(warning))
+			}
+		},
+	}
+	if len(f.task) > maxTask {
+		return nil, fmt.Errorf("--task is longer than %d bytes", maxTask)
+	}
+	if r.Labels, err = state.ParseLabels(f.labels); err != nil {
+		return nil, err
+	}
+	if r.Workspace, err = os.Getwd(); err == nil {
+		r.Workspace, err = filepath.EvalSymlinks(r.Workspace)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("finding the current folder: %w", err)
+	}
+	f.policy.Workspace, f.policy.Home = r.Workspace, r.Home
+	if r.Policy, err = policy.Load(f.policy); err != nil {
+		return nil, err
+	}
+	r.Store, err = openStore()
+	return r, err
+}

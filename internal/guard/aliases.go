@@ -1,0 +1,146 @@
+package guard
+
+import (
+	"sync"
+	"time"
+
+	"gvisor.dev/gvisor/pkg/abi/linux"
+	"gvisor.dev/gvisor/pkg/sentry/vfs"
+
+	"github.com/zariba-sandbox/zariba/internal/policy/access"
+)
+
+const (
+	// clockSlack covers file systems whose timestamps lag the clock.
+	clockSlack = 20 * time.Millisecond
+	// maxVetted bounds aliasScan.vetted; past it the table starts afresh.
+	maxVetted = 1 << 20
+)
+
+// aliasIndex knows which files with several hard links have a protected name among them.
+// The workload can make no such link, but the host can, before or during the run. The
+// index is built when the first file with several links is opened, and again when one
+// has changed since in a way that the guard has not seen.
+type aliasIndex struct {
+	mu            sync.Mutex
+	system, hosts aliasScan
+}
+
+type aliasScan struct {
+	started   time.Time
+	protected map[aliasKey][]alias
+	// vetted holds the link counts that are accounted for in files changed since the scan.
+	vetted map[fileID]uint32
+}
+
+// aliasKey is what all names of a file have in common. The inode number is not, as
+// each mount numbers its files afresh.
+type aliasKey struct {
+	size             uint64
+	modified, change linux.StatxTimestamp
+}
+
+type alias struct {
+	id   fileID
+	rule *access.FileRule
+}
+
+func keyOf(st *linux.Statx) aliasKey { return aliasKey{st.Size, st.Mtime, st.Ctime} }
+
+// judgeAliases judges a file by its other names.
+func (c call) judgeAliases(p place, st *linux.Statx, want intent) *denial {
+	index := &c.aliases
+	index.mu.Lock()
+	defer index.mu.Unlock()
+	scan := &index.hosts
+	if p.kind == overlay {
+		scan = &index.system
+	}
+	id := idOf(st)
+	changed := st.Ctime.ToTime().After(scan.started.Add(-clockSlack))
+	if changed && scan.vetted[id] < st.Nlink {
+		if err := scan.build(c, p.kind == overlay); err != nil {
+			return &denial{"guard:links", "cannot check the file's other names: " + err.Error()}
+		}
+	}
+	var rule *access.FileRule
+	for _, a := range scan.protected[keyOf(st)] {
+		if (a.id == id || a.id.device != id.device) && a.rule.Effect > access.EffectOf(rule) {
+			rule = a.rule
+		}
+	}
+	// The key holds only while the file is unchanged, so the id is looked for as well.
+	for _, a := range scan.protected[aliasKey{size: id.inode}] {
+		if a.id == id && a.rule.Effect > access.EffectOf(rule) {
+			rule = a.rule
+		}
+	}
+	if rule == nil && changed {
+		scan.vet(id, st.Nlink)
+	}
+	d := forbids(rule, want)
+	if d != nil {
+		d.reason = "the file is a hard link to a protected one"
+	}
+	return d
+}
+
+func (s *aliasScan) vet(id fileID, links uint32) {
+	if s.vetted == nil || len(s.vetted) >= maxVetted {
+		s.vetted = map[fileID]uint32{}
+	}
+	s.vetted[id] = links
+}
+
+// addHarmless has link add a name to a file that has been judged to have no protected
+// one, so that opening it needs no new scan.
+func (index *aliasIndex) addHarmless(st *linux.Statx, link func() error) error {
+	index.mu.Lock()
+	defer index.mu.Unlock()
+	err := link()
+	if err == nil {
+		index.system.vet(idOf(st), st.Nlink+1)
+		index.hosts.vet(idOf(st), st.Nlink+1)
+	}
+	return err
+}
+
+func (s *aliasScan) build(c call, system bool) error {
+	started, protected, budget := time.Now(), map[aliasKey][]alias{}, maxWalk
+	note := func(at access.Cursor, pop *vfs.PathOperation) error {
+		rule := at.Rule()
+		if rule == nil {
+			return nil
+		}
+		st, err := c.tree.stat(c.t, pop)
+		if err == nil && st.Nlink > 1 && isType(&st, linux.S_IFREG) {
+			for _, key := range []aliasKey{keyOf(&st), {size: st.Ino}} {
+				protected[key] = append(protected[key], alias{idOf(&st), rule})
+			}
+		}
+		return err
+	}
+	for _, v := range c.tree.volumes {
+		top := c.files.Folder(v.path)
+		if v.kind == virtual || (v.kind == overlay) != system || !top.MayProtect() {
+			continue
+		}
+		st, err := c.tree.stat(c.t, pinned(v.root))
+		if err == nil && !isType(&st, linux.S_IFDIR) {
+			err = note(top, pinned(v.root))
+		} else if err == nil {
+			err = walk(c.t, c.tree, v.root, top, &budget, func(dir access.Cursor, pop *vfs.PathOperation, name string, isDir bool) (access.Cursor, bool, error) {
+				at := dir.Child(name, isDir)
+				if isDir {
+					return at, at.MayProtect(), nil
+				}
+				return at, false, note(at, pop)
+			})
+		}
+		if err != nil {
+			return err
+		}
+	}
+	s.started, s.protected = started, protected
+	return nil
+}

@@ -1,0 +1,209 @@
+// Package guestinit is pid 1 of a sandbox, and the protocol that the warden speaks to it.
+// It starts the command as a shell starts a job, so the command passes the guard like any
+// other program. It delivers signals, reaps orphans, and ends everything with the command.
+package guestinit
+
+import (
+	"errors"
+	"io"
+	"os"
+	"slices"
+	"strings"
+	"syscall"
+
+	"github.com/zariba-sandbox/zariba/internal/kernel/plan"
+)
+
+const (
+	wardenFD = 3
+	tiocsig  = 0x40045436
+)
+
+// Main serves the warden until the command has ended.
+func Main(args []string) error {
+	if os.Getpid() != 1 || len(args) != 1 {
+		return errors.New("this program runs only inside a sandbox")
+	}
+	if args[0] != plan.Revision {
+		return errors.New("zariba and zariba-init come from different releases; install them together")
+	}
+	if _, _, errno := syscall.Syscall(plan.SysReady, 0, 0, 0); errno != 0 {
+		return errno
+	}
+	syscall.CloseOnExec(wardenFD)
+	warden := os.NewFile(wardenFD, "warden")
+	command, err := readCommand(warden)
+	if err != nil {
+		return err
+	}
+	terminal, err := takeTerminal(command)
+	if err != nil {
+		return err
+	}
+	pid, err := start(command, terminal)
+	var errno syscall.Errno
+	if errors.As(err, &errno) {
+		return Message{Failed, int32(errno)}.Write(warden)
+	}
+	// The other ends must see it when the command closes its streams.
+	for fd := range 3 {
+		syscall.Close(fd)
+	}
+	if err := (Message{Kind: Started}).Write(warden); err != nil {
+		return err
+	}
+	go obey(warden, pid, terminal)
+	return supervise(warden, pid)
+}
+
+func readCommand(warden io.Reader) (*Command, error) {
+	order, err := ReadMessage(warden)
+	if err != nil || order.Kind != Start || order.Value < 0 {
+		return nil, errors.Join(errors.New("no command arrived"), err)
+	}
+	b := make([]byte, order.Value)
+	if _, err := io.ReadFull(warden, b); err != nil {
+		return nil, err
+	}
+	return decodeCommand(b)
+}
+
+// takeTerminal makes the terminal the session's, and returns it, or -1 if there is none.
+func takeTerminal(c *Command) (int, error) {
+	if !slices.Contains(c.Stdio[:], Terminal) {
+		return -1, nil
+	}
+	fd, err := syscall.Open(plan.TerminalPath, syscall.O_RDWR|syscall.O_CLOEXEC, 0)
+	if err != nil {
+		return -1, err
+	}
+	if _, _, errno := syscall.Syscall(syscall.SYS_IOCTL, uintptr(fd), syscall.TIOCSCTTY, 0); errno != 0 {
+		return -1, errno
+	}
+	return fd, nil
+}
+
+// start finds and runs the program as execvp does. Its error is a syscall.Errno.
+func start(c *Command, terminal int) (int, error) {
+	if err := syscall.Chdir(c.Dir); err != nil {
+		return 0, err
+	}
+	syscall.Umask(int(c.Umask))
+	attr := &syscall.ProcAttr{
+		Env:   c.Env,
+		Files: []uintptr{0, 1, 2},
+		Sys:   &syscall.SysProcAttr{Setpgid: true, Foreground: terminal >= 0, Ctty: terminal},
+	}
+	for fd, stream := range c.Stdio {
+		switch stream {
+		case Terminal:
+			attr.Files[fd] = uintptr(terminal)
+		case Null:
+			null, err := syscall.Open(os.DevNull, syscall.O_RDWR|syscall.O_CLOEXEC, 0)
+			if err != nil {
+				return 0, err
+			}
+			attr.Files[fd] = uintptr(null)
+		}
+	}
+	program := lookUp(c.Argv[0], c.Env)
+	pid, err := syscall.ForkExec(program, c.Argv, attr)
+	if errors.Is(err, syscall.ENOEXEC) && isText(program) {
+		return syscall.ForkExec("/bin/sh", append([]string{"sh", program}, c.Argv[1:]...), attr)
+	}
+	return pid, err
+}
+
+// lookUp returns the first executable file of that name on the PATH; failing that, the
+// first other file, so that the error is "permission denied"; failing that, "".
+func lookUp(name string, env []string) (fallback string) {
+	if strings.Contains(name, "/") {
+		return name
+	}
+	for _, variable := range env {
+		dirs, ok := strings.CutPrefix(variable, "PATH=")
+		if !ok {
+			continue
+		}
+		for dir := range strings.SplitSeq(dirs, ":") {
+			if dir == "" {
+				dir = "."
+			}
+			var st syscall.Stat_t
+			candidate := dir + "/" + name
+			if syscall.Stat(candidate, &st) != nil || st.Mode&syscall.S_IFMT != syscall.S_IFREG {
+				continue
+			}
+			if st.Mode&0o111 != 0 {
+				return candidate
+			}
+			if fallback == "" {
+				fallback = candidate
+			}
+		}
+	}
+	return fallback
+}
+
+// isText tells a script without a #! line from a program for another machine.
+func isText(program string) bool {
+	f, err := os.Open(program)
+	if err != nil {
+		return false
+	}
+	defer f.Close()
+	head, err := io.ReadAll(io.LimitReader(f, 128))
+	return err == nil && !strings.Contains(string(head), "\x00")
+}
+
+// obey delivers signals. Errors mean that the receiver has ended, which supervise reports.
+func obey(warden io.Reader, pid, terminal int) {
+	for {
+		order, err := ReadMessage(warden)
+		if err != nil {
+			_ = syscall.Kill(-1, syscall.SIGKILL)
+			return
+		}
+		if order.Kind == SignalForeground && terminal >= 0 {
+			_, _, _ = syscall.Syscall(syscall.SYS_IOCTL, uintptr(terminal), tiocsig, uintptr(order.Value))
+			continue
+		}
+		target := -pid
+		switch order.Kind {
+		case SignalCommand:
+			target = pid
+		case SignalAll:
+			target = -1
+		}
+		_ = syscall.Kill(target, syscall.Signal(order.Value))
+	}
+}
+
+func supervise(warden io.Writer, command int) error {
+	exit := Message{Kind: Exited, Value: -1}
+	for {
+		var status syscall.WaitStatus
+		pid, err := syscall.Wait4(-1, &status, syscall.WUNTRACED|syscall.WALL, nil)
+		switch {
+		case errors.Is(err, syscall.ECHILD):
+			return exit.Write(warden)
+		case errors.Is(err, syscall.EINTR):
+			continue
+		case err != nil:
+			return err
+		case pid != command || exit.Value >= 0:
+			continue
+		case status.Stopped():
+			if err := (Message{Stopped, int32(status.StopSignal())}).Write(warden); err != nil {
+				return err
+			}
+			continue
+		case status.Signaled():
+			exit.Value = 128 + int32(status.Signal())
+		default:
+			exit.Value = int32(status.ExitStatus())
+		}
+		// Reap the rest too, so that the log has the end of every process.
+		_ = syscall.Kill(-1, syscall.SIGKILL)
+	}
+}

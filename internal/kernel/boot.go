@@ -1,0 +1,212 @@
+package kernel
+
+import (
+	"flag"
+	"fmt"
+	"io"
+	"net"
+	"os"
+	"strconv"
+
+	specs "github.com/opencontainers/runtime-spec/specs-go"
+	"golang.org/x/sys/unix"
+	"gvisor.dev/gvisor/pkg/control/client"
+	"gvisor.dev/gvisor/pkg/control/server"
+	"gvisor.dev/gvisor/pkg/cpuid"
+	"gvisor.dev/gvisor/pkg/fd"
+	"gvisor.dev/gvisor/pkg/metric"
+	gvisor "gvisor.dev/gvisor/pkg/sentry/kernel"
+	"gvisor.dev/gvisor/pkg/urpc"
+	"gvisor.dev/gvisor/runsc/boot"
+	"gvisor.dev/gvisor/runsc/config"
+
+	"github.com/zariba-sandbox/zariba/internal/guard"
+	"github.com/zariba-sandbox/zariba/internal/kernel/plan"
+	"github.com/zariba-sandbox/zariba/internal/ring"
+)
+
+// controlAddress is gVisor's control socket. Abstract addresses belong to a network
+// namespace, and this one holds only the kernel and the gofer.
+const controlAddress = "\x00zariba"
+
+// rootCaps are what root has inside: enough to own files and switch users, but not to
+// mount, trace pid 1, change the network or open raw sockets.
+var rootCaps = []string{
+	"CAP_AUDIT_WRITE", "CAP_CHOWN", "CAP_DAC_OVERRIDE", "CAP_FOWNER", "CAP_FSETID", "CAP_KILL",
+	"CAP_NET_BIND_SERVICE", "CAP_SETFCAP", "CAP_SETGID", "CAP_SETPCAP", "CAP_SETUID", "CAP_SYS_CHROOT",
+}
+
+// runKernel boots gVisor and runs it until pid 1 or the warden ends.
+func runKernel() error {
+	lifeline := os.NewFile(plan.FDPlan, "lifeline")
+	p, err := readPlan(lifeline)
+	if err != nil {
+		return err
+	}
+	ended := make(chan error, 3)
+	go func() {
+		_, err := io.Copy(io.Discard, lifeline)
+		ended <- err
+	}()
+	go func() { ended <- bootAndRun(p, ended) }()
+	return <-ended
+}
+
+func bootAndRun(p *plan.Plan, failed chan<- error) error {
+	events, err := ring.NewWriter(plan.FDRing, plan.FDDoorbell)
+	if err != nil {
+		return err
+	}
+	if err := guard.Install(p, events, func(t *gvisor.Task) error { return furnish(t, p, events) }); err != nil {
+		return err
+	}
+	args, err := bootArgs(p)
+	if err != nil {
+		return err
+	}
+	cpuid.Initialize()
+	loader, err := boot.New(args)
+	if err != nil {
+		return fmt.Errorf("booting gVisor: %w", err)
+	}
+	if err := metric.Initialize(); err != nil {
+		return err
+	}
+	control, err := client.ConnectTo(controlAddress)
+	if err != nil {
+		return err
+	}
+	if err := connectWire(control, p); err != nil {
+		return fmt.Errorf("connecting the wire: %w", err)
+	}
+	if err := signalPeer(fdGofer); err != nil {
+		return err
+	}
+	if _, err := awaitPeer(fdGofer, 0); err != nil {
+		return fmt.Errorf("the gofer did not start: %w", err)
+	}
+	closeAll([]int{fdGofer, plan.FDRing})
+	if err := keepOnly(fileCaps | 1<<unix.CAP_SYS_PTRACE); err != nil {
+		return err
+	}
+	go func() {
+		// The loader starts only when asked over its control socket.
+		if err := control.Call(boot.ContMgrRootContainerStart, &p.ID, nil); err != nil {
+			failed <- err
+		}
+	}()
+	loader.WaitForStartSignal()
+	if err := loader.Run(); err != nil {
+		return err
+	}
+	if status := loader.WaitExit(); status != 0 {
+		return fmt.Errorf("the sandbox's pid 1 ended: %v", status)
+	}
+	return nil
+}
+
+func bootArgs(p *plan.Plan) (boot.Args, error) {
+	flags := flag.NewFlagSet("", flag.ContinueOnError)
+	config.RegisterFlags(flags)
+	// "none" is gVisor's own network stack with no link; connectWire adds ours.
+	if err := flags.Parse([]string{"-platform=systrap", "-network=none", "-directfs"}); err != nil {
+		return boot.Args{}, err
+	}
+	conf, err := config.NewFromFlags(flags)
+	if err != nil {
+		return boot.Args{}, err
+	}
+	controller, err := server.CreateSocket(controlAddress)
+	if err != nil {
+		return boot.Args{}, err
+	}
+	goferFDs, err := awaitPeer(fdGofer, 1+len(p.View.Shares))
+	if err != nil {
+		return boot.Args{}, fmt.Errorf("the gofer did not start: %w", err)
+	}
+	var host unix.Sysinfo_t
+	if err := unix.Sysinfo(&host); err != nil {
+		return boot.Args{}, err
+	}
+	hostMemory := host.Totalram * uint64(host.Unit)
+	memory := hostMemory
+	if p.Memory > 0 {
+		memory = min(memory, uint64(p.Memory))
+	}
+	mounts := []boot.GoferMountConf{{Lower: boot.Lisafs, Upper: boot.AnonOverlay}}
+	if p.Guard.Disk > 0 {
+		mounts[0].Size = strconv.FormatInt(p.Guard.Disk, 10)
+	}
+	for range p.View.Shares {
+		mounts = append(mounts, boot.GoferMountConf{Lower: boot.Lisafs})
+	}
+	return boot.Args{
+		ID:                p.ID,
+		Spec:              containerSpec(p),
+		Conf:              conf,
+		ControllerFD:      controller,
+		Device:            fd.New(-1),
+		GoferFDs:          goferFDs,
+		GoferFilestoreFDs: []int{plan.FDOverlay},
+		GoferMountConfs:   mounts,
+		StdioFDs:          []int{plan.FDStdin, plan.FDStdout, plan.FDStderr},
+		PassFDs:           []boot.FDMapping{{Guest: 3, Host: plan.FDInit}},
+		NumCPU:            p.CPUs,
+		TotalMem:          memory,
+		TotalHostMem:      hostMemory,
+		DevGoferFD:        -1,
+		ExecFD:            -1,
+		PodInitConfigFD:   -1,
+		RootfsUpperTarFD:  -1,
+	}, nil
+}
+
+func containerSpec(p *plan.Plan) *specs.Spec {
+	caps := new(specs.LinuxCapabilities)
+	if p.UID == 0 {
+		caps.Bounding, caps.Effective, caps.Permitted = rootCaps, rootCaps, rootCaps
+	}
+	spec := &specs.Spec{
+		Hostname: p.Hostname,
+		Root:     &specs.Root{Path: rootTree},
+		Process: &specs.Process{
+			Args:         []string{plan.InitPath, plan.Revision},
+			Env:          []string{"HOME=/", "GOMAXPROCS=1"},
+			User:         specs.User{UID: p.UID, GID: p.GID, AdditionalGids: p.Groups},
+			Capabilities: caps,
+		},
+		Mounts: []specs.Mount{{Type: "tmpfs", Destination: "/dev/shm", Options: []string{"mode=1777"}}},
+	}
+	for _, s := range p.View.Shares {
+		options := []string{"ro"}
+		if s.Writable {
+			options = nil
+		}
+		spec.Mounts = append(spec.Mounts, specs.Mount{Type: boot.Bind, Source: s.Path, Destination: s.Path, Options: options})
+	}
+	return spec
+}
+
+// connectWire gives the sandbox loopback and the socket pair, its only other link.
+func connectWire(control *urpc.Client, p *plan.Plan) error {
+	wire := os.NewFile(plan.FDWire, "wire")
+	defer wire.Close()
+	const link = "eth0"
+	return control.Call(boot.NetworkCreateLinksAndRoutes, &boot.CreateLinksAndRoutesArgs{
+		FilePayload:   urpc.FilePayload{Files: []*os.File{wire}},
+		LoopbackLinks: []boot.LoopbackLink{boot.DefaultLoopbackLink},
+		FDBasedLinks: []boot.FDBasedLink{{
+			Name:                 link,
+			MTU:                  p.MTU,
+			Addresses:            []boot.IPWithPrefix{{Address: p.Address.AsSlice(), PrefixLen: p.Address.BitLen()}},
+			TXChecksumOffload:    true,
+			RXChecksumOffload:    true,
+			NumChannels:          1,
+			ProcessorsPerChannel: 1,
+		}},
+		Defaultv4Gateway: boot.DefaultRoute{
+			Name:  link,
+			Route: boot.Route{Destination: net.IPNet{IP: net.IPv4zero.To4(), Mask: net.CIDRMask(0, 32)}},
+		},
+	}, nil)
+}

@@ -1,0 +1,99 @@
+package kernel
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"path"
+	"strings"
+
+	"gvisor.dev/gvisor/pkg/abi/linux"
+	"gvisor.dev/gvisor/pkg/errors/linuxerr"
+	"gvisor.dev/gvisor/pkg/fspath"
+	gvisor "gvisor.dev/gvisor/pkg/sentry/kernel"
+	"gvisor.dev/gvisor/pkg/sentry/kernel/auth"
+	"gvisor.dev/gvisor/pkg/sentry/vfs"
+	"gvisor.dev/gvisor/pkg/usermem"
+
+	"github.com/zariba-sandbox/zariba/internal/kernel/plan"
+	"github.com/zariba-sandbox/zariba/internal/ring"
+)
+
+// guestTree is the sandbox's file tree, as root sees it from pid 1.
+type guestTree struct {
+	*vfs.VirtualFilesystem
+	task  *gvisor.Task
+	creds *auth.Credentials
+	root  vfs.VirtualDentry
+}
+
+func (g guestTree) at(p string) *vfs.PathOperation {
+	return &vfs.PathOperation{Root: g.root, Start: g.root, Path: fspath.Parse(p)}
+}
+
+// furnish adds what a container spec cannot describe. It runs once, in pid 1's task,
+// before there is any workload.
+func furnish(t *gvisor.Task, p *plan.Plan, events *ring.Writer) error {
+	g := guestTree{t.Kernel().VFS(), t, auth.NewRootCredentials(t.UserNamespace()), t.FSContext().RootDirectory()}
+	defer g.root.DecRef(t)
+	err := g.tidy(p)
+	for _, file := range p.View.Generated {
+		if writeErr := g.replace(file); writeErr != nil {
+			err = errors.Join(err, fmt.Errorf("writing %s: %w", file.Path, writeErr))
+		}
+	}
+	if p.Terminal && err == nil {
+		err = addTerminal(g, events)
+	}
+	if err != nil {
+		fmt.Fprintln(os.Stderr, err)
+	}
+	return err
+}
+
+// tidy removes tmpKeeper, unless a share covers it.
+func (g guestTree) tidy(p *plan.Plan) error {
+	for _, s := range p.View.Shares {
+		if within(tmpKeeper, s.Path) {
+			return nil
+		}
+	}
+	return g.RmdirAt(g.task, g.creds, g.at(tmpKeeper))
+}
+
+// replace writes a file into the overlay. It leaves alone what a share covers, and never
+// writes through a link, as either would change the host.
+func (g guestTree) replace(file plan.File) error {
+	dir := g.root
+	for name := range strings.SplitSeq(path.Dir(file.Path)[1:], "/") {
+		pop := &vfs.PathOperation{Root: g.root, Start: dir, Path: fspath.Parse(name), FollowFinalSymlink: true}
+		next, err := g.GetDentryAt(g.task, g.creds, pop, &vfs.GetDentryOptions{})
+		if linuxerr.Equals(linuxerr.ENOENT, err) {
+			pop.FollowFinalSymlink = false
+			if err = g.MkdirAt(g.task, g.creds, pop, &vfs.MkdirOptions{Mode: 0o755}); err == nil {
+				next, err = g.GetDentryAt(g.task, g.creds, pop, &vfs.GetDentryOptions{})
+			}
+		}
+		if err != nil {
+			return err
+		}
+		defer next.DecRef(g.task)
+		if dir = next; dir.Mount() != g.root.Mount() {
+			return nil
+		}
+	}
+	pop := &vfs.PathOperation{Root: g.root, Start: dir, Path: fspath.Parse(path.Base(file.Path))}
+	if err := g.UnlinkAt(g.task, g.creds, pop); linuxerr.Equals(linuxerr.EBUSY, err) {
+		return nil
+	} else if err != nil && !linuxerr.Equals(linuxerr.ENOENT, err) {
+		return err
+	}
+	f, err := g.OpenAt(g.task, g.creds, pop, &vfs.OpenOptions{Flags: linux.O_WRONLY | linux.O_CREAT | linux.O_EXCL, Mode: 0o644})
+	if err != nil {
+		return err
+	}
+	defer f.DecRef(g.task)
+	_, err = f.Write(g.task, usermem.BytesIOSequence(file.Data), vfs.WriteOptions{})
+	return err
+}
+

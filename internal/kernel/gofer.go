@@ -1,0 +1,134 @@
+package kernel
+
+import (
+	"fmt"
+	"os"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+	"gvisor.dev/gvisor/pkg/unet"
+	"gvisor.dev/gvisor/runsc/config"
+	"gvisor.dev/gvisor/runsc/fsgofer"
+	"gvisor.dev/gvisor/runsc/fsgofer/filter"
+
+	"github.com/zariba-sandbox/zariba/internal/kernel/plan"
+)
+
+// runGofer serves the view until the kernel ends. As the gofer is pid 1 of the outer
+// pid namespace, its own end takes the kernel and every stub process with it.
+func runGofer() error {
+	// One byte says that the warden has put this process into its cgroup.
+	if _, err := os.Stdin.Read(make([]byte, 1)); err != nil {
+		return err
+	}
+	peer, err := startKernel()
+	if err != nil {
+		return fmt.Errorf("starting the kernel: %w", err)
+	}
+	p, err := readPlan(os.Stdin)
+	if err != nil {
+		return err
+	}
+	exports := []plan.Share{{Path: rootTree}}
+	exports = append(exports, p.View.Shares...)
+	var ours, theirs []int
+	for range exports {
+		pair, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM, 0)
+		if err != nil {
+			return err
+		}
+		ours, theirs = append(ours, pair[0]), append(theirs, pair[1])
+	}
+	if err := signalPeer(peer, theirs...); err != nil {
+		return err
+	}
+	closeAll(theirs)
+
+	top, err := buildView(&p.View)
+	if err != nil {
+		return err
+	}
+	if err := openOwnDescriptors(); err != nil {
+		return err
+	}
+	// Until it says so, the kernel still reads the host's /proc and /sys.
+	if _, err := awaitPeer(peer, 0); err != nil {
+		return fmt.Errorf("the kernel did not start: %w", err)
+	}
+	if err := enterView(top); err != nil {
+		return err
+	}
+	if err := keepOnly(fileCaps); err != nil {
+		return err
+	}
+	server := fsgofer.NewLisafsServer(fsgofer.Config{
+		HostUDS:            config.HostUDSNone,
+		HostFifo:           config.HostFifoNone,
+		DonateMountPointFD: true,
+		RUID:               os.Getuid(),
+		EUID:               os.Geteuid(),
+		RGID:               os.Getgid(),
+		EGID:               os.Getegid(),
+	})
+	if err := filter.Install(filter.Options{DirectFS: true}); err != nil {
+		return fmt.Errorf("installing the gofer's seccomp filter: %w", err)
+	}
+	if _, err := unix.Write(peer, []byte{1}); err != nil {
+		return err
+	}
+	for i, export := range exports {
+		sock, err := unet.NewSocket(ours[i])
+		if err != nil {
+			return err
+		}
+		conn, err := server.CreateConnection(sock, export.Path, !export.Writable)
+		if err != nil {
+			return err
+		}
+		server.StartConnection(conn)
+	}
+	server.Wait()
+	return nil
+}
+
+// startKernel hands the warden's descriptors on, and returns a socket to the kernel.
+func startKernel() (int, error) {
+	pair, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_SEQPACKET|unix.SOCK_CLOEXEC, 0)
+	if err != nil {
+		return 0, err
+	}
+	var files []uintptr
+	handedOn := []int{pair[1]}
+	for fd := range plan.FDEnd {
+		files = append(files, uintptr(fd))
+		if fd >= plan.FDPlan {
+			handedOn = append(handedOn, fd)
+		}
+	}
+	// Not the os package: it would keep a descriptor of the child.
+	_, err = syscall.ForkExec("/proc/self/exe", []string{os.Args[0], "kernel", plan.Revision}, &syscall.ProcAttr{
+		Dir:   "/",
+		Env:   os.Environ(),
+		Files: append(files, uintptr(pair[1])),
+		Sys:   &syscall.SysProcAttr{Cloneflags: unix.CLONE_NEWPID},
+	})
+	closeAll(handedOn)
+	return pair[0], err
+}
+
+// openOwnDescriptors gives the file server its /proc/self/fd, as a detached mount,
+// so that ".." does not lead from there into the rest of the host's /proc.
+func openOwnDescriptors() error {
+	tree, err := unix.OpenTree(unix.AT_FDCWD, "/proc/self/fd", unix.OPEN_TREE_CLONE|unix.OPEN_TREE_CLOEXEC)
+	if err != nil {
+		return fmt.Errorf("mounting /proc/self/fd: %w", err)
+	}
+	defer unix.Close(tree)
+	return fsgofer.OpenProcSelfFD(descriptorPath(tree))
+}
+
+func closeAll(fds []int) {
+	for _, fd := range fds {
+		unix.Close(fd)
+	}
+}

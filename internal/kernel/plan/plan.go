@@ -1,0 +1,100 @@
+// Package plan is what the warden tells zariba-kernel to build. It holds no secret.
+package plan
+
+import (
+	"io/fs"
+	"net/netip"
+
+	"github.com/zariba-sandbox/zariba/internal/policy/access"
+)
+
+// Revision changes whenever the warden, the kernel and pid 1 must be upgraded together.
+const Revision = "1"
+
+// The descriptors that the gofer inherits from the warden and hands on to the kernel.
+const (
+	// FDPlan carries the gob-encoded Plan. It then stays open as the lifeline:
+	// the kernel exits when it closes.
+	FDPlan = 3 + iota
+	FDRing
+	FDDoorbell
+	FDWire
+	FDInit // the warden's channel to pid 1
+	FDOverlay
+	FDStdin
+	FDStdout
+	FDStderr
+	FDTerminal
+	// FDEnd follows the last of them.
+	FDEnd
+)
+
+// Fixed places in the sandbox.
+const (
+	// OwnDir holds Zariba's files, which the workload cannot change.
+	OwnDir   = "/.zariba"
+	InitPath = OwnDir + "/init"
+	// TerminalPath is the user's terminal.
+	TerminalPath = "/dev/pts/0"
+)
+
+// SysReady is the system call by which pid 1 has the guard take up its post.
+const SysReady = 1000
+
+// Plan describes one sandbox.
+type Plan struct {
+	ID       string
+	Hostname string
+	UID, GID uint32
+	Groups   []uint32
+	CPUs     int
+	Memory   int64 // bytes that the workload is told it has; 0 for the host's
+	Terminal bool  // FDTerminal is a terminal
+	Address  netip.Addr
+	MTU      int
+	View     View
+	Guard    Guard
+}
+
+// View is the file tree that the sandbox sees. Its lists are sorted parents first.
+type View struct {
+	// Root lays out the tree under the throw-away overlay.
+	Root []Entry
+	// Shares are host files and folders that the sandbox sees as they change.
+	Shares []Share
+	// Hidden are host paths that neither kernel nor gofer may reach through the above.
+	Hidden []string
+	// Generated files are written into the overlay before the command starts.
+	Generated []File
+}
+
+// Entry is a folder, a link, or a read-only part of the host.
+type Entry struct {
+	Path   string
+	Source string      // the host path to show here
+	Link   string      // or the target of a symbolic link
+	Mode   fs.FileMode // or the permissions of an empty folder
+}
+
+// Share shows the host's Source at Path.
+type Share struct {
+	Path, Source string
+	Writable     bool
+	// Private means that the host folder is Zariba's own, not part of the user's work.
+	Private bool
+}
+
+// File is a generated file.
+type File struct {
+	Path string
+	Data []byte
+}
+
+// Guard holds the rules and limits that the guard enforces.
+type Guard struct {
+	Files      access.FileRules
+	Programs   access.ProcessRules
+	SearchPath []string // where the names in Programs are looked up
+	Processes  int      // 0 for the guard's own ceiling
+	Disk       int64    // bytes; 0 for no limit
+}

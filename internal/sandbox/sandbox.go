@@ -1,0 +1,258 @@
+// Package sandbox starts, steers and stops zariba-kernel, and turns what its guard
+// reports into events. All that comes from the kernel is treated as hostile.
+package sandbox
+
+import (
+	"bytes"
+	"encoding/gob"
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"runtime"
+	"slices"
+	"strings"
+	"sync"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/zariba-sandbox/zariba/internal/event"
+	"github.com/zariba-sandbox/zariba/internal/guestinit"
+	"github.com/zariba-sandbox/zariba/internal/kernel/plan"
+	"github.com/zariba-sandbox/zariba/internal/ring"
+)
+
+// maxDiagnostics bounds what is kept of the kernel's own error output.
+const maxDiagnostics = 8 << 10
+
+// Config is what Launch needs. Launch takes over none of the files.
+type Config struct {
+	Kernel   string // the path of zariba-kernel
+	Wire     *os.File
+	Stdio    [3]*os.File
+	Terminal *os.File // or nil
+	// Confine puts the first process under the host's limits, before it starts another.
+	Confine func(pid int) error
+	// Emit receives each of the guard's events, one at a time, and must not keep it.
+	Emit func(*event.Event) error
+	// TerminalWanted is called when the workload first shows interest in keys.
+	TerminalWanted func()
+}
+
+// Sandbox is a running kernel.
+type Sandbox struct {
+	process          *os.Process // the gofer, whose end is the end of all
+	toGofer, toGuard *os.File    // the plan's two ways; the second is the lifeline
+	init             *os.File
+	diagnostics      bytes.Buffer
+
+	ring    *ring.Reader
+	tracker *tracker
+
+	reports chan guestinit.Message // closed by readReports
+	failed  chan error             // holds the first reason to give up
+	exited  chan struct{}          // closed when no process is left
+	workers sync.WaitGroup
+}
+
+// Launch starts the kernel, which then waits for Boot.
+func Launch(config *Config) (_ *Sandbox, err error) {
+	s := &Sandbox{
+		tracker: newTracker(config.Emit, config.TerminalWanted),
+		reports: make(chan guestinit.Message),
+		failed:  make(chan error, 1),
+		exited:  make(chan struct{}),
+	}
+	files := make([]*os.File, plan.FDEnd)
+	defer func() {
+		for _, fd := range []int{0, plan.FDPlan, plan.FDRing, plan.FDDoorbell, plan.FDInit, plan.FDOverlay} {
+			files[fd].Close()
+		}
+		if err != nil {
+			err = errors.Join(err, s.Close())
+		}
+	}()
+	if err := s.openChannels(files); err != nil {
+		return nil, err
+	}
+	files[plan.FDWire] = config.Wire
+	copy(files[plan.FDStdin:], config.Stdio[:])
+	// The slot must not be empty, or the gofer would take one of its own files for it.
+	if files[plan.FDTerminal] = config.Terminal; config.Terminal == nil {
+		files[plan.FDTerminal] = files[plan.FDOverlay]
+	}
+	cmd := &exec.Cmd{
+		Path:       config.Kernel,
+		Args:       []string{"zariba-kernel", "gofer", plan.Revision},
+		Env:        []string{"GOTRACEBACK=single", "GODEBUG=containermaxprocs=0,updatemaxprocs=0"},
+		Dir:        "/",
+		Stdin:      files[0],
+		Stderr:     firstBytes{&s.diagnostics},
+		ExtraFiles: files[plan.FDPlan:],
+	}
+	if cmd.SysProcAttr, err = namespaces(); err != nil {
+		return nil, err
+	}
+	if err := s.spawn(cmd); err != nil {
+		return nil, fmt.Errorf("starting the kernel: %w", err)
+	}
+	s.workers.Go(s.readReports)
+	s.workers.Go(s.readEvents)
+	if err := config.Confine(s.process.Pid); err != nil {
+		return nil, err
+	}
+	_, _ = s.toGofer.Write([]byte{1}) // if the gofer has died, Reports will say so
+	return s, nil
+}
+
+// openChannels makes what the warden and the kernel talk through, and puts the
+// kernel's ends into files.
+func (s *Sandbox) openChannels(files []*os.File) (err error) {
+	if files[0], s.toGofer, err = os.Pipe(); err != nil {
+		return err
+	}
+	if files[plan.FDPlan], s.toGuard, err = os.Pipe(); err != nil {
+		return err
+	}
+	if s.ring, files[plan.FDRing], files[plan.FDDoorbell], err = ring.NewReader(); err != nil {
+		return err
+	}
+	pair, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
+	if err != nil {
+		return err
+	}
+	err = unix.SetNonblock(pair[0], true)
+	s.init, files[plan.FDInit] = os.NewFile(uintptr(pair[0]), "init"), os.NewFile(uintptr(pair[1]), "init")
+	if err == nil {
+		files[plan.FDOverlay], err = overlayStore()
+	}
+	return err
+}
+
+// spawn starts cmd from a thread that lives as long as cmd does, because Linux sends
+// the parent-death signal when that thread ends.
+func (s *Sandbox) spawn(cmd *exec.Cmd) error {
+	started := make(chan error)
+	s.workers.Go(func() {
+		runtime.LockOSThread()
+		defer runtime.UnlockOSThread()
+		defer close(s.exited)
+		err := keepDescriptorsOut()
+		if err == nil {
+			err = cmd.Start()
+		}
+		s.process = cmd.Process
+		if started <- err; cmd.Process != nil {
+			_ = cmd.Wait() // the gofer's status says nothing of the kernel's
+		}
+	})
+	return <-started
+}
+
+// Boot tells the kernel what to build, and pid 1 what to run there. It does not wait:
+// Reports tells how it went.
+func (s *Sandbox) Boot(p *plan.Plan, command *guestinit.Command) error {
+	var encoded, order bytes.Buffer
+	if err := errors.Join(gob.NewEncoder(&encoded).Encode(p), command.Write(&order)); err != nil {
+		return err
+	}
+	s.workers.Go(func() {
+		// A write fails only when the kernel has died.
+		_, _ = s.toGofer.Write(encoded.Bytes())
+		_, _ = s.toGuard.Write(encoded.Bytes())
+	})
+	// Signals must queue behind the command, so this write cannot be left to a goroutine;
+	// the socket's buffer takes all but a huge one at once.
+	_, _ = s.init.Write(order.Bytes())
+	return nil
+}
+
+// Reports delivers what pid 1 says. It is closed when the kernel has ended.
+func (s *Sandbox) Reports() <-chan guestinit.Message { return s.reports }
+
+func (s *Sandbox) readReports() {
+	defer close(s.reports)
+	for {
+		report, err := guestinit.ReadMessage(s.init)
+		if err != nil {
+			return
+		}
+		select {
+		case s.reports <- report:
+		case <-s.exited:
+			return
+		}
+	}
+}
+
+// Signal has pid 1 send a signal. It never waits: an order that a stalled kernel has
+// no room for is dropped, and the caller's remedy is Kill.
+func (s *Sandbox) Signal(to guestinit.Kind, signal syscall.Signal) {
+	if raw, err := s.init.SyscallConn(); err == nil {
+		_ = raw.Write(func(fd uintptr) bool {
+			_ = guestinit.Message{Kind: to, Value: int32(signal)}.Write(rawWriter(fd))
+			return true
+		})
+	}
+}
+
+type rawWriter uintptr
+
+func (w rawWriter) Write(b []byte) (int, error) { return unix.Write(int(w), b) }
+
+// Frozen calls during while the kernel is stopped, so that the workload can do nothing.
+func (s *Sandbox) Frozen(during func()) {
+	// The gofer leads a process group that the kernel is in. It is not reaped before
+	// exited is closed, so its number is still its own.
+	signal := func(sig syscall.Signal) {
+		select {
+		case <-s.exited:
+		default:
+			_ = unix.Kill(-s.process.Pid, sig)
+		}
+	}
+	signal(unix.SIGSTOP)
+	defer signal(unix.SIGCONT)
+	during()
+}
+
+// Failed delivers a reason why the sandbox can no longer be recorded, and must be killed.
+func (s *Sandbox) Failed() <-chan error { return s.failed }
+
+// Kill ends every process of the sandbox and waits for that.
+func (s *Sandbox) Kill() {
+	if s.process != nil {
+		_ = s.process.Kill() // fails only if it has ended
+		<-s.exited
+	}
+}
+
+// Diagnosis returns the start of what the kernel said about its own failure. Call Kill first.
+func (s *Sandbox) Diagnosis() string {
+	lines := strings.Split(strings.TrimSpace(s.diagnostics.String()), "\n")
+	lines = slices.DeleteFunc(lines, func(line string) bool { return line == "" })
+	return strings.Join(lines[:min(len(lines), 4)], "; ")
+}
+
+// Close kills the sandbox and releases it. Nothing may call Barrier or Owner any more.
+func (s *Sandbox) Close() error {
+	s.Kill()
+	for _, f := range []*os.File{s.toGofer, s.toGuard, s.init} {
+		f.Close()
+	}
+	if s.ring == nil {
+		return nil
+	}
+	s.ring.Interrupt()
+	s.workers.Wait()
+	return s.ring.Close()
+}
+
+// firstBytes keeps the start of a stream, where a crash names its cause.
+type firstBytes struct{ kept *bytes.Buffer }
+
+func (f firstBytes) Write(b []byte) (int, error) {
+	f.kept.Write(b[:min(len(b), maxDiagnostics-f.kept.Len())])
+	return len(b), nil
+}

@@ -1,0 +1,180 @@
+package warden
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"os"
+	"os/signal"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/zariba-sandbox/zariba/internal/event"
+	"github.com/zariba-sandbox/zariba/internal/guestinit"
+)
+
+const (
+	// bootTimeout bounds the time until the command starts.
+	bootTimeout = 2 * time.Minute
+	// grace is the time from SIGTERM to SIGKILL when time is up, and from there until
+	// the kernel itself is killed.
+	grace = time.Second
+)
+
+// forwarded says where each signal goes. Those that a terminal sends to a whole job go
+// to the command's process group.
+var forwarded = map[unix.Signal]guestinit.Kind{
+	unix.SIGHUP: guestinit.SignalGroup, unix.SIGINT: guestinit.SignalGroup, unix.SIGQUIT: guestinit.SignalGroup,
+	unix.SIGTSTP: guestinit.SignalGroup, unix.SIGCONT: guestinit.SignalGroup,
+	unix.SIGTERM: guestinit.SignalCommand, unix.SIGUSR1: guestinit.SignalCommand, unix.SIGUSR2: guestinit.SignalCommand,
+	unix.SIGALRM: guestinit.SignalCommand,
+}
+
+type caughtSignals chan os.Signal
+
+func catchSignals() caughtSignals {
+	caught := make(caughtSignals, 32)
+	for sig := range forwarded {
+		if !signal.Ignored(sig) { // as under nohup
+			signal.Notify(caught, sig)
+		}
+	}
+	signal.Notify(caught, unix.SIGWINCH)
+	// A broken stdout is the command's business, and must not end the warden.
+	signal.Notify(make(chan os.Signal, 1), unix.SIGPIPE)
+	return caught
+}
+
+func (c caughtSignals) release() { signal.Stop(c) }
+
+// supervision is the state of a running sandbox.
+type supervision struct {
+	*warden
+	started bool
+	timer   *time.Timer
+	// overtime counts the steps taken since time ran out.
+	overtime int
+	// suspending means that the user has asked for the command to stop, stopped that it has.
+	suspending, stopped bool
+}
+
+// supervise waits for the sandbox's end, or for a reason to end it.
+func (w *warden) supervise(signals caughtSignals) (end ending) {
+	s := &supervision{warden: w, timer: time.NewTimer(bootTimeout)}
+	defer s.timer.Stop()
+	for end.how == "" {
+		select {
+		case report, ok := <-w.kernel.Reports():
+			if end = s.onReport(report); !ok {
+				end = s.lostKernel()
+			}
+		case sig := <-signals:
+			s.onSignal(sig.(unix.Signal))
+		case <-s.timer.C:
+			end = s.onTimer()
+		case <-w.group.OOM():
+			end = s.outOfMemory()
+		case <-w.record.Log.Failed():
+			end = failure(fmt.Errorf("the sandbox was stopped because it cannot be logged: %w", w.record.Log.Err()))
+		case err := <-w.kernel.Failed():
+			end = failure(fmt.Errorf("the sandbox was stopped because it cannot be logged: %w", err))
+		}
+	}
+	end.started = s.started
+	end.abrupt = end.abrupt || s.started && end.how == event.EndFailed
+	return end
+}
+
+func (s *supervision) onReport(report guestinit.Message) ending {
+	switch report.Kind {
+	case guestinit.Started:
+		if s.started { // a kernel that says so again does not get its clock set back
+			break
+		}
+		s.started = true
+		if s.timer.Stop(); s.Policy.Limits.Time > 0 {
+			s.timer.Reset(s.Policy.Limits.Time)
+		}
+	case guestinit.Failed:
+		return s.cannotStart(unix.Errno(report.Value))
+	case guestinit.Stopped:
+		// A stopped warden holds no time limit, so the workload alone cannot stop it.
+		if s.stopped = true; s.suspending || s.console.Interactive() {
+			s.suspending = false
+			s.kernel.Frozen(s.console.Suspend)
+			s.resume()
+		}
+	case guestinit.Exited:
+		if s.overtime > 0 {
+			return outOfTime(false)
+		}
+		if s.group.MemoryExceeded() {
+			return s.outOfMemory()
+		}
+		return ending{how: event.EndExited, status: int(uint8(report.Value))}
+	}
+	return ending{}
+}
+
+func (s *supervision) cannotStart(errno unix.Errno) ending {
+	end := ending{how: event.EndExited, status: StatusCannotRun, err: fmt.Errorf("%s: %w", s.Command[0], errno)}
+	if errno == unix.ENOENT {
+		end.status, end.err = StatusNotFound, fmt.Errorf("%s: not found in the sandbox", s.Command[0])
+	}
+	return end
+}
+
+func (s *supervision) onSignal(sig unix.Signal) {
+	if sig == unix.SIGWINCH {
+		s.console.Resize()
+		return
+	}
+	s.suspending = sig == unix.SIGTSTP
+	s.kernel.Signal(forwarded[sig], sig)
+	if s.stopped && !s.suspending { // as a shell does: it could not act on the signal otherwise
+		s.resume()
+	}
+}
+
+func (s *supervision) resume() {
+	s.stopped = false
+	s.kernel.Signal(guestinit.SignalGroup, unix.SIGCONT)
+}
+
+func (s *supervision) onTimer() ending {
+	if !s.started {
+		return failure(fmt.Errorf("the sandbox did not start within %v", bootTimeout))
+	}
+	s.timer.Reset(grace)
+	switch s.overtime++; s.overtime {
+	case 1:
+		s.kernel.Signal(guestinit.SignalAll, unix.SIGTERM)
+		return ending{}.spoiledBy(s.emitLimit("time", fmt.Sprintf("the sandbox has run for %v", s.Policy.Limits.Time)))
+	case 2:
+		s.kernel.Signal(guestinit.SignalAll, unix.SIGKILL)
+		return ending{}
+	}
+	return outOfTime(true)
+}
+
+func outOfTime(abrupt bool) ending {
+	return ending{how: event.EndLimit, limit: "time", status: StatusOutOfTime, abrupt: abrupt}
+}
+
+func (s *supervision) outOfMemory() ending {
+	s.kernel.Kill()
+	end := ending{how: event.EndLimit, limit: "memory", status: statusKilled, abrupt: true}
+	return end.spoiledBy(s.kernel.Barrier(), s.emitLimit("memory", fmt.Sprintf("the sandbox needed more than %d bytes", s.Policy.Limits.Memory)))
+}
+
+func (s *supervision) lostKernel() ending {
+	if s.kernel.Kill(); s.group.MemoryExceeded() {
+		return s.outOfMemory()
+	}
+	what := errNoStart
+	if s.started {
+		what = errors.New("the sandbox's kernel ended unexpectedly")
+	}
+	return failure(fmt.Errorf("%w: %s", what, cmp.Or(s.kernel.Diagnosis(), "it was killed, or gave no reason")))
+}

@@ -1,0 +1,288 @@
+// Package warden runs one sandbox from start to end. It joins the kernel, the gateway,
+// the limits and the log, and ends the sandbox when any of them can no longer do its job.
+package warden
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"math"
+	"os"
+	"runtime"
+	"slices"
+	"sync"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/zariba-sandbox/zariba/internal/cgroup"
+	"github.com/zariba-sandbox/zariba/internal/console"
+	"github.com/zariba-sandbox/zariba/internal/event"
+	"github.com/zariba-sandbox/zariba/internal/gateway"
+	"github.com/zariba-sandbox/zariba/internal/gateway/secrets"
+	"github.com/zariba-sandbox/zariba/internal/gateway/wire"
+	"github.com/zariba-sandbox/zariba/internal/guestinit"
+	"github.com/zariba-sandbox/zariba/internal/kernel/plan"
+	"github.com/zariba-sandbox/zariba/internal/policy"
+	"github.com/zariba-sandbox/zariba/internal/sandbox"
+	"github.com/zariba-sandbox/zariba/internal/state"
+	"github.com/zariba-sandbox/zariba/internal/summary"
+	"github.com/zariba-sandbox/zariba/internal/view"
+)
+
+// Exit statuses other than the command's own.
+const (
+	StatusOutOfTime = 124
+	StatusFailed    = 125
+	StatusCannotRun = 126
+	StatusNotFound  = 127
+	statusKilled    = 128 + int(unix.SIGKILL)
+)
+
+var errNoStart = errors.New("the sandbox did not start")
+
+// Run describes a sandbox to run.
+type Run struct {
+	Command   []string
+	Name      string
+	Task      string
+	Labels    map[string]string
+	Workspace string // absolute and resolved
+	Home      string
+	Policy    *policy.Policy
+	Store     *state.Store
+	Version   string
+	Stdio     [3]*os.File
+	// Warn is told what the user should know before the command starts.
+	Warn func(string)
+}
+
+// Result says how a sandbox ended.
+type Result struct {
+	Status int
+	// KernelFailed means that the kernel would not start, perhaps for lack of a host feature.
+	KernelFailed bool
+	// Summary prints the summary. It is nil if Zariba failed before there was a sandbox.
+	Summary func(io.Writer) error
+}
+
+type warden struct {
+	*Run
+	secrets  *secrets.Set
+	programs sandbox.Programs
+	umask    uint16
+	record   *state.Sandbox
+	group    *cgroup.Group
+	console  *console.Console
+	kernel   *sandbox.Sandbox
+	gateway  *gateway.Gateway
+
+	// mu puts events in one order for the log and the summary. It comes after the ring's lock.
+	mu      sync.Mutex
+	summary *summary.Summary
+}
+
+// Execute runs the sandbox to its end. The error is for the user, whatever the status.
+func (r *Run) Execute() (Result, error) {
+	w := &warden{Run: r, summary: summary.New(r.Workspace)}
+	w.umask = uint16(unix.Umask(0)) // nothing is creating files yet
+	unix.Umask(int(w.umask))
+	var err error
+	if w.secrets, err = secrets.Load(r.Policy.Secrets, os.Getenv); err != nil {
+		return Result{Status: StatusFailed}, err
+	}
+	if err := w.checkEnv(); err != nil {
+		return Result{Status: StatusFailed}, err
+	}
+	if w.programs, err = sandbox.FindPrograms(); err != nil {
+		return Result{Status: StatusFailed}, err
+	}
+	signals := catchSignals()
+	defer signals.release()
+	w.record, err = r.Store.Create(state.Record{Name: r.Name, Labels: r.Labels, Command: r.Command, Workspace: r.Workspace})
+	if err != nil {
+		return Result{Status: StatusFailed}, err
+	}
+	err = w.emit(&event.Event{Time: time.Now(), Kind: event.SandboxStart, Run: &event.Run{
+		Name: r.Name, Command: r.Command, Workspace: r.Workspace, Labels: r.Labels, Policy: r.Policy.Digest, Version: r.Version,
+	}})
+	if err == nil {
+		err = w.start()
+	}
+	end := failure(err)
+	if err == nil {
+		end = w.supervise(signals)
+	}
+	// If the user's output is blocked, a signal must be able to end the wait for it.
+	signals.release()
+	return w.finish(end)
+}
+
+func (w *warden) emit(e *event.Event) error {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	e.Task = w.Task
+	err := w.record.Log.Append(e)
+	w.summary.Observe(e)
+	return err
+}
+
+// start acquires what finish releases. The kernel is launched as early as it can be,
+// so that the rest overlaps its start-up.
+func (w *warden) start() (err error) {
+	limits := w.Policy.Limits
+	if w.group, err = cgroup.New(w.record.ID, cgroup.Limits{CPU: limits.CPU, Memory: limits.Memory}); err != nil {
+		return err
+	}
+	if paths := w.group.Paths(); len(paths) > 0 {
+		if err := w.record.SetCgroups(paths); err != nil {
+			return err
+		}
+	}
+	if w.console, err = console.Open(w.Stdio[0], w.Stdio[1], w.Stdio[2]); err != nil {
+		return err
+	}
+	ours, theirs, err := wire.Pair()
+	if err != nil {
+		return err
+	}
+	w.kernel, err = sandbox.Launch(&sandbox.Config{
+		Kernel: w.programs.Kernel, Wire: theirs, Stdio: w.console.Pipes, Terminal: w.console.Terminal,
+		Confine: w.group.Add, Emit: w.emit, TerminalWanted: w.console.WantKeys,
+	})
+	if theirs.Close(); err != nil {
+		err = fmt.Errorf("%w: %w", errNoStart, err)
+	} else {
+		w.gateway, err = gateway.New(gateway.Config{
+			Network: w.Policy.Network, Secrets: w.secrets, Emit: w.emit, Barrier: w.kernel.Barrier,
+			Owner: func(f gateway.Flow) []*event.Process { return w.kernel.Owner(f.Protocol, f.SrcPort, f.Dst) },
+		})
+	}
+	if err != nil {
+		ours.Close()
+		return err
+	}
+	if err := w.gateway.Serve(ours); err != nil {
+		return err
+	}
+	return w.boot()
+}
+
+func (w *warden) boot() error {
+	const hostname = "zariba"
+	v, err := view.Build(&view.Request{
+		Policy: w.Policy, Command: w.Command[0], Workspace: w.Workspace, Home: w.Home, Environ: os.Environ(),
+		State: w.Store.Home(), Programs: []string{w.programs.Warden, w.programs.Kernel, w.programs.Init},
+		Hostname: hostname, Resolver: wire.GatewayAddr, CA: w.gateway.CACertPEM(), Placeholders: w.gateway.Placeholders(),
+	})
+	if err != nil {
+		return err
+	}
+	for _, warning := range v.Warnings {
+		w.Warn(warning)
+	}
+	limits := w.Policy.Limits
+	p := &plan.Plan{
+		ID: w.record.ID, Hostname: hostname, UID: uint32(os.Geteuid()), GID: uint32(os.Getegid()), Groups: groups(),
+		CPUs: runtime.NumCPU(), Memory: limits.Memory, Terminal: w.console.Terminal != nil,
+		Address: wire.GuestAddr, MTU: wire.MTU, View: v.View,
+		Guard: plan.Guard{Files: v.Files, Programs: w.Policy.Processes, SearchPath: v.SearchPath, Processes: limits.Processes, Disk: limits.Disk},
+	}
+	if limits.CPU > 0 {
+		// gVisor needs two threads to switch between a program and its kernel quickly.
+		p.CPUs = min(p.CPUs, max(2, int(math.Ceil(limits.CPU))))
+	}
+	w.console.Start(func(signal unix.Signal) { w.kernel.Signal(guestinit.SignalForeground, signal) })
+	return w.kernel.Boot(p, &guestinit.Command{Argv: w.Command, Env: v.Env, Dir: v.Dir, Umask: w.umask, Stdio: w.console.Streams})
+}
+
+// checkEnv refuses to let a real value in by way of another variable that happens to hold it.
+func (w *warden) checkEnv() error {
+	for _, v := range w.Policy.Env {
+		if v.FromHost {
+			v.Value = os.Getenv(v.Name)
+		}
+		if w.secrets.Redact(v.Value) != v.Value {
+			return fmt.Errorf("the policy's env passes %s to the sandbox, and it holds the real value of a secret", v.Name)
+		}
+	}
+	return nil
+}
+
+// groups returns the supplementary groups as the sandbox can know them. An ordinary
+// user's are not mapped, so they all appear as the overflow group; the host still checks
+// each access against the real ones.
+func groups() []uint32 {
+	const overflowGroup = 65534
+	all, _ := os.Getgroups() // it fails only on a bad buffer
+	if os.Geteuid() != 0 && slices.ContainsFunc(all, func(g int) bool { return g != os.Getegid() }) {
+		return []uint32{overflowGroup}
+	}
+	return nil
+}
+
+// finish stops the workload, then what confines it, and records the end.
+func (w *warden) finish(end ending) (Result, error) {
+	var errs []error
+	if w.kernel != nil {
+		w.kernel.Kill()
+		errs = append(errs, w.kernel.Barrier())
+	}
+	if w.gateway != nil {
+		errs = append(errs, w.gateway.Close())
+	}
+	if w.kernel != nil {
+		errs = append(errs, w.kernel.Close())
+	}
+	if w.console != nil {
+		errs = append(errs, w.console.Close())
+	}
+	if w.group != nil {
+		if w.group.CPUThrottled() {
+			errs = append(errs, w.emitLimit("cpu", fmt.Sprintf("the sandbox was slowed down to %g cores", w.Policy.Limits.CPU)))
+		}
+		errs = append(errs, w.group.Close())
+	}
+	if end.abrupt {
+		errs = append(errs, w.emit(&event.Event{
+			Time: time.Now(), Kind: event.Gap, Gap: &event.GapInfo{Source: "guard"},
+			Reason: "the kernel was stopped abruptly, so acts under way and the ends of processes may be missing",
+		}))
+	}
+	end = end.spoiledBy(errs...)
+	last := &event.Event{Time: time.Now(), Kind: event.SandboxEnd, Run: &event.Run{End: end.how, Limit: end.limit, Status: &end.status}}
+	if end.err != nil {
+		last.Reason = end.err.Error()
+	}
+	end = end.spoiledBy(w.emit(last), w.record.Finish(end.how, end.status))
+	result := Result{Status: end.status, KernelFailed: errors.Is(end.err, errNoStart)}
+	if end.started || end.how != event.EndFailed {
+		result.Summary = w.summary.Write
+	}
+	return result, end.err
+}
+
+func (w *warden) emitLimit(limit, reason string) error {
+	return w.emit(&event.Event{Time: time.Now(), Kind: event.SandboxLimit, Reason: reason, Run: &event.Run{Limit: limit}})
+}
+
+// ending is how a sandbox came to its end.
+type ending struct {
+	how     event.End
+	status  int
+	limit   string
+	err     error
+	started bool
+	abrupt  bool // pid 1 did not see every process out
+}
+
+func failure(err error) ending { return ending{how: event.EndFailed, status: StatusFailed, err: err} }
+
+// spoiledBy turns the ending into a failure if there is an error, unless it is one already:
+// what follows a failure is mostly its echo.
+func (e ending) spoiledBy(errs ...error) ending {
+	if i := slices.IndexFunc(errs, func(err error) bool { return err != nil }); i >= 0 && e.how != event.EndFailed {
+		e.how, e.status, e.err = event.EndFailed, StatusFailed, errors.Join(e.err, errs[i])
+	}
+	return e
+}

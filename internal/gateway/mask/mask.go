@@ -4,11 +4,13 @@
 // for the next ones. Whoever controls the stream can see that wait. If it depended on
 // whether the tail is a true prefix of the secret, they could find the secret one
 // byte after another. It therefore depends on the first few bytes alone (the
-// trigger) and on the kind of characters after them.
+// trigger) and on the kind of characters after them. For the same reason, the bytes
+// after the trigger are compared in constant time.
 package mask
 
 import (
 	"bytes"
+	"crypto/subtle"
 	"io"
 	"slices"
 	"strings"
@@ -34,6 +36,9 @@ type form struct {
 type Masker struct {
 	forms   []form // longest first
 	resizes bool
+	// starts has a bit for each two bytes that a form can start with, so that one
+	// pass finds all forms.
+	starts [1 << 16 / 8]uint8
 }
 
 // With returns a Masker that replaces pairs as well. Where two have the same Real,
@@ -44,7 +49,8 @@ func (m *Masker) With(pairs ...Pair) *Masker {
 	}
 	next := new(Masker)
 	if m != nil {
-		next.forms, next.resizes = slices.Clone(m.forms), m.resizes
+		*next = *m
+		next.forms = slices.Clone(m.forms)
 	}
 	for _, p := range pairs {
 		if p.Real == "" || slices.ContainsFunc(next.forms, func(f form) bool { return string(f.real) == p.Real }) {
@@ -54,9 +60,17 @@ func (m *Masker) With(pairs ...Pair) *Masker {
 		for f.shared < min(len(f.real), len(f.fake)) && f.real[f.shared] == f.fake[f.shared] {
 			f.shared++
 		}
-		f.trigger = max(f.shared, minTrigger, min(len(f.real)/4, maxTrigger))
+		f.trigger = min(len(f.real), max(f.shared, minTrigger, min(len(f.real)/4, maxTrigger)))
 		f.token = !slices.ContainsFunc(f.real, func(c byte) bool { return !isToken(c) })
 		next.forms = append(next.forms, f)
+		first, last := 0, 0xff // the second byte; any, after a form of one byte
+		if len(f.real) > 1 {
+			first, last = int(f.real[1]), int(f.real[1])
+		}
+		for second := first; second <= last; second++ {
+			pair := int(f.real[0])<<8 | second
+			next.starts[pair/8] |= 1 << (pair % 8)
+		}
 		next.resizes = next.resizes || len(f.real) != len(f.fake)
 	}
 	slices.SortStableFunc(next.forms, func(a, b form) int { return len(b.real) - len(a.real) })
@@ -74,7 +88,10 @@ func (m *Masker) Resizes() bool { return m != nil && m.resizes }
 
 // String masks s.
 func (m *Masker) String(s string) string {
-	if m == nil || !slices.ContainsFunc(m.forms, func(f form) bool { return strings.Contains(s, string(f.real)) }) {
+	if m == nil {
+		return s
+	}
+	if _, f := m.find([]byte(s), 0); f == nil {
 		return s
 	}
 	out, _ := m.replace(nil, []byte(s), 0, len(s))
@@ -89,33 +106,41 @@ func (m *Masker) ContainsFold(s string) bool {
 	})
 }
 
+// find returns the first match from an index on, the longest if several start there.
+// If there is none it returns len(in) and nil.
+func (m *Masker) find(in []byte, from int) (int, *form) {
+	for i := m.skip(in, from); i < len(in); i = m.skip(in, i+1) {
+		for j := range m.forms {
+			f := &m.forms[j]
+			if rest := in[i:]; rest[0] == f.real[0] && len(rest) >= len(f.real) && bytes.HasPrefix(rest, f.real[:f.trigger]) &&
+				subtle.ConstantTimeCompare(rest[:len(f.real)], f.real) == 1 {
+				return i, f
+			}
+		}
+	}
+	return len(in), nil
+}
+
+// skip passes the indexes, from i on, at which no form can start.
+func (m *Masker) skip(in []byte, i int) int {
+	for ; i+1 < len(in); i++ {
+		if pair := uint16(in[i])<<8 | uint16(in[i+1]); m.starts[pair/8]&(1<<(pair%8)) != 0 {
+			break
+		}
+	}
+	return i
+}
+
 // replace appends in[done:limit] to out, with every match that starts before limit
 // replaced, and returns how far it got. in[:done] is already out; of a match that
 // began there, as of one that overlaps another, the rest is replaced.
 func (m *Masker) replace(out, in []byte, done, limit int) ([]byte, int) {
-	find := func(f *form, from int) int {
-		if i := bytes.Index(in[from:], f.real); i >= 0 {
-			return from + i
-		}
-		return len(in)
-	}
-	next := make([]int, len(m.forms)) // where each form matches next
-	for i := range m.forms {
-		next[i] = find(&m.forms[i], 0)
-	}
-	for {
-		start := slices.Min(next)
-		if start >= limit {
-			break
-		}
-		i := slices.Index(next, start)
-		f := &m.forms[i]
+	for start, f := m.find(in, 0); start < limit; start, f = m.find(in, start+1) {
 		if end := start + len(f.real); end > done {
 			out = append(out, in[done:max(done, start)]...)
 			out = append(out, f.fake[min(max(done-start, 0), len(f.fake)):]...)
 			done = end
 		}
-		next[i] = find(f, start+1)
 	}
 	return append(out, in[done:max(done, limit)]...), max(done, limit)
 }

@@ -78,6 +78,7 @@ type flow struct {
 	Flow
 	proxy    *Proxy
 	conn     *wire.Conn
+	cork     *cork // over conn
 	secure   bool
 	scope    *secrets.Scope
 	handlers sync.WaitGroup
@@ -89,7 +90,7 @@ type flow struct {
 // Serve handles conn until it ends, and until each of its requests has its event.
 // If the flow never got as far as HTTP, it may return why.
 func (p *Proxy) Serve(conn *wire.Conn, info Flow) (note string) {
-	f := &flow{Flow: info, proxy: p, conn: conn, scope: p.config.Secrets.For(info.Target.Host)}
+	f := &flow{Flow: info, proxy: p, conn: conn, cork: &cork{Conn: conn}, scope: p.config.Secrets.For(info.Target.Host)}
 	stream, note := f.open()
 	if stream == nil {
 		return note
@@ -109,7 +110,7 @@ func (f *flow) open() (stream net.Conn, note string) {
 		timeout = deniedTimeout
 	}
 	_ = f.conn.SetDeadline(time.Now().Add(timeout)) // never fails
-	protocol, stream, err := sniff.Peek(keepOpen{f.conn})
+	protocol, stream, err := sniff.Peek(f.cork)
 	if err == nil && protocol == sniff.TLS {
 		secure := tls.Server(stream, f.tlsConfig())
 		if err := secure.Handshake(); err != nil {
@@ -143,11 +144,6 @@ func (f *flow) open() (stream net.Conn, note string) {
 	_ = f.conn.SetDeadline(time.Time{})
 	return stream, ""
 }
-
-// keepOpen leaves the closing of the TCP flow to Serve's caller.
-type keepOpen struct{ net.Conn }
-
-func (keepOpen) Close() error { return nil }
 
 func (f *flow) tlsConfig() *tls.Config {
 	return &tls.Config{

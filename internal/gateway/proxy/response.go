@@ -106,7 +106,10 @@ func (x *exchange) relay(resp *http.Response, codings []string) error {
 	}
 	x.writeHeader(resp.StatusCode)
 
-	out := flusher{x.w, http.NewResponseController(x.w)}
+	out := flusher{w: x.w, control: http.NewResponseController(x.w)}
+	if x.r.ProtoMajor == 1 { // HTTP/2 shares its connection
+		out.cork = x.flow.cork
+	}
 	// A gRPC error is a header that ends the stream, which a flush would split in two.
 	if body && (resp.ContentLength < 0 || resp.ContentLength > smallBody) || len(resp.Trailer) > 0 {
 		if err := out.control.Flush(); err != nil {
@@ -156,11 +159,15 @@ func (x *exchange) relayBody(out io.Writer, resp *http.Response, codings []strin
 type flusher struct {
 	w       io.Writer
 	control *http.ResponseController
+	cork    *cork // may be nil
 }
 
-func (f flusher) Write(p []byte) (int, error) {
-	n, err := f.w.Write(p)
-	if err == nil {
+func (f flusher) Write(p []byte) (n int, err error) {
+	if f.cork != nil {
+		f.cork.hold()
+		defer func() { err = errors.Join(err, f.cork.release()) }()
+	}
+	if n, err = f.w.Write(p); err == nil {
 		err = f.control.Flush()
 	}
 	return n, err

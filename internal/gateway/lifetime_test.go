@@ -33,7 +33,7 @@ func TestRequestsInFlightAreLoggedByClose(t *testing.T) {
 		client := w.client(version)
 		go func() {
 			if resp, err := client.Get("https://api.test/slow"); err == nil {
-				drop(resp.Body)
+				_ = resp.Body.Close()
 			}
 		}()
 		<-arrived

@@ -162,7 +162,7 @@ func TestManyRequestsAtOnce(t *testing.T) {
 						return
 					}
 					got, _ := io.ReadAll(resp.Body)
-					drop(resp.Body)
+					_ = resp.Body.Close()
 					equal(t, "echo", string(got), want)
 				}
 			})
@@ -200,7 +200,7 @@ func BenchmarkBulk(b *testing.B) {
 				check(b, err)
 				_, err = io.Copy(io.Discard, resp.Body)
 				check(b, err)
-				drop(resp.Body)
+				_ = resp.Body.Close()
 			}
 		})
 	}

@@ -24,7 +24,7 @@ func stream(t testing.TB, m *Masker, eager bool, end error, chunks ...string) st
 		readers = append(readers, strings.NewReader(chunk))
 	}
 	var out bytes.Buffer
-	if err := m.Copy(&out, io.MultiReader(append(readers, iotest.ErrReader(end))...), eager); err != nil && err != end {
+	if err := m.Copy(&out, io.MultiReader(append(readers, iotest.ErrReader(end))...), eager); err != nil && !errors.Is(err, end) {
 		t.Fatal(err)
 	}
 	return out.String()

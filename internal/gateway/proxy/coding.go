@@ -140,7 +140,7 @@ func (g *gzipMembers) Read(p []byte) (int, error) {
 			g.open = true
 		}
 		n, err := g.member.Read(p)
-		if err != io.EOF {
+		if !errors.Is(err, io.EOF) {
 			return n, err
 		}
 		if g.open = false; n > 0 {

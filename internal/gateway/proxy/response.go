@@ -122,7 +122,7 @@ func (x *exchange) relay(resp *http.Response, codings []string) error {
 		}
 	}
 	// The trailers come with the end of the body, which a decoder may have stopped short of.
-	if _, err := io.CopyN(io.Discard, resp.Body, smallBody); err != io.EOF {
+	if _, err := io.CopyN(io.Discard, resp.Body, smallBody); !errors.Is(err, io.EOF) {
 		return errors.Join(errors.New("the body does not end where it should"), err)
 	}
 	for name := range resp.Trailer {

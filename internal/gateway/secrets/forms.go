@@ -17,9 +17,9 @@ var percentEscape = regexp.MustCompile(`%[0-9A-F]{2}`)
 // same spelling of the placeholder. Escaping leaves a placeholder as it is.
 func forms(value, placeholder string) []mask.Pair {
 	var pairs []mask.Pair
-	add := func(real, fake string) {
-		if !slices.ContainsFunc(pairs, func(p mask.Pair) bool { return p.Real == real }) {
-			pairs = append(pairs, mask.Pair{Real: real, Fake: fake})
+	add := func(form, fake string) {
+		if !slices.ContainsFunc(pairs, func(p mask.Pair) bool { return p.Real == form }) {
+			pairs = append(pairs, mask.Pair{Real: form, Fake: fake})
 		}
 	}
 	add(value, placeholder)

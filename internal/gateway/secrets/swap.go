@@ -53,9 +53,9 @@ func (s *Scope) Swap(header http.Header, query string) (Swapped, error) {
 		for i, value := range values {
 			if encoded, decoded, ok := basicCredentials(name, value); ok {
 				if swapped := swap(decoded, "basic", asIs); swapped != decoded {
-					real := base64.StdEncoding.EncodeToString([]byte(swapped))
-					values[i] = strings.TrimSuffix(value, encoded) + real
-					result.Masker = result.Masker.With(mask.Pair{Real: real, Fake: base64.StdEncoding.EncodeToString([]byte(decoded))})
+					sent := base64.StdEncoding.EncodeToString([]byte(swapped))
+					values[i] = strings.TrimSuffix(value, encoded) + sent
+					result.Masker = result.Masker.With(mask.Pair{Real: sent, Fake: base64.StdEncoding.EncodeToString([]byte(decoded))})
 					continue
 				}
 			}

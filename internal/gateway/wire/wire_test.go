@@ -1,11 +1,11 @@
 package wire
 
 import (
+	"errors"
 	"net/netip"
 	"os"
 	"slices"
 	"sync"
-	"syscall"
 	"testing"
 	"time"
 
@@ -208,7 +208,8 @@ func TestHalfOpenFlowsAreBoundedAndExpire(t *testing.T) {
 	}
 	// On a slow machine the first may expire before the last is made.
 	port := uint16(1)
-	for ; port < 10*MaxHalfOpen && attempt(port).Contains(header.TCPFlagSyn); port++ {
+	for port < 10*MaxHalfOpen && attempt(port).Contains(header.TCPFlagSyn) {
+		port++
 	}
 	b.mu.Lock()
 	if port <= MaxHalfOpen || !slices.Equal(b.overflows, []string{"the sandbox has 1024 half-open connections"}) {
@@ -229,7 +230,7 @@ func TestCloseEndsTheWaitForAGuestThatDoesNotRead(t *testing.T) {
 	big := udpPacket(7, string(make([]byte, 60000)))
 	var full int
 	for i := 0; i < 10000 && full < 20; i++ {
-		if err := unix.Sendto(int(b.far.Fd()), big, unix.MSG_DONTWAIT, nil); err == syscall.EAGAIN {
+		if err := unix.Sendto(int(b.far.Fd()), big, unix.MSG_DONTWAIT, nil); errors.Is(err, unix.EAGAIN) {
 			full++
 			time.Sleep(5 * time.Millisecond)
 		} else {

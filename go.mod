@@ -47,3 +47,5 @@ require (
 	gvisor.dev/gvisor v0.0.0-20260224225140-573d5e7127a8 // indirect
 	pgregory.net/rapid v1.3.0 // indirect
 )
+
+tool gvisor.dev/gvisor/runsc

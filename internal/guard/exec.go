@@ -65,7 +65,7 @@ func (c call) exec(arg pathArg, vectors int, flags uint32) outcome {
 	e := &execution{call: c, record: c.execRecord(file, argv), before: c.t.MemoryManager()}
 	for script, depth := name, 0; ; depth++ {
 		if d := cmp.Or(c.judgeFile(file.place, &file.stat, reading), c.programs.judge(c.t, file)); d != nil {
-			return e.refuse(d)
+			return e.refuseExec(d)
 		}
 		h, err := readHeader(fileReader{c.t, file.FileDescription})
 		switch {
@@ -128,7 +128,7 @@ func (c call) execRecord(file *program, argv []string) *ring.Record {
 	}
 }
 
-func (e *execution) refuse(d *denial) outcome {
+func (e *execution) refuseExec(d *denial) outcome {
 	e.record.Rule, e.record.Reason = d.rule, d.reason
 	e.events.Write(e.record)
 	return failure(linuxerr.EACCES)
@@ -143,7 +143,7 @@ func (e *execution) start(file *program, loaderPath, name string, argv, env []st
 		}
 		defer loader.DecRef(e.t)
 		if d := cmp.Or(e.judgeFile(loader.place, &loader.stat, reading), e.programs.judgeDenials(e.t, loader)); d != nil {
-			return e.refuse(d)
+			return e.refuseExec(d)
 		}
 		e.judged = append(e.judged, idOf(&loader.stat))
 	} else {
@@ -167,7 +167,7 @@ func (e *execution) TaskWork(t *kernel.Task) {
 		intact = intact && (inode == 0 || slices.Contains(e.judged, fileID{device, inode}))
 	})
 	if !intact {
-		e.refuse(changedDenial)
+		e.refuseExec(changedDenial)
 		_ = t.SendSignal(kernel.SignalInfoPriv(linux.SIGKILL)) // fails only for a task that has ended
 		return
 	}
@@ -200,7 +200,7 @@ func (c call) mmap() outcome {
 		judge = c.programs.judge
 	}
 	if d := judge(c.t, file); d != nil {
-		return (&execution{call: c, record: c.execRecord(file, nil)}).refuse(d)
+		return (&execution{call: c, record: c.execRecord(file, nil)}).refuseExec(d)
 	}
 	c.proc.viaLoader.Store(false)
 	return c.proceed()

@@ -7,6 +7,7 @@ package guard
 
 import (
 	"fmt"
+	"os"
 	"sync"
 	"sync/atomic"
 
@@ -107,7 +108,7 @@ func (g *guard) takePost(init *kernel.Task) (err error) {
 		g.programs, err = newPrograms(init, g.tree, &g.plan.Guard)
 	}
 	if err != nil {
-		println(fmt.Sprintf("starting the guard: %v", err))
+		fmt.Fprintln(os.Stderr, "starting the guard:", err)
 		return err
 	}
 	if g.plan.Guard.Disk > 0 {

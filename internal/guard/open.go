@@ -110,6 +110,9 @@ func (c call) openExisting(o *object, opts vfs.OpenOptions) (*vfs.FileDescriptio
 			return nil, linuxerr.EISDIR
 		}
 	}
+	if opts.Flags&linux.O_DIRECTORY != 0 && !isType(&o.stat, linux.S_IFDIR) {
+		return nil, linuxerr.ENOTDIR
+	}
 	if isType(&o.stat, linux.S_IFLNK) {
 		return nil, linuxerr.ELOOP
 	}

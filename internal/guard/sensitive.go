@@ -44,8 +44,18 @@ func (c call) refuseMount() outcome {
 		fsType, _ := c.t.CopyInString(c.args[2].Pointer(), linux.PATH_MAX)
 		detail = strings.TrimSpace(fsType + " on " + target)
 	}
-	c.report(&ring.Record{Type: ring.Syscall, Op: c.name, To: detail}, mountDenial)
+	return c.refuse(detail, mountDenial)
+}
+
+func (c call) refuse(detail string, d *denial) outcome {
+	c.report(&ring.Record{Type: ring.Syscall, Op: c.name, To: detail}, d)
 	return failure(linuxerr.EPERM)
+}
+
+// isInit reports whether id, as the caller numbers threads, is one of pid 1's.
+func (c call) isInit(id int32) bool {
+	target := c.t.PIDNamespace().TaskWithID(kernel.ThreadID(id))
+	return target != nil && target.ThreadGroup() == c.t.Kernel().GlobalInit()
 }
 
 // ptrace records the start of tracing, not each step that follows.
@@ -54,7 +64,11 @@ func (c call) ptrace() outcome {
 	case linux.PTRACE_TRACEME:
 		return c.reportCall("traceme", c.proceed())
 	case linux.PTRACE_ATTACH, linux.PTRACE_SEIZE:
-		return c.reportCall(fmt.Sprintf("attach to pid %d", c.args[1].Int()), c.proceed())
+		detail := fmt.Sprintf("attach to pid %d", c.args[1].Int())
+		if c.isInit(c.args[1].Int()) {
+			return c.refuse(detail, initDenial)
+		}
+		return c.reportCall(detail, c.proceed())
 	}
 	return c.proceed()
 }
@@ -127,17 +141,15 @@ func (c call) signal() outcome {
 	if strings.Contains(c.name, "tg") {
 		signal = c.args[2].Int()
 	}
-	target := c.t.PIDNamespace().TaskWithID(kernel.ThreadID(c.args[0].Int()))
-	if signal == 0 || target == nil || target.ThreadGroup() != c.t.Kernel().GlobalInit() {
+	if signal == 0 || !c.isInit(c.args[0].Int()) {
 		return c.proceed()
 	}
-	c.report(&ring.Record{Type: ring.Syscall, Op: c.name, To: fmt.Sprintf("signal %d to pid 1", signal)}, initDenial)
-	return failure(linuxerr.EPERM)
+	return c.refuse(fmt.Sprintf("signal %d to pid 1", signal), initDenial)
 }
 
 // setpgid keeps the workload out of pid 1's process group, which it could then signal.
 func (c call) setpgid() outcome {
-	if c.args[1].Int() == 1 && c.t.PIDNamespace() == c.t.Kernel().RootPIDNamespace() {
+	if c.isInit(c.args[1].Int()) {
 		return failure(linuxerr.EPERM)
 	}
 	return c.proceed()

@@ -123,7 +123,7 @@ func TestRunningFromHome(t *testing.T) {
 		w.workspace = w.home
 		w.write(".ssh/config", "private")
 		w.write("notes", "notes\n")
-		w.sh(`cat notes .ssh/config`, w.policy("extends: [builtin:dev]")).prints("notes\n").says("warning", "builtin:secrets")
+		w.sh(`cat notes .ssh/config`, w.policy("extends: [builtin:dev]")).prints("notes\n").says("warning", "except: [.ssh/config]")
 		w.hostSh("ls -A").prints(".ssh\nnotes\n")
 
 		w.workspace = "/"

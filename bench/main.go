@@ -1,0 +1,116 @@
+// Command bench measures Zariba beside stock runsc, built from the same gVisor module.
+// The contenders take turns, so that a noisy machine treats them alike.
+// Run it with "make bench"; arguments pick measurements by the start of their names.
+package main
+
+import (
+	"fmt"
+	"log"
+	"os"
+	"runtime"
+	"slices"
+	"strings"
+	"text/tabwriter"
+
+	"github.com/zariba-sandbox/zariba/internal/testnet"
+)
+
+// measurement compares Zariba with one or more baselines.
+type measurement struct {
+	name, unit string
+	rounds     int
+	zariba     func() (float64, error)
+	baselines  []baseline
+}
+
+type baseline struct {
+	name string
+	run  func() (float64, error)
+	// The target for Zariba's median over the baseline's; one of them is set.
+	atMost, atLeast float64
+}
+
+func main() {
+	log.SetFlags(0)
+	if os.Getenv(toolsVar) != "" {
+		os.Exit(testnet.Run(measureAll))
+	}
+	// Building may need the network, which the measurements do without.
+	dir, err := buildTools()
+	status := 1
+	if err == nil {
+		status = testnet.Run(measureAll)
+	} else {
+		log.Print(err)
+	}
+	os.RemoveAll(dir)
+	os.Exit(status)
+}
+
+func measureAll() int {
+	r, err := newRig()
+	if err != nil {
+		log.Print(err)
+		return 1
+	}
+	fmt.Printf("%d cores, %s; medians, with the quartiles in brackets\n\n", runtime.NumCPU(), runtime.Version())
+	table := tabwriter.NewWriter(os.Stdout, 0, 0, 2, ' ', 0)
+	defer table.Flush()
+	fmt.Fprintln(table, "Work\tZariba\tBaseline\t\tRatio\tTarget")
+	for _, m := range r.measurements() {
+		wanted := func(prefix string) bool { return strings.HasPrefix(m.name, prefix) }
+		if len(os.Args) > 1 && !slices.ContainsFunc(os.Args[1:], wanted) {
+			continue
+		}
+		samples, err := m.sample()
+		if err != nil {
+			log.Printf("%s: %v", m.name, err)
+			return 1
+		}
+		for i, b := range m.baselines {
+			ratio := quantile(samples[0], 2) / quantile(samples[i+1], 2)
+			fmt.Fprintf(table, "%s\t%s\t%s\t%s\t%.2f×\t%s\n", m.name, m.describe(samples[0]), b.name, m.describe(samples[i+1]), ratio, b.judge(ratio))
+		}
+	}
+	return 0
+}
+
+// sample returns Zariba's results, then each baseline's. The first round only warms up.
+func (m *measurement) sample() ([][]float64, error) {
+	contenders := []func() (float64, error){m.zariba}
+	for _, b := range m.baselines {
+		contenders = append(contenders, b.run)
+	}
+	samples := make([][]float64, len(contenders))
+	for round := range m.rounds + 1 {
+		for i, run := range contenders {
+			value, err := run()
+			if err != nil {
+				return nil, err
+			}
+			if round > 0 {
+				samples[i] = append(samples[i], value)
+			}
+		}
+	}
+	return samples, nil
+}
+
+func quantile(values []float64, quarters int) float64 {
+	return slices.Sorted(slices.Values(values))[(len(values)-1)*quarters/4]
+}
+
+func (m *measurement) describe(values []float64) string {
+	return fmt.Sprintf("%.0f %s (%.0f–%.0f)", quantile(values, 2), m.unit, quantile(values, 1), quantile(values, 3))
+}
+
+func (b *baseline) judge(ratio float64) string {
+	target, met := fmt.Sprintf("at least %g×", b.atLeast), ratio >= b.atLeast
+	if b.atMost > 0 {
+		target, met = fmt.Sprintf("at most %g×", b.atMost), ratio <= b.atMost
+	}
+	if met {
+		return target + ": met"
+	}
+	return target + ": MISSED"
+}

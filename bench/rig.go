@@ -1,0 +1,86 @@
+package main
+
+import (
+	"bytes"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"slices"
+	"strconv"
+	"time"
+
+	specs "github.com/opencontainers/runtime-spec/specs-go"
+)
+
+const (
+	toolsVar = "ZARIBA_BENCH_DIR"
+	// patience bounds one run.
+	patience = 5 * time.Minute
+)
+
+// buildTools builds the contenders, all with the same compiler and flags.
+func buildTools() (string, error) {
+	dir, err := os.MkdirTemp("", "zariba-bench-")
+	if err != nil {
+		return "", err
+	}
+	cmd := exec.Command("go", "build", "-ldflags=-s -w", "-o", dir+"/bin/", "./cmd/...", "./bench/openloop", "gvisor.dev/gvisor/runsc")
+	cmd.Env, cmd.Stderr = append(os.Environ(), "CGO_ENABLED=0"), os.Stderr
+	return dir, errors.Join(cmd.Run(), os.Setenv(toolsVar, dir))
+}
+
+// rig runs commands under each contender, in one workspace.
+type rig struct {
+	dir, workspace string
+	runs           int
+}
+
+func newRig() (*rig, error) {
+	dir, err := filepath.EvalSymlinks(os.Getenv(toolsVar))
+	r := &rig{dir: dir, workspace: dir + "/project"}
+	return r, errors.Join(err, os.Mkdir(r.workspace, 0o755), os.Mkdir(dir+"/bundle", 0o755),
+		os.Link(dir+"/bin/openloop", dir+"/openloop"), os.WriteFile(r.workspace+"/file", nil, 0o644))
+}
+
+// run returns what a program printed and how long it took.
+func (r *rig) run(program string, args ...string) (string, time.Duration, error) {
+	ctx, cancel := context.WithTimeout(context.Background(), patience)
+	defer cancel()
+	var stdout, stderr bytes.Buffer
+	cmd := exec.CommandContext(ctx, program, args...)
+	cmd.Dir, cmd.Stdout, cmd.Stderr = r.workspace, &stdout, &stderr
+	cmd.Env = []string{"PATH=/usr/bin:/bin", "HOME=" + r.dir + "/home", "ZARIBA_HOME=" + r.dir + "/state"}
+	start := time.Now()
+	if err := cmd.Run(); err != nil {
+		return "", 0, fmt.Errorf("%s: %w: %s", cmd, err, &stderr)
+	}
+	return stdout.String(), time.Since(start), nil
+}
+
+func (r *rig) zariba(args ...string) (string, time.Duration, error) {
+	return r.run(r.dir+"/bin/zariba", args...)
+}
+
+// runsc runs a command with the same layout as Zariba's: the host's root under an
+// overlay, and the workspace shared. It traces nothing and makes no cgroup.
+func (r *rig) runsc(network string, command ...string) (string, time.Duration, error) {
+	spec, err := json.Marshal(specs.Spec{
+		Version: specs.Version,
+		Root:    &specs.Root{Path: "/"},
+		Process: &specs.Process{Args: command, Cwd: r.workspace, Env: []string{"PATH=/usr/bin:/bin"}},
+		Mounts:  []specs.Mount{{Type: "bind", Source: r.workspace, Destination: r.workspace}},
+	})
+	if err := errors.Join(err, os.WriteFile(r.dir+"/bundle/config.json", spec, 0o644)); err != nil {
+		return "", 0, err
+	}
+	r.runs++
+	flags := []string{"--root=" + r.dir + "/runsc", "--network=" + network, "--ignore-cgroups", "--overlay2=root:memory"}
+	if os.Geteuid() != 0 {
+		flags = append(flags, "--rootless")
+	}
+	return r.run(r.dir+"/bin/runsc", slices.Concat(flags, []string{"run", "--bundle=" + r.dir + "/bundle", "bench" + strconv.Itoa(r.runs)})...)
+}

@@ -1,0 +1,61 @@
+package main
+
+import (
+	"fmt"
+	"strings"
+	"time"
+)
+
+func (r *rig) measurements() []measurement {
+	return []measurement{
+		{
+			name: "cold run of true", unit: "ms", rounds: 31,
+			zariba:    func() (float64, error) { return milliseconds(r.zariba("run", "--", "true")) },
+			baselines: []baseline{{name: "runsc", atMost: 1.25, run: func() (float64, error) { return milliseconds(r.runsc("none", "true")) }}},
+		},
+		r.openLoop("system file", "/etc/passwd"),
+		r.openLoop("workspace file", r.workspace+"/file"),
+	}
+}
+
+func milliseconds(_ string, took time.Duration, err error) (float64, error) {
+	return took.Seconds() * 1000, err
+}
+
+// thousands reads the rate that a program printed first.
+func thousands(output string, _ time.Duration, err error) (float64, error) {
+	if err != nil {
+		return 0, err
+	}
+	var rate float64
+	_, err = fmt.Sscan(output, &rate)
+	return rate / 1000, err
+}
+
+// openLoop fails unless the log of each run verifies and has every single open.
+func (r *rig) openLoop(what, file string) measurement {
+	command := []string{r.dir + "/openloop", file}
+	return measurement{
+		name: "open+close, " + what, unit: "k/s", rounds: 7,
+		zariba: func() (float64, error) {
+			output, _, err := r.zariba(append([]string{"run", "--"}, command...)...)
+			if err != nil {
+				return 0, err
+			}
+			var rate float64
+			var opens int
+			if _, err := fmt.Sscan(output, &rate, &opens); err != nil {
+				return 0, err
+			}
+			events, _, err := r.zariba("events", "last", "--where", fmt.Sprintf("file.path == %q", file))
+			if logged := strings.Count(events, "\n"); err == nil && logged != opens {
+				err = fmt.Errorf("the log has %d of %d opens", logged, opens)
+			}
+			if err == nil {
+				_, _, err = r.zariba("verify", "last")
+			}
+			return rate / 1000, err
+		},
+		baselines: []baseline{{name: "runsc, untraced", atLeast: 0.8, run: func() (float64, error) { return thousands(r.runsc("none", command...)) }}},
+	}
+}

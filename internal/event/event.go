@@ -113,7 +113,7 @@ type File struct {
 	Path string `json:"path"`         // resolved, as the sandbox sees it
 	To   string `json:"to,omitempty"` // rename: the new path; link, symlink: what it points to
 	// Op refines the kind. file.open: read, write, read-write. file.create: file, dir,
-	// symlink, link, node. file.write: write, truncate, chmod, chown, times, xattr.
+	// symlink, link, node. file.write: write, truncate, chmod, chown, times.
 	// file.rename: rename, or replace if To existed. file.delete: file, dir.
 	Op string `json:"op,omitempty"`
 	// Shared is true when Path is in a folder of the host that the sandbox can change.

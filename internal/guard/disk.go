@@ -52,7 +52,11 @@ func newMeter(g *guard) *meter {
 	return &meter{guard: g, deleted: map[handle]*deletedFile{}, links: map[fileID][]handle{}, collectAt: maxDeleted / 2}
 }
 
-func toSize(size uint64) func(uint64) uint64 { return func(uint64) uint64 { return size } }
+// extent says, for a file's present size, how long an act leaves it at most, and how
+// many bytes the act itself fills. Any other growth is a hole.
+type extent func(size uint64) (end, filled uint64)
+
+func toSize(size uint64) extent { return func(uint64) (uint64, uint64) { return size, 0 } }
 
 func blocks(size uint64) int64 {
 	return int64(min(size, math.MaxInt64/4)+block-1) / block * block
@@ -118,8 +122,8 @@ func (m *meter) refused(ctx context.Context, ours bool, err error) error {
 	return err
 }
 
-// resize meters an act after which the file is at most end(its present size) long.
-func (m *meter) resize(ctx context.Context, o *object, end func(size uint64) uint64, act func() error) error {
+// resize meters an act that may change a file's size.
+func (m *meter) resize(ctx context.Context, o *object, reach extent, act func() error) error {
 	if !m.covers(o.place) {
 		return act()
 	}
@@ -128,12 +132,16 @@ func (m *meter) resize(ctx context.Context, o *object, end func(size uint64) uin
 	if err != nil {
 		return err
 	}
-	reserved := max(0, blocks(end(before.Size))-blocks(before.Size))
+	end, filled := reach(before.Size)
+	reserved := max(0, blocks(end)-blocks(before.Size))
 	if err := m.reserve(ctx, o.place, reserved); err != nil {
 		return m.refused(ctx, true, err)
 	}
 	err = act()
 	if o.kind == overlay {
+		if err == nil && end > before.Size+filled {
+			err = m.fillHole(ctx, o, before.Size)
+		}
 		return m.refused(ctx, true, err)
 	}
 	after, statErr := m.guard.tree.stat(ctx, pinned(o.VirtualDentry))
@@ -152,6 +160,22 @@ func (m *meter) resize(ctx context.Context, o *object, end func(size uint64) uin
 	}
 	m.grown += growth - reserved
 	return err
+}
+
+// fillHole makes the overlay count a file's new hole now. What later fills it may be a
+// store to a mapping, which the meter would not see.
+func (m *meter) fillHole(ctx context.Context, o *object, from uint64) error {
+	tr := m.guard.tree
+	f, err := tr.OpenAt(ctx, tr.creds, pinned(o.VirtualDentry), &vfs.OpenOptions{Flags: linux.O_WRONLY | linux.O_LARGEFILE})
+	if err != nil {
+		return err
+	}
+	defer f.DecRef(ctx)
+	st, err := f.Stat(ctx, vfs.StatOptions{Mask: linux.STATX_SIZE})
+	if err != nil || st.Size <= from {
+		return err
+	}
+	return f.Allocate(ctx, 0, from, st.Size-from)
 }
 
 // addEntry meters an act that makes a name.

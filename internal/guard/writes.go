@@ -76,14 +76,14 @@ func (w *writable) write(ctx context.Context, offset, length int64, act func() e
 	}
 	// fcntl changes the flags of the descriptor in front, but the one behind acts on them.
 	flags := w.fd.StatusFlags()
-	end := func(size uint64) uint64 {
+	end := func(size uint64) (uint64, uint64) {
 		at := offset
 		if flags&linux.O_APPEND != 0 {
 			at = int64(size)
 		} else if at < 0 {
 			at, _ = w.inner.Seek(ctx, 0, linux.SEEK_CUR) // cannot fail on a regular file
 		}
-		return max(size, uint64(at)+uint64(length))
+		return max(size, uint64(at)+uint64(length)), uint64(length)
 	}
 	return w.guard.disk.resize(ctx, &w.object, end, func() error {
 		if flags != w.inner.StatusFlags() {
@@ -121,7 +121,7 @@ func (w *writable) Seek(ctx context.Context, offset int64, whence int32) (int64,
 
 func (w *writable) Allocate(ctx context.Context, mode, offset, length uint64) error {
 	w.reportOnce(ctx, "write")
-	end := func(size uint64) uint64 { return max(size, offset+length) }
+	end := func(size uint64) (uint64, uint64) { return max(size, offset+length), length }
 	return w.guard.disk.resize(ctx, &w.object, end, func() error { return w.FileDescriptionImpl.Allocate(ctx, mode, offset, length) })
 }
 

@@ -57,6 +57,7 @@ func bootAndRun(p *plan.Plan, failed chan<- error) error {
 	if err != nil {
 		return err
 	}
+	raiseSIGPIPE()
 	if err := guard.Install(p, events, func(t *gvisor.Task) error { return furnish(t, p, events) }); err != nil {
 		return err
 	}

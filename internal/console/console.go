@@ -35,7 +35,8 @@ type Console struct {
 	lost     [3]error // by stream, why output did not reach the user
 }
 
-// Open prepares streams like the user's. Nothing moves until Start.
+// Open prepares streams like the user's. Nothing moves until Start,
+// after which stdin and stdout are the command's alone.
 func Open(stdin, stdout, stderr *os.File) (*Console, error) {
 	c := &Console{user: [3]*os.File{stdin, stdout, stderr}}
 	var err error
@@ -81,6 +82,7 @@ func (c *Console) openStream(fd int) error {
 		return nil
 	default:
 		if c.Pipes[fd] = reopenPipe(user, fd == 0); c.Pipes[fd] != nil {
+			c.relays = append(c.relays, func() { c.letGo(fd) })
 			return nil
 		}
 	}
@@ -97,10 +99,11 @@ func (c *Console) openStream(fd int) error {
 	case c.Streams[fd] != guestinit.Pipe:
 		return ours.Close()
 	case fd == 0:
-		return c.relayInput(ours, info.Mode().IsRegular())
+		return c.relayInput(ours, info.Mode())
 	}
 	c.relays = append(c.relays, func() {
 		c.running.Go(func() {
+			defer c.letGo(fd)
 			defer ours.Close() // so that the command gets SIGPIPE if the user's end is broken
 			if _, err := io.Copy(struct{ io.Writer }{user}, struct{ io.Reader }{ours}); !errors.Is(err, unix.EPIPE) {
 				c.lost[fd] = err
@@ -108,6 +111,18 @@ func (c *Console) openStream(fd int) error {
 		})
 	})
 	return nil
+}
+
+// letGo turns the user's stdin or stdout into /dev/null, so that its other end sees it
+// when the command closes it. Zariba still needs stderr.
+func (c *Console) letGo(fd int) {
+	if fd == 2 {
+		return
+	}
+	if null, err := os.OpenFile(os.DevNull, os.O_RDWR, 0); err == nil {
+		_ = unix.Dup3(descriptor(null), descriptor(c.user[fd]), 0) // or else it ends with Zariba
+		null.Close()
+	}
 }
 
 // reopenPipe returns a descriptor of its own for an anonymous pipe, or nil. Handing that
@@ -126,45 +141,6 @@ func reopenPipe(f *os.File, read bool) *os.File {
 		return nil // it belongs to another user, or its reader has gone
 	}
 	return pipe
-}
-
-func (c *Console) relayInput(pipe *os.File, seekable bool) error {
-	stdin := c.user[0]
-	if !seekable {
-		c.relays = append(c.relays, func() {
-			// Nothing can wake a read of the user's stdin, so nobody waits for this.
-			go func() {
-				defer pipe.Close()
-				_, _ = io.Copy(pipe, struct{ io.Reader }{stdin}) // any error is the end of input
-			}()
-		})
-		return nil
-	}
-	start, err := stdin.Seek(0, io.SeekCurrent)
-	if err != nil {
-		return err
-	}
-	unread, err := unix.FcntlInt(uintptr(descriptor(c.Pipes[0])), unix.F_DUPFD_CLOEXEC, 0)
-	if err != nil {
-		return err
-	}
-	c.relays = append(c.relays, func() {
-		sent := make(chan int64)
-		go func() {
-			n, _ := io.Copy(struct{ io.Writer }{pipe}, struct{ io.Reader }{stdin})
-			pipe.Close()
-			sent <- n
-		}()
-		c.giveBack = func() {
-			defer unix.Close(unread)
-			pipe.Close()
-			n := <-sent
-			if left, err := unix.IoctlGetInt(unread, unix.TIOCINQ); err == nil {
-				_, _ = stdin.Seek(start+n-int64(left), io.SeekStart) // it worked above
-			}
-		}
-	})
-	return nil
 }
 
 // Start lets go of the sandbox's side, which the kernel has by now, and starts relaying.
@@ -196,6 +172,13 @@ func (c *Console) WantKeys() {
 func (c *Console) Resize() {
 	if c.terminal != nil {
 		c.terminal.resize()
+	}
+}
+
+// Continue takes the terminal back after this job has been stopped.
+func (c *Console) Continue() {
+	if c.terminal != nil {
+		c.terminal.resume()
 	}
 }
 

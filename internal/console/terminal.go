@@ -1,7 +1,6 @@
 package console
 
 import (
-	"bytes"
 	"errors"
 	"os"
 	"runtime"
@@ -26,20 +25,21 @@ const attention = 10 * time.Second
 
 // terminal relays between the user's terminal and the sandbox's.
 //
-// When the command has the terminal for both input and output, the user's terminal is raw
-// from the start. Otherwise it shares the terminal with a pipeline, such as a pager, so
-// the keyboard is left alone until the command asks for it, and output stays cooked.
+// The user's terminal is left alone until the command reads keys or changes modes, so that
+// what is typed meanwhile stays for the user's shell, or for a pager in the same pipeline.
+// From then on it is raw: for output too, if the command has it for both input and output.
 type terminal struct {
 	in, out   *os.File
 	master    *os.File
 	exclusive bool
+	initial   unix.Termios // the modes that the sandbox's terminal began with
 	signal    func(syscall.Signal)
 	wake      int // an eventfd that interrupts the wait for keys
 	wanted    atomic.Bool
 	stopping  atomic.Bool
 	lastKey   atomic.Int64 // Unix nanoseconds
 
-	mu    sync.Mutex
+	mu    sync.Mutex    // also keeps master open
 	saved *unix.Termios // the user's modes, while the terminal is raw
 	size  unix.Winsize
 }
@@ -74,6 +74,9 @@ func openTerminal(user [3]*os.File, streams [3]guestinit.Stream) (*terminal, *os
 	if t.inForeground() {
 		err = unix.IoctlSetTermios(descriptor(replica), unix.TCSETS, modes)
 	}
+	if modes = t.modes(); modes != nil {
+		t.initial = *modes
+	}
 	t.resize()
 	return t, replica, err
 }
@@ -89,6 +92,17 @@ func pollable(f *os.File) (*os.File, error) {
 	return os.NewFile(uintptr(fd), f.Name()), err
 }
 
+// modes returns those of the sandbox's terminal, or nil once it is hung up.
+func (t *terminal) modes() *unix.Termios {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	modes, err := unix.IoctlGetTermios(descriptor(t.master), unix.TCGETS)
+	if err != nil {
+		return nil
+	}
+	return modes
+}
+
 func (t *terminal) inForeground() bool {
 	group, err := unix.IoctlGetInt(descriptor(t.in), unix.TIOCGPGRP)
 	return err != nil || group == unix.Getpgrp() // an error means that there is no job control
@@ -96,7 +110,6 @@ func (t *terminal) inForeground() bool {
 
 func (t *terminal) start(signal func(syscall.Signal), running *sync.WaitGroup) {
 	t.signal = signal
-	t.wanted.Store(t.exclusive && t.attach())
 	running.Go(t.relayKeys)
 	running.Go(t.relayOutput)
 }
@@ -120,7 +133,7 @@ func (t *terminal) interrupt() {
 func (t *terminal) attach() bool {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if !t.inForeground() {
+	if !t.inForeground() || t.stopping.Load() {
 		return false
 	}
 	if t.saved != nil {
@@ -130,18 +143,21 @@ func (t *terminal) attach() bool {
 	if err != nil {
 		return false
 	}
-	raw := *modes
-	raw.Iflag &^= unix.IGNBRK | unix.BRKINT | unix.PARMRK | unix.ISTRIP | unix.INLCR | unix.IGNCR | unix.ICRNL | unix.IXON
-	raw.Lflag &^= unix.ECHO | unix.ECHONL | unix.ICANON | unix.ISIG | unix.IEXTEN
-	raw.Cc[unix.VMIN], raw.Cc[unix.VTIME] = 1, 0
-	if t.exclusive {
-		raw.Oflag &^= unix.OPOST
-	}
 	t.passTypeAhead(modes)
-	if unix.IoctlSetTermios(descriptor(t.in), unix.TCSETS, &raw) == nil {
+	if t.makeRaw(*modes) == nil {
 		t.saved = modes
 	}
 	return t.saved != nil
+}
+
+func (t *terminal) makeRaw(modes unix.Termios) error {
+	modes.Iflag &^= unix.IGNBRK | unix.BRKINT | unix.PARMRK | unix.ISTRIP | unix.INLCR | unix.IGNCR | unix.ICRNL | unix.IXON
+	modes.Lflag &^= unix.ECHO | unix.ECHONL | unix.ICANON | unix.ISIG | unix.IEXTEN
+	modes.Cc[unix.VMIN], modes.Cc[unix.VTIME] = 1, 0
+	if t.exclusive {
+		modes.Oflag &^= unix.OPOST
+	}
+	return unix.IoctlSetTermios(descriptor(t.in), unix.TCSETS, &modes)
 }
 
 // passTypeAhead hands over the lines that were typed while the terminal was cooked.
@@ -174,91 +190,9 @@ func (t *terminal) restore() {
 	}
 }
 
-func (t *terminal) relayKeys() {
-	keys, literal := make([]byte, 4096), false
-	for !t.stopping.Load() {
-		fds, timeout := []unix.PollFd{{Fd: int32(t.wake), Events: unix.POLLIN}, {Fd: -1, Events: unix.POLLIN}}, -1
-		if t.wanted.Load() {
-			if timeout = foregroundPoll; t.attach() {
-				fds[1].Fd, timeout = int32(descriptor(t.in)), -1
-			}
-		}
-		_, _ = unix.Poll(fds, timeout) // after an interruption, nothing is ready
-		if fds[0].Revents != 0 {
-			_, _ = unix.Read(t.wake, keys[:8])
-			continue
-		}
-		if fds[1].Revents == 0 || !t.attach() {
-			continue
-		}
-		n, err := t.in.Read(keys)
-		t.lastKey.Store(time.Now().UnixNano())
-		if err != nil || !t.send(keys[:n], &literal) {
-			return
-		}
-	}
-}
-
-// send types keys into the sandbox's terminal, and raises the signals that they stand for.
-// Linux does the rest, such as the echo, but knows nothing of the sandbox's jobs.
-// The flag literal says that the previous key was Ctrl-V.
-func (t *terminal) send(keys []byte, literal *bool) bool {
-	modes, err := unix.IoctlGetTermios(descriptor(t.master), unix.TCGETS)
-	if err != nil {
-		return false
-	}
-	var signals []syscall.Signal
-	const quoting = unix.ICANON | unix.IEXTEN
-	for _, key := range keys {
-		switch quoted := *literal; {
-		case quoted || key == 0: // a control character of 0 is switched off
-			*literal = false
-		case modes.Lflag&quoting == quoting && key == modes.Cc[unix.VLNEXT]:
-			*literal = true
-		case modes.Lflag&unix.ISIG == 0:
-		case key == modes.Cc[unix.VINTR]:
-			signals = append(signals, unix.SIGINT)
-		case key == modes.Cc[unix.VQUIT]:
-			signals = append(signals, unix.SIGQUIT)
-		case key == modes.Cc[unix.VSUSP]:
-			signals = append(signals, unix.SIGTSTP)
-		}
-	}
-	// A full queue holds the write up, and that is just when Ctrl-C matters.
-	for len(keys) > 0 && !t.stopping.Load() {
-		n, err := unix.Write(descriptor(t.master), keys)
-		for _, signal := range signals {
-			t.signal(signal)
-		}
-		if keys, signals = keys[max(n, 0):], nil; err != nil && err != unix.EAGAIN && err != unix.EINTR { //nolint:errorlint // a bare errno
-			return false
-		}
-		if len(keys) > 0 {
-			_, _ = unix.Poll([]unix.PollFd{{Fd: int32(descriptor(t.master)), Events: unix.POLLOUT}}, foregroundPoll)
-		}
-	}
-	return true
-}
-
-func (t *terminal) relayOutput() {
-	b := make([]byte, 32<<10)
-	for {
-		n, err := t.master.Read(b)
-		if err != nil {
-			return // the kernel has ended
-		}
-		output := b[:n]
-		t.mu.Lock()
-		cooked := !t.exclusive || t.saved == nil
-		t.mu.Unlock()
-		if cooked { // the user's terminal adds the carriage return again
-			output = bytes.ReplaceAll(output, []byte("\r\n"), []byte("\n"))
-		}
-		_, _ = t.out.Write(output) // if the terminal has gone, SIGHUP tells the command
-	}
-}
-
 func (t *terminal) resize() {
+	t.mu.Lock()
+	defer t.mu.Unlock()
 	size, err := unix.IoctlGetWinsize(descriptor(t.out), unix.TIOCGWINSZ)
 	if err != nil || *size == t.size {
 		return
@@ -275,6 +209,16 @@ func (t *terminal) suspend() {
 	wholeJob := t.saved != nil
 	t.restore()
 	stopJob(wholeJob)
+	t.mu.Unlock()
+	t.resume()
+}
+
+func (t *terminal) resume() {
+	t.mu.Lock()
+	// After SIGSTOP, which gave no chance to restore the modes, the shell has put in its own.
+	if t.saved != nil && (!t.inForeground() || t.makeRaw(*t.saved) != nil) {
+		t.saved = nil
+	}
 	t.mu.Unlock()
 	if t.wanted.Load() {
 		t.attach()

@@ -7,6 +7,7 @@ import (
 	"errors"
 	"io"
 	"os"
+	"os/signal"
 	"slices"
 	"strings"
 	"syscall"
@@ -89,6 +90,11 @@ func start(c *Command, terminal int) (int, error) {
 		return 0, err
 	}
 	syscall.Umask(int(c.Umask))
+	for _, s := range Inheritable {
+		if c.Ignored&(1<<s) != 0 {
+			signal.Ignore(s)
+		}
+	}
 	attr := &syscall.ProcAttr{
 		Env:   c.Env,
 		Files: []uintptr{0, 1, 2},
@@ -96,6 +102,11 @@ func start(c *Command, terminal int) (int, error) {
 	}
 	for fd, stream := range c.Stdio {
 		switch stream {
+		case Pipe:
+			// The host's descriptor is non-blocking, and gVisor starts with its flags.
+			if err := syscall.SetNonblock(fd, false); err != nil {
+				return 0, err
+			}
 		case Terminal:
 			attr.Files[fd] = uintptr(terminal)
 		case Null:

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"io"
 	"strings"
+	"syscall"
 )
 
 // Message is one order from the warden, or one report to it. Its size is fixed,
@@ -23,7 +24,7 @@ const (
 	Start Kind = iota + 1
 	SignalCommand
 	SignalGroup      // the command's process group
-	SignalForeground // whichever job has the terminal
+	SignalForeground // whichever job has the terminal; without one, as SignalGroup
 	SignalAll
 )
 
@@ -62,7 +63,13 @@ type Command struct {
 	Dir       string
 	Umask     uint16
 	Stdio     [3]Stream
+	// Ignored has bit N set if the program starts with the Inheritable signal N ignored.
+	Ignored uint8
 }
+
+// Inheritable are the signals that nohup and a script's & leave ignored. A Go program
+// cannot tell that of any other.
+var Inheritable = []syscall.Signal{syscall.SIGHUP, syscall.SIGINT}
 
 // Stream says what one of a command's standard streams is connected to.
 type Stream byte
@@ -77,7 +84,7 @@ const (
 // Write sends the order to start c.
 func (c *Command) Write(w io.Writer) error {
 	b := binary.LittleEndian.AppendUint16(nil, c.Umask)
-	b = append(b, byte(c.Stdio[0]), byte(c.Stdio[1]), byte(c.Stdio[2]))
+	b = append(b, byte(c.Stdio[0]), byte(c.Stdio[1]), byte(c.Stdio[2]), c.Ignored)
 	b = binary.LittleEndian.AppendUint32(b, uint32(len(c.Argv)))
 	texts := append(append([]string{c.Dir}, c.Argv...), c.Env...)
 	for _, text := range texts {
@@ -91,14 +98,15 @@ func (c *Command) Write(w io.Writer) error {
 }
 
 func decodeCommand(b []byte) (*Command, error) {
-	const fixed = 9
+	const fixed = 10
 	if len(b) > fixed {
-		argc, texts := uint64(binary.LittleEndian.Uint32(b[5:])), strings.Split(string(b[fixed:]), "\x00")
+		argc, texts := uint64(binary.LittleEndian.Uint32(b[6:])), strings.Split(string(b[fixed:]), "\x00")
 		if argc > 0 && argc < uint64(len(texts)) {
 			return &Command{
-				Umask: binary.LittleEndian.Uint16(b),
-				Stdio: [3]Stream{Stream(b[2]), Stream(b[3]), Stream(b[4])},
-				Dir:   texts[0], Argv: texts[1 : 1+argc], Env: texts[1+argc:],
+				Umask:   binary.LittleEndian.Uint16(b),
+				Stdio:   [3]Stream{Stream(b[2]), Stream(b[3]), Stream(b[4])},
+				Ignored: b[5],
+				Dir:     texts[0], Argv: texts[1 : 1+argc], Env: texts[1+argc:],
 			}, nil
 		}
 	}

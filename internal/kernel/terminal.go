@@ -3,6 +3,7 @@ package kernel
 import (
 	"fmt"
 	"sync"
+	"sync/atomic"
 
 	"golang.org/x/sys/unix"
 	"gvisor.dev/gvisor/pkg/abi/linux"
@@ -29,6 +30,8 @@ type terminal struct {
 	tty  *gvisor.TTY
 	// want tells the warden, once, that the workload is interested in keys.
 	want func()
+	// stopWriters is the mode TOSTOP: a background job that writes is stopped.
+	stopWriters atomic.Bool
 }
 
 func addTerminal(g guestTree, events *ring.Writer) error {
@@ -38,6 +41,9 @@ func addTerminal(g guestTree, events *ring.Writer) error {
 		return fmt.Errorf("importing the terminal: %w", err)
 	}
 	term := &terminal{host: file, want: sync.OnceFunc(func() { events.Write(&ring.Record{Type: ring.TerminalWanted}) })}
+	if _, err := term.noteModes(); err != nil {
+		return fmt.Errorf("reading the terminal's modes: %w", err)
+	}
 	term.tty = gvisor.NewTTY(0, term)
 	if err := g.RegisterDevice(vfs.CharDevice, linux.UNIX98_PTY_REPLICA_MAJOR, 0, term, &vfs.RegisterDeviceOptions{}); err != nil {
 		return err
@@ -52,7 +58,36 @@ func addTerminal(g guestTree, events *ring.Writer) error {
 	if err := g.MknodAt(t, g.creds, g.at(node), options); err != nil {
 		return fmt.Errorf("making %s: %w", node, err)
 	}
+	owner := linux.Statx{Mask: linux.STATX_UID | linux.STATX_GID, UID: uint32(t.Credentials().RealKUID), GID: uint32(t.Credentials().RealKGID)}
+	if err := g.SetStatAt(t, g.creds, g.at(node), &vfs.SetStatOptions{Stat: owner}); err != nil {
+		return fmt.Errorf("handing over %s: %w", node, err)
+	}
 	return g.BindAt(t, g.creds, g.at(node), g.at(plan.TerminalPath), false)
+}
+
+func (term *terminal) noteModes() (*unix.Termios, error) {
+	modes, err := unix.IoctlGetTermios(plan.FDTerminal, unix.TCGETS)
+	if err == nil {
+		term.stopWriters.Store(modes.Lflag&unix.TOSTOP != 0)
+	}
+	return modes, err
+}
+
+// changeModes asks for keys only if the modes do change: many programs put back,
+// as they exit, modes that they never touched.
+func (term *terminal) changeModes(change func() error) error {
+	before, err := term.noteModes()
+	if err == nil {
+		err = change()
+	}
+	if err != nil {
+		return err
+	}
+	after, err := term.noteModes()
+	if err == nil && *after != *before {
+		term.want()
+	}
+	return err
 }
 
 // Open implements vfs.Device.
@@ -89,6 +124,22 @@ func (f *terminalFile) Read(ctx context.Context, dst usermem.IOSequence, opts vf
 	return f.FileDescriptionImpl.Read(ctx, dst, opts)
 }
 
+func (f *terminalFile) Write(ctx context.Context, src usermem.IOSequence, opts vfs.WriteOptions) (int64, error) {
+	if f.terminal.stopWriters.Load() {
+		if err := f.terminal.tty.CheckChange(ctx, linux.SIGTTOU); err != nil {
+			return 0, err
+		}
+	}
+	return f.FileDescriptionImpl.Write(ctx, src, opts)
+}
+
+func (f *terminalFile) Readiness(mask waiter.EventMask) waiter.EventMask {
+	if mask&waiter.ReadableEvents != 0 {
+		f.terminal.want()
+	}
+	return f.FileDescriptionImpl.Readiness(mask)
+}
+
 func (f *terminalFile) EventRegister(e *waiter.Entry) error {
 	if e.Mask()&waiter.ReadableEvents != 0 {
 		f.terminal.want()
@@ -106,11 +157,11 @@ func (f *terminalFile) Ioctl(ctx context.Context, _ usermem.IO, _ uintptr, args 
 		if err := tty.CheckChange(ctx, linux.SIGTTOU); err != nil {
 			return 0, err
 		}
-		f.terminal.want()
-		return 0, setModes(t, request, args)
+		return 0, f.terminal.changeModes(func() error { return setModes(t, request, args) })
 	case unix.TCSBRK, unix.TCXONC: // a pseudo-terminal has no line to drain or hold
 		return 0, nil
 	case unix.TIOCINQ:
+		f.terminal.want()
 		n, err := unix.IoctlGetUint32(plan.FDTerminal, unix.TIOCINQ)
 		if err == nil {
 			_, err = primitive.CopyUint32Out(t, arg, n)

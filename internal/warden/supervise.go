@@ -23,12 +23,21 @@ const (
 )
 
 // forwarded says where each signal goes. Those that a terminal sends to a whole job go
-// to the command's process group.
+// to a whole job of the sandbox.
 var forwarded = map[unix.Signal]guestinit.Kind{
-	unix.SIGHUP: guestinit.SignalGroup, unix.SIGINT: guestinit.SignalGroup, unix.SIGQUIT: guestinit.SignalGroup,
-	unix.SIGTSTP: guestinit.SignalGroup, unix.SIGCONT: guestinit.SignalGroup,
+	unix.SIGINT: guestinit.SignalForeground, unix.SIGQUIT: guestinit.SignalForeground, unix.SIGTSTP: guestinit.SignalForeground,
+	unix.SIGHUP: guestinit.SignalGroup, unix.SIGCONT: guestinit.SignalGroup,
 	unix.SIGTERM: guestinit.SignalCommand, unix.SIGUSR1: guestinit.SignalCommand, unix.SIGUSR2: guestinit.SignalCommand,
-	unix.SIGALRM: guestinit.SignalCommand,
+	unix.SIGALRM: guestinit.SignalCommand, unix.SIGABRT: guestinit.SignalCommand,
+}
+
+func ignoredSignals() (set uint8) {
+	for _, sig := range guestinit.Inheritable {
+		if signal.Ignored(sig) {
+			set |= 1 << sig
+		}
+	}
+	return set
 }
 
 type caughtSignals chan os.Signal
@@ -126,9 +135,12 @@ func (s *supervision) cannotStart(errno unix.Errno) ending {
 }
 
 func (s *supervision) onSignal(sig unix.Signal) {
-	if sig == unix.SIGWINCH {
+	switch sig {
+	case unix.SIGWINCH:
 		s.console.Resize()
 		return
+	case unix.SIGCONT:
+		s.console.Continue()
 	}
 	s.suspending = sig == unix.SIGTSTP
 	s.kernel.Signal(forwarded[sig], sig)
@@ -150,6 +162,7 @@ func (s *supervision) onTimer() ending {
 	switch s.overtime++; s.overtime {
 	case 1:
 		s.kernel.Signal(guestinit.SignalAll, unix.SIGTERM)
+		s.kernel.Signal(guestinit.SignalAll, unix.SIGCONT)
 		return ending{}.spoiledBy(s.emitLimit("time", fmt.Sprintf("the sandbox has run for %v", s.Policy.Limits.Time)))
 	case 2:
 		s.kernel.Signal(guestinit.SignalAll, unix.SIGKILL)

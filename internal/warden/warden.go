@@ -113,8 +113,9 @@ func (r *Run) Execute() (Result, error) {
 	if err == nil {
 		end = w.supervise(signals)
 	}
-	// If the user's output is blocked, a signal must be able to end the wait for it.
-	signals.release()
+	// A second Ctrl-C must not cut the log short, but if the user's output is blocked,
+	// a signal must be able to end the wait for it.
+	defer time.AfterFunc(grace, signals.release).Stop()
 	return w.finish(end)
 }
 
@@ -193,7 +194,7 @@ func (w *warden) boot() error {
 		p.CPUs = min(p.CPUs, max(2, int(math.Ceil(limits.CPU))))
 	}
 	w.console.Start(func(signal unix.Signal) { w.kernel.Signal(guestinit.SignalForeground, signal) })
-	return w.kernel.Boot(p, &guestinit.Command{Argv: w.Command, Env: v.Env, Dir: v.Dir, Umask: w.umask, Stdio: w.console.Streams})
+	return w.kernel.Boot(p, &guestinit.Command{Argv: w.Command, Env: v.Env, Dir: v.Dir, Umask: w.umask, Stdio: w.console.Streams, Ignored: ignoredSignals()})
 }
 
 // checkEnv refuses to let a real value in by way of another variable that happens to hold it.

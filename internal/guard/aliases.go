@@ -27,10 +27,18 @@ type aliasIndex struct {
 }
 
 type aliasScan struct {
-	started   time.Time
-	protected map[aliasKey][]alias
-	// vetted holds the link counts that are accounted for in files changed since the scan.
-	vetted map[fileID]uint32
+	started time.Time
+	// A protected file is found by its id, or from another mount by its key.
+	byID  map[fileID]*access.FileRule
+	byKey map[aliasKey][]alias
+	// vetted holds the files that have changed since the scan and are known to be harmless.
+	vetted map[fileID]vetting
+}
+
+// vetting has the file's date because the host gives a deleted file's number to a new one.
+type vetting struct {
+	links    uint32
+	modified linux.StatxTimestamp
 }
 
 // aliasKey is what all names of a file have in common. The inode number is not, as
@@ -58,25 +66,19 @@ func (c call) judgeAliases(p place, st *linux.Statx, want intent) *denial {
 	}
 	id := idOf(st)
 	changed := st.Ctime.ToTime().After(scan.started.Add(-clockSlack))
-	if changed && scan.vetted[id] < st.Nlink {
+	if known := scan.vetted[id]; changed && (known.links < st.Nlink || known.modified != st.Mtime) {
 		if err := scan.build(c, p.kind == overlay); err != nil {
 			return &denial{"guard:links", "cannot check the file's other names: " + err.Error()}
 		}
 	}
-	var rule *access.FileRule
-	for _, a := range scan.protected[keyOf(st)] {
-		if (a.id == id || a.id.device != id.device) && a.rule.Effect > access.EffectOf(rule) {
-			rule = a.rule
-		}
-	}
-	// The key holds only while the file is unchanged, so the id is looked for as well.
-	for _, a := range scan.protected[aliasKey{size: id.inode}] {
-		if a.id == id && a.rule.Effect > access.EffectOf(rule) {
+	rule := scan.byID[id]
+	for _, a := range scan.byKey[keyOf(st)] {
+		if a.id.device != id.device && a.rule.Effect > access.EffectOf(rule) {
 			rule = a.rule
 		}
 	}
 	if rule == nil && changed {
-		scan.vet(id, st.Nlink)
+		scan.vet(st, st.Nlink)
 	}
 	d := forbids(rule, want)
 	if d != nil {
@@ -85,11 +87,11 @@ func (c call) judgeAliases(p place, st *linux.Statx, want intent) *denial {
 	return d
 }
 
-func (s *aliasScan) vet(id fileID, links uint32) {
+func (s *aliasScan) vet(st *linux.Statx, links uint32) {
 	if s.vetted == nil || len(s.vetted) >= maxVetted {
-		s.vetted = map[fileID]uint32{}
+		s.vetted = map[fileID]vetting{}
 	}
-	s.vetted[id] = links
+	s.vetted[idOf(st)] = vetting{links, st.Mtime}
 }
 
 // addHarmless has link add a name to a file that has been judged to have no protected
@@ -99,14 +101,15 @@ func (index *aliasIndex) addHarmless(st *linux.Statx, link func() error) error {
 	defer index.mu.Unlock()
 	err := link()
 	if err == nil {
-		index.system.vet(idOf(st), st.Nlink+1)
-		index.hosts.vet(idOf(st), st.Nlink+1)
+		index.system.vet(st, st.Nlink+1)
+		index.hosts.vet(st, st.Nlink+1)
 	}
 	return err
 }
 
 func (s *aliasScan) build(c call, system bool) error {
-	started, protected, budget := time.Now(), map[aliasKey][]alias{}, maxWalk
+	started, budget := time.Now(), maxWalk
+	byID, byKey := map[fileID]*access.FileRule{}, map[aliasKey][]alias{}
 	note := func(at access.Cursor, pop *vfs.PathOperation) error {
 		rule := at.Rule()
 		if rule == nil {
@@ -114,8 +117,10 @@ func (s *aliasScan) build(c call, system bool) error {
 		}
 		st, err := c.tree.stat(c.t, pop)
 		if err == nil && st.Nlink > 1 && isType(&st, linux.S_IFREG) {
-			for _, key := range []aliasKey{keyOf(&st), {size: st.Ino}} {
-				protected[key] = append(protected[key], alias{idOf(&st), rule})
+			id := idOf(&st)
+			if rule.Effect > access.EffectOf(byID[id]) {
+				byID[id] = rule
+				byKey[keyOf(&st)] = append(byKey[keyOf(&st)], alias{id, rule})
 			}
 		}
 		return err
@@ -141,6 +146,6 @@ func (s *aliasScan) build(c call, system bool) error {
 			return err
 		}
 	}
-	s.started, s.protected = started, protected
+	s.started, s.byID, s.byKey = started, byID, byKey
 	return nil
 }

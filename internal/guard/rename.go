@@ -3,6 +3,7 @@ package guard
 import (
 	"cmp"
 	"errors"
+	"strings"
 
 	"gvisor.dev/gvisor/pkg/abi/linux"
 	"gvisor.dev/gvisor/pkg/errors/linuxerr"
@@ -58,7 +59,7 @@ func (c call) move(fromPath, toPath *lookup, flags uint32) (*ring.Record, *denia
 	isDir := isType(&o.stat, linux.S_IFDIR)
 	d := cmp.Or(c.judgeName(from.place, isDir, changing), c.judgeNewName(to, isDir, isType(&o.stat, linux.S_IFLNK)))
 	if d == nil && isDir {
-		d = c.judgeContents(o.VirtualDentry, move{c.files.Folder(from.place.path), c.files.Folder(to.place.path)})
+		d = cmp.Or(c.judgeMountsBelow(from.place), c.judgeContents(o.VirtualDentry, move{c.files.Folder(from.place.path), c.files.Folder(to.place.path)}))
 	}
 	if d != nil {
 		return record, d, nil
@@ -71,6 +72,16 @@ func (c call) move(fromPath, toPath *lookup, flags uint32) (*ring.Record, *denia
 		return c.tree.RenameAt(c.t, c.t.Credentials(), &from.PathOperation, &to.PathOperation, &vfs.RenameOptions{Flags: flags})
 	}
 	return record, nil, c.disk.replaceEntry(c, to, idOf(&o.stat), act)
+}
+
+// judgeMountsBelow keeps a read-only share from being moved aside on the host, and replaced.
+func (c call) judgeMountsBelow(dir place) *denial {
+	for _, v := range c.tree.volumes {
+		if dir.kind == hostWritable && strings.HasPrefix(v.path, dir.path+"/") {
+			return &denial{mountDenial.rule, "the folder holds " + v.path + ", which the policy shares by itself"}
+		}
+	}
+	return nil
 }
 
 // move is a path before and after a rename.

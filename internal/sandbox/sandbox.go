@@ -88,6 +88,7 @@ func Launch(config *Config) (_ *Sandbox, err error) {
 		Env:        []string{"GOTRACEBACK=single", "GODEBUG=containermaxprocs=0,updatemaxprocs=0"},
 		Dir:        "/",
 		Stdin:      files[0],
+		Stdout:     firstBytes{&s.diagnostics}, // not /dev/null: it is a file of the host's
 		Stderr:     firstBytes{&s.diagnostics},
 		ExtraFiles: files[plan.FDPlan:],
 	}

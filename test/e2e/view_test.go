@@ -62,14 +62,16 @@ func TestSharedPaths(t *testing.T) {
 		w.write(w.dir+"/corpus/text", "corpus\n")
 		w.write(w.dir+"/single", "single\n")
 		w.write(w.dir+"/out/old", "")
-		w.write("vendor/lib", "vendor\n")
+		w.write("third/vendor/lib", "vendor\n")
 		w.check(os.Symlink("corpus", w.dir+"/link"))
-		policy := w.policy("files: {read: [../link, ../single, vendor], write: [../out]}")
-		w.sh(`cat ../link/text ../single vendor/lib && echo result > ../out/new && echo ok > file`, policy).exits(0).prints("corpus\nsingle\nvendor\n")
-		for _, script := range []string{"echo x > ../corpus/text", "echo x > ../single", "echo x > vendor/lib"} {
+		policy := w.policy("files: {read: [../link, ../single, third/vendor], write: [../out]}")
+		w.sh(`cat ../link/text ../single third/vendor/lib && echo result > ../out/new && echo ok > file`, policy).exits(0).prints("corpus\nsingle\nvendor\n")
+		for _, script := range []string{"echo x > ../corpus/text", "echo x > ../single", "echo x > third/vendor/lib"} {
 			w.sh(script, policy).says("Read-only")
 		}
-		if w.read("../out/new") != "result\n" || w.read("../corpus/text")+w.read("../single")+w.read("vendor/lib") != "corpus\nsingle\nvendor\n" {
+		w.sh(`mkdir free && mv free freed && ! mv third moved`, policy).exits(0)
+		w.logged(`kind == "file.rename" && rule == "guard:mount"`)
+		if w.read("../out/new") != "result\n" || w.read("../corpus/text")+w.read("../single")+w.read("third/vendor/lib") != "corpus\nsingle\nvendor\n" {
 			w.Fatal("the host's files are wrong")
 		}
 	})

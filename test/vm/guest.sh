@@ -8,23 +8,24 @@ passed=0 failed=0
 
 # check NAME STATUS PATTERN COMMAND...: the command ends with STATUS and prints PATTERN.
 check() {
-	local name=$1 status=$2 pattern=$3 out got
+	local name=$1 status=$2 pattern=$3 began=$SECONDS out got
 	shift 3
 	out=$("$@" 2>&1 </dev/null)
 	got=$?
 	if [[ $got == "$status" && $out =~ $pattern ]]; then
 		passed=$((passed + 1))
-		echo "ok    $layout: $name"
+		echo "ok    $layout: $name ($((SECONDS - began)) s)"
 	else
 		failed=$((failed + 1))
 		printf 'FAIL  %s: %s: status %s, want %s and /%s/\n%s\n' "$layout" "$name" "$got" "$status" "$pattern" "$out"
 	fi
 }
 
-# Places to run a command from.
-root() { "$@"; }
-unit() { systemd-run --quiet --wait --pipe --collect --setenv=CI=true "$@"; }
-login() { runuser --login user -c "mkdir -p work && cd work && CI=true PATH=$PATH $(printf '%q ' "$@")"; }
+# Places to run a command from. Each ends a command that hangs.
+patience=300 # seconds
+root() { timeout --kill-after=10 $patience "$@"; }
+unit() { systemd-run --quiet --wait --pipe --collect -p RuntimeMaxSec=$patience --setenv=CI=true "$@"; }
+login() { runuser --login user -c "mkdir -p work && cd work && CI=true PATH=$PATH timeout --kill-after=10 $patience $(printf '%q ' "$@")"; }
 sessionless() { setpriv --reuid=user --regid=user --clear-groups "$@"; }
 
 # Makes cgroups for both limits and prints their paths, or an error and its hint.
@@ -54,10 +55,10 @@ reload() {
 }
 
 sandbox_checks() {
-	local who=$1 hog='x=$(head -c 600000000 /dev/zero | tr "\0" x); echo survived'
+	local who=$1
 	check "$who: doctor" 0 'A sandbox can run here\.' "$who" zariba doctor
 	check "$who: run within the limits" 0 'inside' "$who" zariba run --policy /etc/memory.yaml -- echo inside
-	check "$who: run over limits.memory" 137 'limits\.memory' "$who" zariba run --policy /etc/memory.yaml -- sh -c "$hog"
+	check "$who: run over limits.memory" 137 'limits\.memory' "$who" zariba run --policy /etc/memory.yaml -- dd if=/dev/zero of=/dev/null bs=600M count=1
 	check "$who: run against limits.cpu" 0 'limits\.cpu' "$who" zariba run --policy /etc/cpu.yaml -- sh -c 'i=0; while [ $i -lt 20000 ]; do i=$((i+1)); done'
 }
 
@@ -74,8 +75,8 @@ mkdir -p /root/work && cd /root/work || exit
 echo '{version: 1, limits: {memory: 256MiB}}' >/etc/memory.yaml
 echo '{version: 1, limits: {cpu: 0.2}}' >/etc/cpu.yaml
 check "swap is on" 0 nvme sh -c 'mkswap -q /dev/nvme0n3 && swapon /dev/nvme0n3 && cat /proc/swaps'
-check "root: cgroup tests" 0 PASS cgroup.test
-check "root: doctor tests" 0 PASS doctor.test
+check "root: cgroup tests" 0 PASS root cgroup.test
+check "root: doctor tests" 0 PASS root doctor.test
 check "root: a lone service gets a scope" 0 '/system.slice/zariba-[^/]*\.scope/zariba-' unit "${warden[@]}"
 check "root: a delegated service is kept" 0 '/kept.service/zariba-' unit -u kept -p Delegate=yes "${warden[@]}"
 check "root: a service's own limit is not escaped" 1 'would escape.*Delegate=yes' unit -p MemoryMax=500M "${warden[@]}"

@@ -44,7 +44,7 @@ for layout; do
 	(cd "$work" && timeout --foreground 30m nice qemu-system-x86_64 -accel tcg -cpu Nehalem -smp 1 -m 1536 \
 		-nodefaults -nic none -display none -no-reboot -kernel vmlinuz -append "$cmdline" \
 		-device nvme,serial=vm $(disk root root.img 1) $(disk payload payload.img 2) $(disk swap swap.img 3) \
-		-serial file:console.log -serial stdio </dev/null) | tr -d '\r' | tee "$work/out.log" || true
+		-serial file:console.log -serial stdio </dev/null) | sed -u 's/\r//' | tee "$work/out.log" || true
 	if ! grep -Eq '^[1-9][0-9]* passed, 0 failed$' "$work/out.log"; then
 		failed=1
 		grep -q ' passed, ' "$work/out.log" || tail -n 40 "$work/console.log"

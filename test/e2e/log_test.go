@@ -79,12 +79,13 @@ func TestASandboxThatCannotLogStops(t *testing.T) {
 	w := newWorld(t)
 	w.check(os.Mkdir(w.state, 0o700))
 	cmd := w.host("/bin/sh", "-c", `PATH=$PATH:`+bin+`
-		mount -t tmpfs -o size=256k,mode=700 state $ZARIBA_HOME || exit
+		mount -t tmpfs -o size=1m,mode=700 state $ZARIBA_HOME || exit
+		fallocate -l 768k $ZARIBA_HOME/ballast
 		zariba run -- sh -c 'for i in $(seq 3000); do /bin/true $(head -c 3000 /dev/urandom | base64); done; echo finished'
 		echo run $?
 		zariba events last --where 'kind == "sandbox.start"' | wc -l
 		zariba run -- echo started; echo next $?
-		mount -o remount,size=1m $ZARIBA_HOME
+		rm $ZARIBA_HOME/ballast
 		zariba verify last >&2; echo verify $?
 		zariba run -- echo again`)
 	cmd.SysProcAttr.Unshareflags = unix.CLONE_NEWNS

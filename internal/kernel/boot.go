@@ -21,6 +21,7 @@ import (
 	"gvisor.dev/gvisor/runsc/config"
 
 	"github.com/zariba-sandbox/zariba/internal/guard"
+	"github.com/zariba-sandbox/zariba/internal/kernel/early"
 	"github.com/zariba-sandbox/zariba/internal/kernel/plan"
 	"github.com/zariba-sandbox/zariba/internal/ring"
 )
@@ -80,13 +81,13 @@ func bootAndRun(p *plan.Plan, failed chan<- error) error {
 	if err := connectWire(control, p); err != nil {
 		return fmt.Errorf("connecting the wire: %w", err)
 	}
-	if err := signalPeer(fdGofer); err != nil {
+	if err := signalPeer(early.FDGofer); err != nil {
 		return err
 	}
-	if _, err := awaitPeer(fdGofer, 0); err != nil {
+	if _, err := awaitPeer(early.FDGofer, 0); err != nil {
 		return fmt.Errorf("the gofer did not start: %w", err)
 	}
-	closeAll([]int{fdGofer, plan.FDRing})
+	closeAll([]int{early.FDGofer, plan.FDRing})
 	if err := keepOnly(fileCaps | 1<<unix.CAP_SYS_PTRACE); err != nil {
 		return err
 	}
@@ -121,7 +122,7 @@ func bootArgs(p *plan.Plan) (boot.Args, error) {
 	if err != nil {
 		return boot.Args{}, err
 	}
-	goferFDs, err := awaitPeer(fdGofer, 1+len(p.View.Shares))
+	goferFDs, err := awaitPeer(early.FDGofer, 1+len(p.View.Shares))
 	if err != nil {
 		return boot.Args{}, fmt.Errorf("the gofer did not start: %w", err)
 	}

@@ -3,7 +3,6 @@ package kernel
 import (
 	"fmt"
 	"os"
-	"syscall"
 
 	"golang.org/x/sys/unix"
 	"gvisor.dev/gvisor/pkg/unet"
@@ -11,19 +10,16 @@ import (
 	"gvisor.dev/gvisor/runsc/fsgofer"
 	"gvisor.dev/gvisor/runsc/fsgofer/filter"
 
+	"github.com/zariba-sandbox/zariba/internal/kernel/early"
 	"github.com/zariba-sandbox/zariba/internal/kernel/plan"
 )
 
 // runGofer serves the view until the kernel ends. As the gofer is pid 1 of the outer
 // pid namespace, its own end takes the kernel and every stub process with it.
 func runGofer() error {
-	// One byte says that the warden has put this process into its cgroup.
-	if _, err := os.Stdin.Read(make([]byte, 1)); err != nil {
-		return err
-	}
-	peer, err := startKernel()
-	if err != nil {
-		return fmt.Errorf("starting the kernel: %w", err)
+	peer := early.Kernel
+	if early.Err != nil {
+		return fmt.Errorf("starting the kernel: %w", early.Err)
 	}
 	p, err := readPlan(os.Stdin)
 	if err != nil {
@@ -89,31 +85,6 @@ func runGofer() error {
 	}
 	server.Wait()
 	return nil
-}
-
-// startKernel hands the warden's descriptors on, and returns a socket to the kernel.
-func startKernel() (int, error) {
-	pair, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_SEQPACKET|unix.SOCK_CLOEXEC, 0)
-	if err != nil {
-		return 0, err
-	}
-	var files []uintptr
-	handedOn := []int{pair[1]}
-	for fd := range plan.FDEnd {
-		files = append(files, uintptr(fd))
-		if fd >= plan.FDPlan {
-			handedOn = append(handedOn, fd)
-		}
-	}
-	// Not the os package: it would keep a descriptor of the child.
-	_, err = syscall.ForkExec("/proc/self/exe", []string{os.Args[0], "kernel", plan.Revision}, &syscall.ProcAttr{
-		Dir:   "/",
-		Env:   os.Environ(),
-		Files: append(files, uintptr(pair[1])),
-		Sys:   &syscall.SysProcAttr{Cloneflags: unix.CLONE_NEWPID},
-	})
-	closeAll(handedOn)
-	return pair[0], err
 }
 
 // openOwnDescriptors gives the file server its /proc/self/fd, as a detached mount,

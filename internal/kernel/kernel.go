@@ -22,10 +22,6 @@ import (
 	"github.com/zariba-sandbox/zariba/internal/kernel/plan"
 )
 
-// fdGofer is the kernel's socket to the gofer during start-up; the file server's
-// sockets arrive over it.
-const fdGofer = plan.FDEnd
-
 // Main runs the role that args name, and returns when it is over.
 func Main(args []string) error {
 	if len(args) != 2 || args[0] != "gofer" && args[0] != "kernel" || os.Getpid() != 1 {

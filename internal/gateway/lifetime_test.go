@@ -51,7 +51,7 @@ func TestSlowRequestIsLoggedWhileItWaits(t *testing.T) {
 	conn := w.dial("api.test:80")
 	_, err := io.WriteString(conn, "GET / HTTP/1.1\r\nHost: api.test\r\n\r\n")
 	check(t, err)
-	equal(t, "status so far", w.expect(event.HTTPRequest, event.Allow, "no answer yet").HTTP.Status, 0)
+	equal(t, "status so far", w.expect(event.HTTPRequest, event.Allow, "network.allow[0]").HTTP.Status, 0)
 	close(logged)
 	w.allowed(speak(t, conn, ""))
 	equal(t, "status", w.expect(event.HTTPRequest, "", "").HTTP.Status, 200)

@@ -86,7 +86,8 @@ deny: [{host: api.test, paths: ["/repos/private/**"]}]`
 		equal(t, "upstream connections", w.mockDialed.Load(), 0)
 
 		equal(t, "version upstream", w.allowed(fetch(t, client, "GET", base+"/repos/a")).ProtoMajor, version)
-		e = w.expect(event.HTTPRequest, event.Allow, "the policy allows api.test")
+		e = w.expect(event.HTTPRequest, event.Allow, "network.allow[0]")
+		equal(t, "reason of a request that was answered", e.Reason, "")
 		connect := w.expect(event.NetConnect, event.Allow, "")
 		port := map[string]uint16{"http": 80, "https": 443}[scheme]
 		equal(t, "request", *e.HTTP, event.HTTP{

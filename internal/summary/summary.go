@@ -68,9 +68,11 @@ func (s *Summary) observe(e *event.Event) {
 	case e.Kind == event.NetConnect && e.Net != nil && e.Net.Host != "":
 		s.denials.connected.add(hostPort(e.Net.Host, e.Net.Port), 1)
 	case e.Kind == event.HTTPRequest && e.HTTP != nil:
-		// An allowed request has a reason only if the upstream failed.
-		c := s.hosts.add(hostPort(e.HTTP.Host, e.HTTP.Port), 1)
-		if e.Reason != "" {
+		c := s.hosts.add(hostPort(e.HTTP.Host, e.HTTP.Port), 0)
+		if e.Verdict == event.Allow { // a slow request's outcome follows without a verdict
+			c.n++
+		}
+		if e.Reason != "" { // an allowed request has one only if the upstream failed
 			c.failed++
 			c.reason = clip(e.Reason, shownRunes)
 		}

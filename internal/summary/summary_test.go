@@ -78,6 +78,7 @@ func TestWholeRun(t *testing.T) {
 		exec(node), exec(node), exec(&event.Process{Exe: "/usr/bin/dash", Name: "sh"}),
 		&event.Event{Kind: event.FileCreate, Verdict: event.Allow, File: &event.File{Path: "/tmp/private"}},
 		request(""), request("connection refused"), lookup("A"), lookup("AAAA"),
+		&event.Event{Kind: event.HTTPRequest, HTTP: &event.HTTP{Host: "api.example", Port: 443, Status: 200}}, // a slow answer
 		&event.Event{Kind: event.SecretUse, Verdict: event.Allow, Secret: &event.Secret{Name: "KEY", Host: "api.example"}},
 		&event.Event{Kind: event.FileOpen, Verdict: event.Deny, Rule: "builtin:secrets", Process: node, File: &event.File{Path: "/w/.env", Op: "read"}},
 		&event.Event{Kind: event.Gap, Reason: "a record was malformed", Gap: &event.GapInfo{Source: "ring", Lost: 2}},

@@ -99,7 +99,7 @@ func (x *exchange) forward() {
 		x.refuse(problem)
 		return
 	}
-	if !x.record(event.Allow, x.verdict.Rule, x.verdict.Reason, resp.StatusCode) {
+	if !x.record(event.Allow, x.verdict.Rule, "", resp.StatusCode) {
 		x.refuse(cannotRecord)
 		return
 	}
@@ -151,11 +151,12 @@ func (x *exchange) recordUnanswered() {
 	x.mu.Lock()
 	defer x.mu.Unlock()
 	if !x.settled {
-		x.record(event.Allow, x.verdict.Rule, x.verdict.Reason+"; no answer yet", 0)
+		x.record(event.Allow, x.verdict.Rule, "", 0)
 	}
 }
 
-// record emits an http.request event. Call it with mu held, or once settled is set.
+// record emits an http.request event. An allowed request has a reason only if it failed.
+// Call it with mu held, or once settled is set.
 func (x *exchange) record(verdict event.Verdict, rule, reason string, status int) bool {
 	if x.recorded && verdict == event.Allow {
 		verdict = "" // this only adds the outcome

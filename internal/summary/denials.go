@@ -63,6 +63,11 @@ func (d *denials) unlisted(e *event.Event) (host string, port uint16, ok bool) {
 
 func (d *denials) observe(e *event.Event) {
 	key := denialKey{clip(e.Rule, maxNameBytes), clip(d.describe(e), 2*shownRunes)}
+	if e.HTTP != nil { // a request on a connection that this rule refused is the same attempt
+		if connection := (denialKey{key.rule, "tcp to " + plain.Word(hostPort(e.HTTP.Host, e.HTTP.Port))}); d.byKey[connection] != nil {
+			key = connection
+		}
+	}
 	entry := d.byKey[key]
 	if entry == nil {
 		if len(d.list) >= maxDenials {

@@ -126,6 +126,7 @@ func (g *repository) gitDir(dir, tree string) {
 	common := dir
 	if target := strings.TrimRight(g.protect(dir+"/commondir"), "\r\n"); target != "" {
 		common = g.follow(from(dir, target))
+		g.gitDir(common, "") // it is also the main work tree's git folder
 	}
 	g.hooks(common + "/hooks")
 	g.config(common+"/config", dir, tree)

@@ -240,7 +240,32 @@ func (b *builder) addShares() error {
 	if s := b.shareOf(b.home); s != nil && s.Writable {
 		b.Warnings = append(b.Warnings, "the sandbox can change your home folder, and so your shell's start-up files; run it in a project's folder instead")
 	}
+	if dir := linkedGitDir(b.Workspace); dir != "" && b.shareOf(b.Workspace) != nil && b.shareOf(dir) == nil {
+		// An earlier agent may have written the link, so its target is neither shared nor suggested.
+		b.Warnings = append(b.Warnings, "git will not work here, as this worktree's repository lies outside the workspace; add the main repository's .git to files.write")
+	}
 	return nil
+}
+
+// linkedGitDir returns the resolved git folder of a linked worktree, or "".
+func linkedGitDir(tree string) string {
+	const maxBytes = 8192
+	if info, err := os.Lstat(tree + "/.git"); err != nil || !info.Mode().IsRegular() || info.Size() > maxBytes {
+		return ""
+	}
+	content, _ := os.ReadFile(tree + "/.git") // then git cannot read it either
+	dir, ok := strings.CutPrefix(strings.TrimRight(string(content), "\r\n"), "gitdir: ")
+	if !ok {
+		return ""
+	}
+	if !path.IsAbs(dir) {
+		dir = tree + "/" + dir
+	}
+	if _, err := os.Lstat(dir + "/commondir"); err != nil { // a submodule has none
+		return ""
+	}
+	resolved, _, _ := follow(dir) // empty if it has just gone
+	return resolved
 }
 
 // isProjectIn tells a project that lies among the system's folders from one of those folders.

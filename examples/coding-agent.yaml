@@ -1,13 +1,26 @@
 # yaml-language-server: $schema=../schema/policy.schema.json
 #
-# An agent that edits this project, installs packages and reads GitHub, but cannot publish or push.
-#   zariba run --policy examples/coding-agent.yaml -- claude
+# The Codex CLI edits this project, installs packages and reads GitHub, but cannot publish or push.
+# With OPENAI_API_KEY set:
+#
+#   zariba run --policy examples/coding-agent.yaml -- codex exec --sandbox danger-full-access "Fix the failing test"
+#
+# That flag turns off Codex's own sandbox, which cannot start inside this one.
+#
+# Codex tries a WebSocket first. Zariba refuses it, and after about 7 s Codex falls back to HTTPS.
+# Its calls to chatgpt.com are denied too, which delays its start. These flags for codex skip both:
+#
+#   --disable api_key_model_discovery --disable plugins -c analytics.enabled=false -c 'model_provider="https"'
+#   -c 'model_providers.https={name="OpenAI",base_url="https://api.openai.com/v1",env_key="CODEX_API_KEY"}'
+#
+# For an agent that calls Anthropic's models, extend builtin:anthropic instead of builtin:openai,
+# and bind ANTHROPIC_API_KEY to api.anthropic.com.
 version: 1
-extends: [builtin:dev, builtin:anthropic, builtin:github, builtin:npm, builtin:pypi, builtin:go]
+extends: [builtin:dev, builtin:openai, builtin:github, builtin:npm, builtin:pypi, builtin:go]
 limits: {time: 2h}
 files:
   deny: ["**/*.tfstate", "**/*.tfvars"]
 processes:
   deny: [nc, ncat, socat, ssh]
 secrets:
-  ANTHROPIC_API_KEY: {from: "env:ANTHROPIC_API_KEY", hosts: [api.anthropic.com]}
+  CODEX_API_KEY: {from: "env:OPENAI_API_KEY", hosts: [api.openai.com]}

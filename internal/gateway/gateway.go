@@ -14,6 +14,7 @@ import (
 	"github.com/zariba-sandbox/zariba/internal/event"
 	"github.com/zariba-sandbox/zariba/internal/gateway/ca"
 	"github.com/zariba-sandbox/zariba/internal/gateway/dns"
+	"github.com/zariba-sandbox/zariba/internal/gateway/live"
 	"github.com/zariba-sandbox/zariba/internal/gateway/proxy"
 	"github.com/zariba-sandbox/zariba/internal/gateway/record"
 	"github.com/zariba-sandbox/zariba/internal/gateway/secrets"
@@ -72,8 +73,9 @@ func New(config Config) (*Gateway, error) {
 		return nil, err
 	}
 	recorder := record.New(config.Emit, config.Now, config.Secrets.Redact)
+	rules := live.New(config.Network)
 	client := upstream.New(upstream.Config{
-		Network: config.Network, Now: config.Now, Dial: config.Dial, Resolve: config.Resolve,
+		Rules: rules, Now: config.Now, Dial: config.Dial, Resolve: config.Resolve,
 		Gate: func() error {
 			if err := config.Barrier(); err != nil {
 				return &upstream.Error{Rule: record.RuleBarrier, Reason: "earlier events could not be judged", Denied: true}
@@ -89,12 +91,12 @@ func New(config Config) (*Gateway, error) {
 		secrets:   config.Secrets,
 		upstream:  client,
 		router: &router{
-			network:  config.Network,
+			rules:    rules,
 			owner:    config.Owner,
 			recorder: recorder,
-			dns:      &dns.Server{Network: config.Network, Names: new(dns.Names), Recorder: recorder},
+			dns:      &dns.Server{Rules: rules, Names: new(dns.Names), Recorder: recorder},
 			proxy: proxy.New(proxy.Config{
-				Network: config.Network, CA: authority, Secrets: config.Secrets, Upstream: client, Recorder: recorder,
+				Rules: rules, CA: authority, Secrets: config.Secrets, Upstream: client, Recorder: recorder,
 			}),
 		},
 	}, nil

@@ -9,6 +9,7 @@ import (
 
 	"github.com/zariba-sandbox/zariba/internal/event"
 	"github.com/zariba-sandbox/zariba/internal/gateway/dns"
+	"github.com/zariba-sandbox/zariba/internal/gateway/live"
 	"github.com/zariba-sandbox/zariba/internal/gateway/proxy"
 	"github.com/zariba-sandbox/zariba/internal/gateway/record"
 	"github.com/zariba-sandbox/zariba/internal/gateway/wire"
@@ -21,7 +22,7 @@ var webPorts = []uint16{80, 443, 8000, 8080, 8443}
 
 // router gives each flow on the wire its verdict, and hands it to whoever serves it.
 type router struct {
-	network  *policy.Network
+	rules    *live.Rules
 	owner    func(Flow) []*event.Process
 	recorder *record.Recorder
 	dns      *dns.Server
@@ -67,7 +68,7 @@ func (r *router) Stream(req *wire.Request) {
 	case wire.Synthetic.Contains(addr) && flow.Net.Host == flow.Net.Addr:
 		flow.Verdict = policy.Decision{Rule: record.RuleAddress, Reason: flow.Net.Addr + " stands for no name that the sandbox has looked up"}
 	default:
-		flow.Verdict = r.network.DecideConnect(flow.Target)
+		flow.Verdict = r.rules.Current().DecideConnect(flow.Target)
 	}
 	if !r.recordConnect(flow.Net, flow.Verdict, flow.Process) || !flow.Verdict.Allowed && !slices.Contains(webPorts, req.Dst.Port()) {
 		return

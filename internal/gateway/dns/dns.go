@@ -13,6 +13,7 @@ import (
 	"github.com/miekg/dns"
 
 	"github.com/zariba-sandbox/zariba/internal/event"
+	"github.com/zariba-sandbox/zariba/internal/gateway/live"
 	"github.com/zariba-sandbox/zariba/internal/gateway/record"
 	"github.com/zariba-sandbox/zariba/internal/policy"
 )
@@ -29,7 +30,7 @@ const (
 
 // Server is the resolver of one sandbox.
 type Server struct {
-	Network  *policy.Network
+	Rules    *live.Rules
 	Names    *Names
 	Recorder *record.Recorder
 }
@@ -80,7 +81,7 @@ func (s *Server) judge(query *dns.Msg, e *event.Event) (rcode int, answer []dns.
 		e.Reason = "an address is not a name"
 		return dns.RcodeNameError, nil
 	}
-	d := s.Network.DecideName(name)
+	d := s.Rules.Current().DecideName(name)
 	e.DNS.Name, e.Rule, e.Reason = name, d.Rule, d.Reason
 	if !d.Allowed {
 		return dns.RcodeNameError, nil

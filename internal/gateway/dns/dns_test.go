@@ -8,6 +8,7 @@ import (
 	"github.com/miekg/dns"
 
 	"github.com/zariba-sandbox/zariba/internal/event"
+	"github.com/zariba-sandbox/zariba/internal/gateway/live"
 	"github.com/zariba-sandbox/zariba/internal/gateway/record"
 	"github.com/zariba-sandbox/zariba/internal/gateway/wire"
 	"github.com/zariba-sandbox/zariba/internal/policy"
@@ -20,7 +21,7 @@ func newServer(t testing.TB) (*Server, *[]*event.Event) {
 	}
 	var events []*event.Event
 	emit := func(e *event.Event) error { events = append(events, e); return nil }
-	return &Server{parsed.Network, new(Names), record.New(emit, time.Now, func(s string) string { return s })}, &events
+	return &Server{live.New(parsed.Network), new(Names), record.New(emit, time.Now, func(s string) string { return s })}, &events
 }
 
 func query(t testing.TB, name string) []byte {

@@ -60,7 +60,7 @@ func (x *exchange) judge() policy.Decision {
 
 func (x *exchange) judgeAs(method string) policy.Decision {
 	f := x.flow
-	d := f.proxy.config.Network.DecideRequest(policy.Request{Target: f.Target, TLS: f.secure, Method: method, Path: x.target.path})
+	d := f.proxy.config.Rules.Current().DecideRequest(policy.Request{Target: f.Target, TLS: f.secure, Method: method, Path: x.target.path})
 	if d.Allowed && f.scope.Entrusted() && (strings.EqualFold(method, http.MethodTrace) || strings.EqualFold(method, "TRACK")) {
 		return denial(record.RuleSecret, "%s asks a host that holds a secret to send the request back", method)
 	}

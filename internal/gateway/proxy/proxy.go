@@ -13,6 +13,7 @@ import (
 
 	"github.com/zariba-sandbox/zariba/internal/event"
 	"github.com/zariba-sandbox/zariba/internal/gateway/ca"
+	"github.com/zariba-sandbox/zariba/internal/gateway/live"
 	"github.com/zariba-sandbox/zariba/internal/gateway/record"
 	"github.com/zariba-sandbox/zariba/internal/gateway/secrets"
 	"github.com/zariba-sandbox/zariba/internal/gateway/sniff"
@@ -39,7 +40,7 @@ const (
 
 // Config is what a Proxy needs.
 type Config struct {
-	Network  *policy.Network
+	Rules    *live.Rules
 	CA       *ca.Authority
 	Secrets  *secrets.Set
 	Upstream *upstream.Client

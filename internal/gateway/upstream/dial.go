@@ -153,7 +153,7 @@ func (c *Client) loadRoots() *x509.CertPool {
 	if err != nil {
 		pool = x509.NewCertPool() // trusts less, and each failed handshake says so
 	}
-	for _, cert := range c.config.Network.Trust {
+	for _, cert := range c.config.Rules.Current().Trust {
 		pool.AddCert(cert)
 	}
 	return pool

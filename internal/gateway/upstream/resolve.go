@@ -15,7 +15,7 @@ func (c *Client) resolve(ctx context.Context, name string) (addrs []netip.Addr, 
 	if c.config.Resolve != nil {
 		return c.config.Resolve(ctx, name)
 	}
-	servers := c.config.Network.Resolvers
+	servers := c.config.Rules.Current().Resolvers
 	if len(servers) == 0 {
 		return lookup(ctx, name, "")
 	}

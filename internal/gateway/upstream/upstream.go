@@ -17,8 +17,8 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/zariba-sandbox/zariba/internal/gateway/live"
 	"github.com/zariba-sandbox/zariba/internal/gateway/record"
-	"github.com/zariba-sandbox/zariba/internal/policy"
 )
 
 // Limits on what upstream servers can make us hold.
@@ -33,7 +33,7 @@ const (
 
 // Config is what a Client needs.
 type Config struct {
-	Network *policy.Network
+	Rules *live.Rules
 	// Gate is called before each look-up, each dial and each write. While it blocks
 	// nothing leaves, and if it fails nothing does; an *Error of its own reaches the caller of Send.
 	Gate func() error

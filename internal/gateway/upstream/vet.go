@@ -20,7 +20,7 @@ var (
 
 // vettedAddrs returns the addresses of t that may be dialled, best first: at least one.
 func (c *Client) vettedAddrs(ctx context.Context, t policy.Target) ([]netip.Addr, error) {
-	fixed, pinned := c.config.Network.Hosts[t.Host]
+	fixed, pinned := c.config.Rules.Current().Hosts[t.Host]
 	if !pinned {
 		fixed, _ = netip.ParseAddr(t.Host) // invalid for a name
 	}
@@ -58,7 +58,7 @@ func (c *Client) vettedAddrs(ctx context.Context, t policy.Target) ([]netip.Addr
 // vet adds to the policy what it cannot know: a public address of this machine leads
 // to its own services just as loopback does.
 func (c *Client) vet(t policy.Target, addr netip.Addr, pinned bool) policy.Decision {
-	network := c.config.Network
+	network := c.config.Rules.Current()
 	d := network.DecideAddress(t, addr, pinned)
 	guarded := !addr.IsGlobalUnicast() || addr.IsPrivate() || sharedRange.Contains(addr) // by the policy
 	if !d.Allowed || pinned || guarded {

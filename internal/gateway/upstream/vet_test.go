@@ -8,6 +8,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/zariba-sandbox/zariba/internal/gateway/live"
 	"github.com/zariba-sandbox/zariba/internal/gateway/record"
 	"github.com/zariba-sandbox/zariba/internal/policy"
 )
@@ -23,7 +24,7 @@ network:
 	if err != nil {
 		t.Fatal(err)
 	}
-	c := New(Config{Network: parsed.Network})
+	c := New(Config{Rules: live.New(parsed.Network)})
 	defer c.Close()
 	c.interfaceAddrs = func() ([]net.Addr, error) { return []net.Addr{&net.IPNet{IP: net.ParseIP(own)}}, nil }
 	for _, tc := range []struct {

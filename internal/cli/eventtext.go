@@ -38,12 +38,15 @@ func eventDetails(e *event.Event) []string {
 		return []string{word(e.DNS.Type), word(e.DNS.Name), labelled("answer", e.DNS.Answer)}
 	case e.HTTP != nil:
 		h := e.HTTP
-		return []string{word(h.Method), word(h.Scheme + "://" + address(h.Host, h.Port) + h.Path), counted("status", h.Status)}
+		return []string{word(h.Method), word(h.Scheme + "://" + address(h.Host, h.Port) + h.Path), labelled("upgrade", h.Upgrade), counted("status", h.Status), marked("replayed", h.Replayed)}
 	case e.Net != nil:
 		n := e.Net
-		return []string{word(n.Protocol), word(address(cmp.Or(n.Host, n.Addr), n.Port)), counted("sent", n.Sent), counted("received", n.Received)}
+		return []string{word(n.Protocol), word(address(cmp.Or(n.Host, n.Addr), n.Port)), labelled("carries", n.Application), labelled("from", n.Peer),
+			counted("sent", n.Sent), counted("received", n.Received)}
 	case e.Secret != nil:
 		return []string{word(e.Secret.Name), labelled("host", e.Secret.Host), labelled("in", e.Secret.Where)}
+	case e.Policy != nil:
+		return []string{labelled("allow", e.Policy.Allow), labelled("file", e.Policy.File), labelled("by", e.Policy.By)}
 	case e.Gap != nil:
 		return []string{labelled("source", e.Gap.Source), counted("lost", e.Gap.Lost)}
 	case e.Run != nil:
@@ -69,6 +72,13 @@ func labelled(label, value string) string {
 		return ""
 	}
 	return label + "=" + plain.Word(value)
+}
+
+func marked(label string, set bool) string {
+	if !set {
+		return ""
+	}
+	return label
 }
 
 func counted[N int | uint64](label string, n N) string {

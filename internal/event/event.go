@@ -28,6 +28,8 @@ const (
 	NetClose         Kind = "net.close"
 	HTTPRequest      Kind = "http.request"
 	SecretUse        Kind = "secret.use"
+	SecretRefresh    Kind = "secret.refresh"
+	PolicyChange     Kind = "policy.change"
 	Gap              Kind = "gap"
 )
 
@@ -59,6 +61,7 @@ type Event struct {
 	Net    *Net     `json:"net,omitempty"`
 	HTTP   *HTTP    `json:"http,omitempty"`
 	Secret *Secret  `json:"secret,omitempty"`
+	Policy *Policy  `json:"policy,omitempty"`
 	Gap    *GapInfo `json:"gap,omitempty"`
 }
 
@@ -90,7 +93,7 @@ type Run struct {
 	Labels    map[string]string `json:"labels,omitempty"`
 	Policy    string            `json:"policy,omitempty"`  // digest of the policy in force
 	Version   string            `json:"version,omitempty"` // of Zariba
-	// Limit is cpu, memory, disk, processes or time, in sandbox.limit and in a
+	// Limit is cpu, memory, disk, processes, time or egress, in sandbox.limit and in a
 	// sandbox.end that it caused.
 	Limit  string `json:"limit,omitempty"`
 	End    End    `json:"end,omitempty"`
@@ -136,6 +139,10 @@ type Net struct {
 	Port     uint16 `json:"port,omitempty"`
 	Sent     uint64 `json:"sent,omitempty"`     // net.close: bytes from the sandbox
 	Received uint64 `json:"received,omitempty"` // net.close: bytes to the sandbox
+	// Application is the protocol that the bytes showed, such as ssh, once that is known.
+	Application string `json:"application,omitempty"`
+	Peer        string `json:"peer,omitempty"`     // on a published port: who connected
+	Upstream    string `json:"upstream,omitempty"` // the address that an uninspected flow was sent to
 }
 
 // HTTP details http.request.
@@ -148,14 +155,26 @@ type HTTP struct {
 	Path     string `json:"path"` // without the query
 	Status   int    `json:"status,omitempty"`
 	Upstream string `json:"upstream,omitempty"` // the address that was dialled
+	Upgrade  string `json:"upgrade,omitempty"`  // the protocol that the client asked to switch to
+	Replayed bool   `json:"replayed,omitempty"` // a recording stood in for the server
 }
 
-// Secret details secret.use. It never holds a value.
+// Secret details secret.* events. It never holds a value.
 type Secret struct {
 	Conn  uint64 `json:"conn"`
 	Name  string `json:"name"`
 	Host  string `json:"host"`
 	Where string `json:"where,omitempty"` // a header's name, "basic" or "query"
+}
+
+// Policy details policy.change. A denied change leaves Previous in force.
+type Policy struct {
+	Digest   string `json:"digest,omitempty"`
+	Previous string `json:"previous"`
+	// Allow or File says what was asked for: one more destination, or a whole policy.
+	Allow string `json:"allow,omitempty"`
+	File  string `json:"file,omitempty"`
+	By    string `json:"by"` // who asked
 }
 
 // GapInfo details gap: events are missing here, and the event's reason says why.

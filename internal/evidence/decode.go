@@ -62,6 +62,8 @@ func (d *decoder) eventFields() *event.Event {
 			e.Secret = d.secret()
 		case 14:
 			e.Gap = d.gap()
+		case 15:
+			e.Policy = d.policy()
 		default:
 			d.skip()
 		}
@@ -228,6 +230,12 @@ func (d *decoder) net() *event.Net {
 			n.Sent = d.number()
 		case 7:
 			n.Received = d.number()
+		case 8:
+			n.Application = d.text()
+		case 9:
+			n.Peer = d.text()
+		case 10:
+			n.Upstream = d.text()
 		default:
 			d.skip()
 		}
@@ -255,6 +263,10 @@ func (d *decoder) http() *event.HTTP {
 			h.Status = int(d.signed())
 		case 8:
 			h.Upstream = d.text()
+		case 9:
+			h.Upgrade = d.text()
+		case 10:
+			h.Replayed = d.number() != 0
 		default:
 			d.skip()
 		}
@@ -294,4 +306,17 @@ func (d *decoder) gap() *event.GapInfo {
 		}
 	}
 	return g
+}
+
+func (d *decoder) policy() *event.Policy {
+	p := &event.Policy{}
+	texts := []*string{&p.Digest, &p.Previous, &p.Allow, &p.File, &p.By}
+	for field := range d.fields {
+		if field >= 1 && field <= uint64(len(texts)) {
+			*texts[field-1] = d.text()
+		} else {
+			d.skip()
+		}
+	}
+	return p
 }

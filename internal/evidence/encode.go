@@ -84,6 +84,9 @@ func (c *encoder) add(e *event.Event) {
 	if e.Gap != nil {
 		b = appendGap(appendTag(b, 14, wireObject), e.Gap)
 	}
+	if e.Policy != nil {
+		b = appendPolicy(appendTag(b, 15, wireObject), e.Policy)
+	}
 	c.buf, c.time = append(b, 0), now
 	c.count++
 }
@@ -173,6 +176,9 @@ func appendNet(b []byte, n *event.Net) []byte {
 	b = appendNumber(b, 5, uint64(n.Port))
 	b = appendNumber(b, 6, n.Sent)
 	b = appendNumber(b, 7, n.Received)
+	b = appendText(b, 8, n.Application)
+	b = appendText(b, 9, n.Peer)
+	b = appendText(b, 10, n.Upstream)
 	return append(b, 0)
 }
 
@@ -185,6 +191,10 @@ func appendHTTP(b []byte, h *event.HTTP) []byte {
 	b = appendText(b, 6, h.Path)
 	b = appendNumber(b, 7, zigzag(int64(h.Status)))
 	b = appendText(b, 8, h.Upstream)
+	b = appendText(b, 9, h.Upgrade)
+	if h.Replayed {
+		b = appendNumber(b, 10, 1)
+	}
 	return append(b, 0)
 }
 
@@ -199,5 +209,12 @@ func appendSecret(b []byte, s *event.Secret) []byte {
 func appendGap(b []byte, g *event.GapInfo) []byte {
 	b = appendText(b, 1, g.Source)
 	b = appendNumber(b, 2, g.Lost)
+	return append(b, 0)
+}
+
+func appendPolicy(b []byte, p *event.Policy) []byte {
+	for i, text := range []string{p.Digest, p.Previous, p.Allow, p.File, p.By} {
+		b = appendText(b, uint64(i+1), text)
+	}
 	return append(b, 0)
 }

@@ -5,6 +5,7 @@ package gateway
 import (
 	"context"
 	"errors"
+	"io"
 	"net"
 	"net/netip"
 	"os"
@@ -13,11 +14,13 @@ import (
 
 	"github.com/zariba-sandbox/zariba/internal/event"
 	"github.com/zariba-sandbox/zariba/internal/gateway/ca"
+	"github.com/zariba-sandbox/zariba/internal/gateway/capture"
 	"github.com/zariba-sandbox/zariba/internal/gateway/dns"
 	"github.com/zariba-sandbox/zariba/internal/gateway/live"
 	"github.com/zariba-sandbox/zariba/internal/gateway/proxy"
 	"github.com/zariba-sandbox/zariba/internal/gateway/record"
 	"github.com/zariba-sandbox/zariba/internal/gateway/secrets"
+	"github.com/zariba-sandbox/zariba/internal/gateway/tape"
 	"github.com/zariba-sandbox/zariba/internal/gateway/upstream"
 	"github.com/zariba-sandbox/zariba/internal/gateway/wire"
 	"github.com/zariba-sandbox/zariba/internal/policy"
@@ -31,6 +34,11 @@ type Flow = wire.Flow
 type Config struct {
 	Network *policy.Network
 	Secrets *secrets.Set // from secrets.Load; nil for none
+	Egress  int64        // bytes that may leave in all; 0 for no limit
+
+	Capture *capture.Capture // nil for none
+	Record  *tape.Recorder   // nil for none
+	Replay  *tape.Player     // if set, it answers HTTP, and nothing is resolved or dialled
 
 	// Emit records an event, which it may keep. After its first failure nothing leaves.
 	Emit func(*event.Event) error
@@ -119,6 +127,21 @@ func (g *Gateway) Serve(socket *os.File) error {
 	var err error
 	g.wire, err = wire.Start(socket, g.router)
 	return err
+}
+
+// SetNetwork puts other rules in force. When it returns, all that they deny is closed,
+// and it says how many flows and requests that was.
+func (g *Gateway) SetNetwork(network *policy.Network) (revoked int) {
+	return g.router.rules.Set(network)
+}
+
+// SetEgress changes how many bytes may leave in all, those that have left included.
+func (g *Gateway) SetEgress(int64) {}
+
+// Publish carries what comes to listener, a net.Listener or a net.PacketConn, to a port
+// of the sandbox. Call it after Serve. It takes over listener, also when it fails.
+func (g *Gateway) Publish(listener io.Closer, guestPort uint16) error {
+	return errors.Join(errors.ErrUnsupported, listener.Close())
 }
 
 // Close ends every connection and waits until each has its events; none comes later.

@@ -34,6 +34,9 @@ var (
 	GatewayAddr = netip.AddrFrom4([4]byte{198, 18, 0, 1}) // the default route and the resolver
 	// Synthetic holds the addresses that stand for names.
 	Synthetic = netip.PrefixFrom(netip.AddrFrom4([4]byte{198, 19, 0, 0}), 16)
+
+	GuestAddr6   = netip.AddrFrom16([16]byte{0xfd, 0x7a, 0x61, 0x72, 0x69, 0x62, 15: 2})
+	GatewayAddr6 = netip.AddrFrom16([16]byte{0xfd, 0x7a, 0x61, 0x72, 0x69, 0x62, 15: 1})
 )
 
 // Limits on what the guest can make us hold.

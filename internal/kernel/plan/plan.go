@@ -51,6 +51,7 @@ type Plan struct {
 	Memory   int64 // bytes that the workload is told it has; 0 for the host's
 	Terminal bool  // FDTerminal is a terminal
 	Address  netip.Addr
+	Address6 netip.Addr // the zero Addr for no IPv6
 	MTU      int
 	View     View
 	Guard    Guard

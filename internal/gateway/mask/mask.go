@@ -11,10 +11,9 @@ package mask
 import (
 	"bytes"
 	"crypto/subtle"
-	"io"
 	"slices"
 	"strings"
-	"sync"
+	"sync/atomic"
 )
 
 // A trigger is a quarter of the string, within these bounds. A longer one gives more
@@ -32,13 +31,36 @@ type form struct {
 	token      bool // real consists of token characters
 }
 
-// Masker replaces a fixed set of strings. The nil Masker replaces nothing.
-type Masker struct {
-	forms   []form // longest first
-	resizes bool
+// table is a fixed set of forms.
+type table struct {
+	forms             []*form // longest first
+	shortest, longest int
+	resizes           bool
 	// starts has a bit for each two bytes that a form can start with, so that one
 	// pass finds all forms.
-	starts [1 << 16 / 8]uint8
+	starts  [1 << 16 / 8]uint8
+	byFirst [256][]*form // longest first
+}
+
+// Masker replaces a set of strings. The nil Masker replaces nothing.
+type Masker struct {
+	fixed  *table
+	latest func() *Masker // set in place of fixed
+}
+
+// Follow returns a Masker that does what the result of latest does, and asks anew
+// for each text and each piece of a stream. An open stream thus learns of new strings.
+func Follow(latest func() *Masker) *Masker { return &Masker{latest: latest} }
+
+// now returns the table in force, or nil if there is nothing to replace.
+func (m *Masker) now() *table {
+	for m != nil && m.latest != nil {
+		m = m.latest()
+	}
+	if m == nil {
+		return nil
+	}
+	return m.fixed
 }
 
 // With returns a Masker that replaces pairs as well. Where two have the same Real,
@@ -47,22 +69,45 @@ func (m *Masker) With(pairs ...Pair) *Masker {
 	if len(pairs) == 0 {
 		return m
 	}
-	next := new(Masker)
-	if m != nil {
-		*next = *m
-		next.forms = slices.Clone(m.forms)
+	if m == nil || m.latest == nil {
+		return &Masker{fixed: m.now().with(pairs)}
+	}
+	type derived struct {
+		from *table
+		Masker
+	}
+	var last atomic.Pointer[derived]
+	return Follow(func() *Masker {
+		d := last.Load()
+		if from := m.now(); d == nil || d.from != from {
+			d = &derived{from, Masker{fixed: from.with(pairs)}}
+			last.Store(d)
+		}
+		return &d.Masker
+	})
+}
+
+func (t *table) with(pairs []Pair) *table {
+	var forms []*form
+	if t != nil {
+		forms = slices.Clone(t.forms)
 	}
 	for _, p := range pairs {
-		if p.Real == "" || slices.ContainsFunc(next.forms, func(f form) bool { return string(f.real) == p.Real }) {
+		if p.Real != "" {
+			forms = append(forms, newForm(p))
+		}
+	}
+	if len(forms) == 0 {
+		return nil
+	}
+	slices.SortStableFunc(forms, func(a, b *form) int { return len(b.real) - len(a.real) })
+	next := &table{longest: len(forms[0].real), shortest: len(forms[len(forms)-1].real)}
+	for _, f := range forms {
+		alike := &next.byFirst[f.real[0]]
+		if slices.ContainsFunc(*alike, func(other *form) bool { return bytes.Equal(other.real, f.real) }) {
 			continue
 		}
-		f := form{real: []byte(p.Real), fake: []byte(p.Fake)}
-		for f.shared < min(len(f.real), len(f.fake)) && f.real[f.shared] == f.fake[f.shared] {
-			f.shared++
-		}
-		f.trigger = min(len(f.real), max(f.shared, minTrigger, min(len(f.real)/4, maxTrigger)))
-		f.token = !slices.ContainsFunc(f.real, func(c byte) bool { return !isToken(c) })
-		next.forms = append(next.forms, f)
+		next.forms, *alike = append(next.forms, f), append(*alike, f)
 		first, last := 0, 0xff // the second byte; any, after a form of one byte
 		if len(f.real) > 1 {
 			first, last = int(f.real[1]), int(f.real[1])
@@ -73,8 +118,17 @@ func (m *Masker) With(pairs ...Pair) *Masker {
 		}
 		next.resizes = next.resizes || len(f.real) != len(f.fake)
 	}
-	slices.SortStableFunc(next.forms, func(a, b form) int { return len(b.real) - len(a.real) })
 	return next
+}
+
+func newForm(p Pair) *form {
+	f := &form{real: []byte(p.Real), fake: []byte(p.Fake)}
+	for f.shared < min(len(f.real), len(f.fake)) && f.real[f.shared] == f.fake[f.shared] {
+		f.shared++
+	}
+	f.trigger = min(len(f.real), max(f.shared, minTrigger, min(len(f.real)/4, maxTrigger)))
+	f.token = !slices.ContainsFunc(f.real, func(c byte) bool { return !isToken(c) })
+	return f
 }
 
 func isToken(c byte) bool {
@@ -83,36 +137,45 @@ func isToken(c byte) bool {
 
 func isText(c byte) bool { return c >= ' ' && c != 0x7f || c == '\t' }
 
-// Resizes reports whether masking can change the length of its input.
-func (m *Masker) Resizes() bool { return m != nil && m.resizes }
+// Resizes reports whether masking can change the length of its input, as things stand.
+func (m *Masker) Resizes() bool {
+	t := m.now()
+	return t != nil && t.resizes
+}
 
 // String masks s.
 func (m *Masker) String(s string) string {
-	if m == nil {
+	t := m.now()
+	if t == nil || len(s) < t.shortest {
 		return s
 	}
-	if _, f := m.find([]byte(s), 0); f == nil {
+	if _, f := t.find([]byte(s), 0); f == nil {
 		return s
 	}
-	out, _ := m.replace(nil, []byte(s), 0, len(s))
+	out, _ := t.replace(new([]byte), []byte(s), 0, len(s))
 	return string(out)
 }
 
 // ContainsFold reports whether s holds one of the strings in any letter case.
 // It is for header names, whose case does not survive parsing.
 func (m *Masker) ContainsFold(s string) bool {
-	return m != nil && slices.ContainsFunc(m.forms, func(f form) bool {
-		return len(s) >= len(f.real) && bytes.Contains(bytes.ToLower([]byte(s)), bytes.ToLower(f.real))
+	t := m.now()
+	if t == nil || len(s) < t.shortest {
+		return false
+	}
+	lower := bytes.ToLower([]byte(s))
+	return slices.ContainsFunc(t.forms, func(f *form) bool {
+		return len(s) >= len(f.real) && bytes.Contains(lower, bytes.ToLower(f.real))
 	})
 }
 
 // find returns the first match from an index on, the longest if several start there.
 // If there is none it returns len(in) and nil.
-func (m *Masker) find(in []byte, from int) (int, *form) {
-	for i := m.skip(in, from); i < len(in); i = m.skip(in, i+1) {
-		for j := range m.forms {
-			f := &m.forms[j]
-			if rest := in[i:]; rest[0] == f.real[0] && len(rest) >= len(f.real) && bytes.HasPrefix(rest, f.real[:f.trigger]) &&
+func (t *table) find(in []byte, from int) (int, *form) {
+	for i := t.skip(in, from); i < len(in); i = t.skip(in, i+1) {
+		rest := in[i:]
+		for _, f := range t.byFirst[rest[0]] {
+			if last := f.trigger - 1; len(rest) >= len(f.real) && rest[last] == f.real[last] && bytes.HasPrefix(rest, f.real[:last]) &&
 				subtle.ConstantTimeCompare(rest[:len(f.real)], f.real) == 1 {
 				return i, f
 			}
@@ -122,96 +185,56 @@ func (m *Masker) find(in []byte, from int) (int, *form) {
 }
 
 // skip passes the indexes, from i on, at which no form can start.
-func (m *Masker) skip(in []byte, i int) int {
+func (t *table) skip(in []byte, i int) int {
 	for ; i+1 < len(in); i++ {
-		if pair := uint16(in[i])<<8 | uint16(in[i+1]); m.starts[pair/8]&(1<<(pair%8)) != 0 {
+		if pair := uint16(in[i])<<8 | uint16(in[i+1]); t.starts[pair/8]&(1<<(pair%8)) != 0 {
 			break
 		}
 	}
 	return i
 }
 
-// replace appends in[done:limit] to out, with every match that starts before limit
-// replaced, and returns how far it got. in[:done] is already out; of a match that
-// began there, as of one that overlaps another, the rest is replaced.
-func (m *Masker) replace(out, in []byte, done, limit int) ([]byte, int) {
-	for start, f := m.find(in, 0); start < limit; start, f = m.find(in, start+1) {
+// replace returns in[done:limit] with every match that starts before limit replaced,
+// and how far it got. The result is in buffer, or is a part of in if nothing matches.
+// in[:done] is already out; of a match that began there, as of one that overlaps
+// another, the rest is replaced.
+func (t *table) replace(buffer *[]byte, in []byte, done, limit int) ([]byte, int) {
+	start, f := t.find(in, 0)
+	if start >= limit {
+		return in[done:max(done, limit)], max(done, limit)
+	}
+	out := (*buffer)[:0]
+	for ; start < limit; start, f = t.find(in, start+1) {
 		if end := start + len(f.real); end > done {
 			out = append(out, in[done:max(done, start)]...)
 			out = append(out, f.fake[min(max(done-start, 0), len(f.fake)):]...)
 			done = end
 		}
 	}
-	return append(out, in[done:max(done, limit)]...), max(done, limit)
+	*buffer = append(out, in[done:max(done, limit)]...)
+	return *buffer, max(done, limit)
 }
 
 // unfinished looks for matches that the next bytes might complete. The first of them
 // starts at keep. Bytes from limit on must not go out yet.
-func (m *Masker) unfinished(in []byte, eager bool) (keep, limit int) {
+func (t *table) unfinished(in []byte, eager bool) (keep, limit int) {
 	keep, limit = len(in), len(in)
-	for _, f := range m.forms {
-		free, fits := f.shared, isText
-		if eager {
-			free = f.trigger
-		}
-		if f.token {
-			fits = isToken
-		}
-		for i := len(in) - 1; i >= 0 && len(in)-i < len(f.real) && fits(in[i]); i-- {
-			if n := min(len(in)-i, f.trigger); bytes.Equal(in[i:i+n], f.real[:n]) {
-				keep = min(keep, i)
-				if len(in)-i > free {
-					limit = min(limit, i)
-				}
+	token := true // in[i:] consists of token characters
+	for i := len(in) - 1; i >= 0 && len(in)-i < t.longest && isText(in[i]); i-- {
+		token = token && isToken(in[i])
+		rest := in[i:]
+		for _, f := range t.byFirst[rest[0]] {
+			if n := min(len(rest), f.trigger); len(rest) >= len(f.real) || f.token && !token || !bytes.Equal(rest[:n], f.real[:n]) {
+				continue
+			}
+			free := f.shared
+			if eager {
+				free = f.trigger
+			}
+			if keep = i; len(rest) > free {
+				limit = i
 			}
 		}
 	}
 	return keep, limit
-}
-
-const chunkSize = 32 << 10
-
-var chunks = sync.Pool{New: func() any { return new([chunkSize]byte) }}
-
-// Copy masks src into dst, writing after each read. If src fails, bytes that were
-// waiting are dropped.
-//
-// Set eager for a protocol whose messages can end in any byte and whose sender then
-// waits for a reply. No tail as short as a trigger waits then; the price is that a
-// secret cut just there keeps those first bytes.
-func (m *Masker) Copy(dst io.Writer, src io.Reader, eager bool) error {
-	chunk := chunks.Get().(*[chunkSize]byte)
-	defer chunks.Put(chunk)
-	var tail, out []byte // the end of the input so far, and the output's buffer
-	var done int         // how much of tail is out already
-	for {
-		n, err := src.Read(chunk[:])
-		if err != nil && err != io.EOF && n == 0 {
-			return err
-		}
-		ready := chunk[:n]
-		if m != nil && len(m.forms) > 0 {
-			in := ready
-			if len(tail) > 0 {
-				tail = append(tail, in...)
-				in = tail
-			}
-			keep, limit := len(in), len(in)
-			if err != io.EOF {
-				keep, limit = m.unfinished(in, eager)
-			}
-			out, done = m.replace(out[:0], in, done, limit)
-			ready, tail, done = out, append(tail[:0], in[keep:]...), done-keep
-		}
-		if len(ready) > 0 {
-			if _, err := dst.Write(ready); err != nil {
-				return err
-			}
-		}
-		if err == io.EOF {
-			return nil
-		} else if err != nil {
-			return err
-		}
-	}
 }

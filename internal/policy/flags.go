@@ -1,7 +1,6 @@
 package policy
 
 import (
-	"cmp"
 	"slices"
 	"strings"
 )
@@ -34,7 +33,10 @@ func flagRule(id, s string) (*netRule, string, error) {
 	r := &netRule{id: id}
 	host, port, err := splitHostPort(s)
 	if err == nil {
-		r.port, err = port, r.setHost(host)
+		r.ports, err = onePort(port), r.setHost(host)
+	}
+	if err == nil && port == dnsPort {
+		return nil, "", r.check()
 	}
 	if err != nil {
 		return nil, "", hinted("give HOST or HOST:PORT, as in example.com, '*.example.com' or 127.0.0.1:8080; "+
@@ -59,12 +61,16 @@ func (l *loader) readSecretFlag(s string) error {
 		return err
 	}
 	// Adding a credential must not widen a rule that narrows the same host to some methods or paths.
-	n := l.policy.Network
+	// Nor must it turn on inspection where the policy passes TLS untouched.
+	n, port := l.policy.Network, usualPort(ProtocolHTTPS)
+	if r.ports != nil {
+		port = r.ports[0].first
+	}
 	if slices.ContainsFunc(n.allow, func(other *netRule) bool {
-		return other.coversHost(host, literalAddr(host)) && other.coversScheme(cmp.Or(r.port, 443), true)
+		return other.coversHost(host, literalAddr(host)) && (other.coversScheme(port, true) || carriesHTTP(other.protocol) && other.coversPort(port))
 	}) {
 		return nil
 	}
-	r.protocol = protocolHTTPS
+	r.protocol = ProtocolHTTPS
 	return n.add(r)
 }

@@ -34,6 +34,8 @@ type Options struct {
 	Home      string   // what ~ stands for
 	Allow     []string // --allow HOST[:PORT]
 	Secrets   []string // --secret VAR@HOST[:PORT]
+	// Getenv reads the host's proxy variables. Nil means os.Getenv.
+	Getenv func(string) string
 }
 
 // Load reads opts.File with the files and presets that it extends, and adds the flags.
@@ -118,6 +120,9 @@ func load(opts Options, read func(*loader)) (*Policy, error) {
 	if err != nil {
 		return nil, fmt.Errorf("finding the workspace: %w", err)
 	}
+	if opts.Getenv == nil {
+		opts.Getenv = os.Getenv
+	}
 	l := &loader{
 		opts:      opts,
 		workspace: resolve(workspace).path,
@@ -126,6 +131,7 @@ func load(opts Options, read func(*loader)) (*Policy, error) {
 		policy: &Policy{
 			Files:   Files{Workspace: WorkspaceWrite},
 			Network: &Network{Hosts: map[string]netip.Addr{}},
+			Capture: Capture{Mode: CaptureRing},
 			origins: map[string]string{},
 		},
 	}
@@ -134,6 +140,8 @@ func load(opts Options, read func(*loader)) (*Policy, error) {
 	}
 	l.readFlags()
 	l.checkSecretsStayOut()
+	l.checkSecretsAreInspected()
+	l.finishProxy()
 	l.finishFiles()
 	if len(l.errs) > 0 {
 		return nil, errors.Join(l.errs...)
@@ -195,7 +203,8 @@ func (l *loader) readDocument(doc *document, data []byte) {
 		"network":   l.readNetwork,
 		"secrets":   func(f field) { f.pairs(l.readSecret) },
 		"dev":       l.readDev,
-		"require":   nil, "capture": nil, "rego": nil, "detections": nil, "respond": nil,
+		"capture":   l.readCapture,
+		"require":   nil, "rego": nil, "detections": nil, "respond": nil,
 	})
 }
 

@@ -1,6 +1,7 @@
 package policy
 
 import (
+	"cmp"
 	"crypto/x509"
 	"fmt"
 	"net/netip"
@@ -19,8 +20,10 @@ type Network struct {
 	Resolvers []netip.AddrPort
 	// Trust holds roots for upstream TLS, to add to the host's.
 	Trust []*x509.Certificate
+	// Proxy is the corporate proxy that connections go out through.
+	Proxy Proxy
 
-	allow, deny []*netRule
+	allow, deny []*netRule // allow has the tightest rates first, so that no other rule lifts them
 }
 
 // Decision is a verdict with its grounds. The zero value denies.
@@ -28,6 +31,10 @@ type Decision struct {
 	Allowed bool
 	Rule    string // the deciding rule's ID, or DefaultRule
 	Reason  string
+	// Rate is the allowing rule's rate limit. Bucket then names what the rule covers: unlike
+	// Rule, it is not shared with other rules and stays the same when the rule moves.
+	Rate   Rate
+	Bucket string
 }
 
 // Program is one process of a Caller. Either field may be empty.
@@ -46,7 +53,11 @@ type Target struct {
 	Host   string // a name or an address
 	Port   uint16
 	Caller Caller
+	// Transport is "tcp", "udp" or "icmp"; empty means "tcp". ICMP has no port.
+	Transport string
 }
+
+func (t Target) transport() string { return cmp.Or(t.Transport, ProtocolTCP) }
 
 // Request is one HTTP request.
 type Request struct {
@@ -54,13 +65,17 @@ type Request struct {
 	TLS    bool
 	Method string
 	Path   string // as it was sent, still percent-encoded, without the query
+	// Header holds the headers as they were sent, with names in any letter case.
+	Header map[string][]string
+	// Upgrade lists the protocols that the request offers to switch to.
+	Upgrade []string
 }
 
 func (r *netRule) decision() Decision {
 	if r.denies {
 		return Decision{Rule: r.id, Reason: "the policy denies " + r.String()}
 	}
-	return Decision{Allowed: true, Rule: r.id, Reason: "the policy allows " + r.destinationWords()}
+	return Decision{Allowed: true, Rule: r.id, Reason: "the policy allows " + r.destinationWords(), Rate: r.rate, Bucket: r.bucket}
 }
 
 // decisionOn also says how a name came under a rule for addresses.
@@ -85,7 +100,7 @@ func (n *Network) DecideName(host string) Decision {
 	}
 	addr := literalAddr(host)
 	for _, r := range n.deny {
-		if r.port == 0 && !r.perRequest() && r.coversHost(host, addr) {
+		if r.ports == nil && r.protocol == "" && !r.conditional() && r.coversHost(host, addr) {
 			return r.decision()
 		}
 	}
@@ -104,8 +119,8 @@ func unlisted(host string, addr netip.Addr) Decision {
 	return byDefault("no rule allows %s", host)
 }
 
-// DecideConnect says whether a request to the target could be allowed, going by host and port
-// alone. Each request on the connection still needs DecideRequest.
+// DecideConnect says whether anything could be allowed to the target, going by host, port and
+// transport alone. The flow still needs DecideStream, or each request on it DecideRequest.
 func (n *Network) DecideConnect(t Target) Decision {
 	host, err := NormalizeHost(t.Host)
 	if err != nil {
@@ -113,7 +128,7 @@ func (n *Network) DecideConnect(t Target) Decision {
 	}
 	addr := literalAddr(host)
 	for _, r := range n.deny {
-		if !r.perRequest() && r.coversPort(t.Port) && r.coversHost(host, addr) {
+		if !r.conditional() && r.reaches(t) && r.coversHost(host, addr) {
 			return r.decision()
 		}
 	}
@@ -122,7 +137,7 @@ func (n *Network) DecideConnect(t Target) Decision {
 		if !r.coversHost(host, addr) {
 			continue
 		}
-		if r.coversPort(t.Port) {
+		if r.reaches(t) {
 			return r.decision()
 		}
 		nearest = r
@@ -130,7 +145,14 @@ func (n *Network) DecideConnect(t Target) Decision {
 	if nearest == nil {
 		return unlisted(host, addr)
 	}
-	return byDefault("no rule allows port %d of %s: %s allows it only %s", t.Port, host, nearest.id, nearest.portWords())
+	what, only := fmt.Sprintf("port %d of", t.Port), nearest.portWords()
+	switch t.transport() {
+	case ProtocolUDP:
+		what, only = "UDP to "+what, nearest.protocolAndPortWords()
+	case ProtocolICMP:
+		what, only = "ICMP to", nearest.protocolAndPortWords()
+	}
+	return byDefault("no rule allows %s %s: %s allows it only %s", what, host, nearest.id, only)
 }
 
 // DecideRequest says whether a request may be sent. The address that it is sent to
@@ -188,6 +210,8 @@ const (
 	missScheme miss = iota + 1
 	missMethod
 	missPath
+	missUpgrade
+	missHeader
 	missCaller
 	covered
 )
@@ -200,6 +224,10 @@ func (r *netRule) shortfall(req *Request, path *requestPath) miss {
 		return missMethod
 	case !r.coversPath(path):
 		return missPath
+	case !r.coversUpgrade(req.Upgrade):
+		return missUpgrade
+	case r.unmetHeader(req.Header) != nil:
+		return missHeader
 	case !r.coversCaller(req.Caller):
 		return missCaller
 	}
@@ -210,12 +238,18 @@ func (r *netRule) missWords(m miss, req *Request, path *requestPath) string {
 	switch {
 	case m == missScheme:
 		return r.portWords()
+	case m == missMethod && r.methods == nil:
+		return "without CONNECT, which takes methods: [CONNECT]"
 	case m == missMethod:
 		return "with the methods " + strings.Join(r.methods, " ")
-	case m == missCaller && !req.Caller.known():
-		return "from " + strings.Join(r.binaries, " or ") + ", and the connecting process is unknown"
+	case m == missUpgrade && r.upgrades == nil:
+		return "without an upgrade, which takes a permission such as upgrade: [websocket]"
+	case m == missUpgrade:
+		return "with upgrades to " + strings.Join(r.upgrades, " or ")
+	case m == missHeader:
+		return "if the header " + r.unmetHeader(req.Header).words
 	case m == missCaller:
-		return "from " + strings.Join(r.binaries, " or ")
+		return r.callerWords(req.Caller)
 	}
 	words := "for the paths " + r.pathWords()
 	if all := path.readings(); all == nil {
@@ -241,9 +275,9 @@ func (n *Network) DecideAddress(t Target, addr netip.Addr, pinned bool) Decision
 		return byDefault("%s is not an address of %s", addr, host)
 	}
 	for _, r := range n.deny {
-		// DecideRequest has applied a per-request rule if it knew the address. For an address
-		// that came from DNS it could not, so there the rule denies every request.
-		if rangeForbids(r.cidr, addr) && r.coversPort(t.Port) && (!known || !r.perRequest()) {
+		// DecideRequest or DecideStream has applied a rule's conditions if it knew the address. For an
+		// address that came from DNS it could not, so there the rule denies whatever they say.
+		if rangeForbids(r.cidr, addr) && r.reaches(t) && (!known || !r.conditional()) {
 			return r.decisionOn(host, addr)
 		}
 	}
@@ -254,7 +288,7 @@ func (n *Network) DecideAddress(t Target, addr netip.Addr, pinned bool) Decision
 	}
 	for _, r := range n.allow {
 		// A name must not get round a rule's conditions, so only a plain range is open to names.
-		if !r.perRequest() && (r.port == 0 || r.port == t.Port) && rangeAdmits(r.cidr, addr) {
+		if !r.conditional() && r.rate == (Rate{}) && (r.ports == nil && r.protocol == "" || r.reaches(t)) && rangeAdmits(r.cidr, addr) {
 			return r.decision()
 		}
 	}

@@ -46,9 +46,9 @@ func (l *loader) setBound(f field, amount float64) bool {
 
 func (l *loader) readLimits(f field) {
 	limits := &l.policy.Limits
-	size := func(to *int64) func(field) {
+	size := func(to *int64, least float64) func(field) {
 		return func(f field) {
-			if n, ok := f.bytes(); ok && l.setBound(f, float64(n)) {
+			if n, ok := f.bytes(least); ok && l.setBound(f, float64(n)) {
 				*to = n
 			}
 		}
@@ -59,8 +59,8 @@ func (l *loader) readLimits(f field) {
 				limits.CPU = n
 			}
 		},
-		"memory": size(&limits.Memory),
-		"disk":   size(&limits.Disk),
+		"memory": size(&limits.Memory, minSize),
+		"disk":   size(&limits.Disk, minSize),
 		"processes": func(f field) {
 			if n, ok := f.integer(1, maxProcesses); ok && l.setBound(f, float64(n)) {
 				limits.Processes = n
@@ -71,7 +71,8 @@ func (l *loader) readLimits(f field) {
 				limits.Time = d
 			}
 		},
-		"egress": nil, "tokens": nil,
+		"egress": size(&limits.Egress, 1),
+		"tokens": nil,
 	})
 }
 
@@ -86,7 +87,7 @@ var (
 
 // bytes reads a size. Units such as "m" and "G" mean different things to Docker and
 // Kubernetes, so they are refused.
-func (f field) bytes() (int64, bool) {
+func (f field) bytes(least float64) (int64, bool) {
 	const hint = "write a size like 512MiB or 2GiB; MB and GB are powers of ten"
 	if f.kind != kindNumber && !f.is(kindText, hint) {
 		return 0, false
@@ -97,8 +98,8 @@ func (f field) bytes() (int64, bool) {
 		return 0, false
 	}
 	n, err := strconv.ParseFloat(m[1], 64)
-	if n *= sizeUnits[m[2]]; err != nil || n < minSize || n > maxSize {
-		f.failf("give a size from 1MiB to 1024TiB, or leave the limit out", "%s is out of range", f.text)
+	if n *= sizeUnits[m[2]]; err != nil || n < least || n > maxSize {
+		f.failf("give a size from "+sizeWords(int64(least))+" to 1024TiB, or leave the limit out", "%s is out of range", f.text)
 		return 0, false
 	}
 	return int64(n), true

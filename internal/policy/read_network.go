@@ -18,7 +18,7 @@ const (
 
 // httpMethods are those that a rule can name, so that a misspelt denial is an error.
 var httpMethods = strings.Fields(`GET HEAD POST PUT PATCH DELETE OPTIONS TRACE QUERY PURGE
-	PROPFIND PROPPATCH MKCOL COPY MOVE LOCK UNLOCK REPORT SEARCH`)
+	PROPFIND PROPPATCH MKCOL COPY MOVE LOCK UNLOCK REPORT SEARCH CONNECT`)
 
 func (l *loader) readNetwork(f field) {
 	f.object(readers{
@@ -31,6 +31,7 @@ func (l *loader) readNetwork(f field) {
 			eachOfSome(l.readResolver)(f)
 		},
 		"trust": each(l.readTrust),
+		"proxy": l.readProxy,
 		"ask":   nil,
 	})
 }
@@ -54,13 +55,14 @@ func (l *loader) readRule(f field, denies bool) {
 				f.fail(err)
 			}
 		},
-		"port": func(f field) {
-			port, _ := f.integer(1, 65535)
-			r.port = uint16(port)
-		},
+		"port": r.readPorts,
 		"protocol": func(f field) {
-			r.protocol, _ = f.choice([]string{protocolHTTP, protocolHTTPS}, "tcp", "udp", "tls", "ssh", "postgres")
+			r.protocol, _ = f.choice([]string{ProtocolHTTP, ProtocolHTTPS, ProtocolTLS, ProtocolSSH, ProtocolPostgres,
+				ProtocolTCP, ProtocolUDP, ProtocolICMP})
 		},
+		"headers":  r.readHeaders,
+		"upgrade":  eachOfSome(r.readUpgrade),
+		"rate":     r.readRate,
 		"methods":  eachOfSome(r.readMethod),
 		"paths":    eachOfSome(r.readPath),
 		"binaries": eachOfSome(r.readBinary),
@@ -72,12 +74,34 @@ func (l *loader) readRule(f field, denies bool) {
 		f.failf("write two rules", "a rule has host or cidr, not both")
 	case len(f.keys) == 0 || !denies && !f.has("host") && !f.has("cidr"):
 		f.failf(`add host or cidr; within one rule, only the first line begins with "- "`, "the rule names no destination")
-	case denies && f.has("cidr") && r.perRequest():
-		f.failf("deny the whole range, or name the hosts", "a denied range cannot depend on protocol, methods, paths or binaries: "+
+	case denies && f.has("cidr") && r.conditional():
+		f.failf("deny the whole range, or name the hosts", "a denied range cannot depend on more than a port and tcp, udp or icmp: "+
 			"a name's address is not known when its request is judged")
-	default:
+	case !f.fail(r.check()):
 		f.fail(l.policy.Network.add(r))
 	}
+}
+
+// check refuses fields that make no sense together.
+func (r *netRule) check() error {
+	switch {
+	case !r.inspects() && (r.testsRequests() || r.upgrades != nil):
+		return hinted("remove them, or use the protocol http or https",
+			"methods, paths, headers and upgrade apply only to HTTP, and the gateway does not read requests in %s", r.protocol)
+	case r.protocol == ProtocolICMP && r.ports != nil:
+		return hinted("remove port", "icmp has no ports")
+	case r.ports.only(dnsPort):
+		return hinted("remove the rule; network.resolvers chooses the servers that the gateway asks",
+			"port 53 is always the gateway's own resolver, so no rule applies to it")
+	case r.denies && r.rate != Rate{}:
+		return hinted("put rate on the allow rule", "a deny rule has no rate")
+	case r.denies:
+	case r.ports == nil && (r.protocol == ProtocolTCP || r.protocol == ProtocolUDP):
+		return hinted("add port, as in 6379, 8000-8100 or [80, 443]", "a %s rule needs a port", r.protocol)
+	case r.paths != nil && slices.Contains(r.methods, methodConnect):
+		return hinted("give CONNECT a rule of its own", "CONNECT has no path, so paths cannot narrow it")
+	}
+	return nil
 }
 
 func (n *Network) add(r *netRule) error {
@@ -87,7 +111,14 @@ func (n *Network) add(r *netRule) error {
 	case r.denies:
 		n.deny = append(n.deny, r)
 	default:
-		n.allow = append(n.allow, r)
+		i := len(n.allow)
+		if r.rate != (Rate{}) {
+			r.bucket = r.String()
+			for i > 0 && r.rate.tighterThan(n.allow[i-1].rate) {
+				i--
+			}
+		}
+		n.allow = slices.Insert(n.allow, i, r)
 	}
 	return nil
 }
@@ -96,12 +127,26 @@ func (r *netRule) readMethod(f field) {
 	s, ok := f.word()
 	switch method := strings.ToUpper(s); {
 	case !ok:
-	case method == "CONNECT":
-		f.fail(notEnforced("the method CONNECT"))
 	case !slices.Contains(httpMethods, method) || s != method && s != strings.ToLower(s):
 		f.failf(suggest(s, httpMethods), "unknown method %q", s)
 	default:
 		r.methods = append(r.methods, method)
+	}
+}
+
+func (r *netRule) readUpgrade(f field) {
+	s, ok := f.word()
+	s = strings.ToLower(s)
+	switch name, version, versioned := strings.Cut(s, "/"); {
+	case !ok:
+	case !isToken(name) || versioned && !isToken(version):
+		f.failf("name the protocol as the Upgrade header does, as in websocket or SPDY/3.1", "%q is not a protocol's name", s)
+	case name == "ws" || name == "wss" || name != "websocket" && len(name) > 5 && closest(name, []string{"websocket"}) != "":
+		f.failf(`did you mean "websocket"?`, "unknown protocol %q", s)
+	case !r.denies && slices.Contains([]string{"h2c", "h2", "http", "tls"}, name):
+		f.failf("remove it: HTTP/2 and TLS work without an upgrade", "an upgrade to %s would carry requests that no rule sees", s)
+	default:
+		r.upgrades = appendNew(r.upgrades, s)
 	}
 }
 

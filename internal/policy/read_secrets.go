@@ -1,11 +1,14 @@
 package policy
 
 import (
+	"net/url"
 	"os"
 	"path"
+	"reflect"
 	"regexp"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/zariba-sandbox/zariba/internal/policy/access"
 )
@@ -15,6 +18,8 @@ const (
 	maxEnv     = 1024
 	maxSecrets = 256
 )
+
+const minRefresh = time.Second
 
 var variableName = regexp.MustCompile(`^[A-Za-z_][A-Za-z0-9_]*$`)
 
@@ -60,7 +65,17 @@ func (l *loader) readSecret(key, f field) {
 	}
 	secret, faults := Secret{Name: key.text}, len(l.errs)
 	f.object(readers{
-		"from": func(source field) { l.readSource(source, &secret, f.ruleID()) },
+		"from": func(source field) {
+			s := l.readSource(source, f.ruleID())
+			secret.Env, secret.File, secret.Command, secret.Dir = s.Env, s.File, s.Command, s.Dir
+		},
+		"refresh": func(f field) {
+			var ok bool
+			if secret.Refresh, ok = f.duration(); ok && secret.Refresh < minRefresh {
+				f.failf("give 1s or more", "%s is too often", f.text)
+			}
+		},
+		"oauth": func(oauth field) { secret.OAuth = l.readOAuth(oauth, f.ruleID()) },
 		"hosts": eachOfSome(func(f field) {
 			if s, ok := f.word(); ok {
 				host, err := secretHost(s)
@@ -73,21 +88,62 @@ func (l *loader) readSecret(key, f field) {
 	case len(l.errs) > faults:
 	case !f.has("from") || !f.has("hosts"):
 		f.failf(example, "a secret needs both from and hosts")
+	case secret.Refresh != 0 && secret.Env != "" && secret.OAuth == nil:
+		f.failf("remove refresh, or use a file: or cmd: source", "a variable does not change while Zariba runs, so it cannot be refreshed")
 	default:
 		f.fail(l.addSecret(secret, f.ruleID()))
 	}
 }
 
-func (l *loader) readSource(f field, secret *Secret, ruleID string) {
+func (l *loader) readOAuth(f field, ruleID string) *OAuth {
+	const example = "write it like {token_url: https://auth.example.com/token, client_id: my-client}"
+	if !f.is(kindMap, example) {
+		return nil
+	}
+	o := &OAuth{}
+	f.object(readers{
+		"token_url":     func(f field) { o.TokenURL = f.tokenURL() },
+		"client_id":     func(f field) { o.ClientID, _ = f.word() },
+		"client_secret": func(f field) { o.ClientSecret = l.readSource(f, ruleID) },
+		"scopes": eachOfSome(func(f field) {
+			s, _ := f.word()
+			if strings.ContainsAny(s, ` "\`) {
+				f.failf("give each scope an entry of its own", "a scope holds no space, quote or backslash")
+			}
+			o.Scopes = appendNew(o.Scopes, s)
+		}),
+	})
+	if !f.has("token_url") || !f.has("client_id") {
+		f.failf(example, "oauth needs both token_url and client_id")
+	}
+	return o
+}
+
+func (f field) tokenURL() string {
+	s, ok := f.word()
+	if !ok {
+		return ""
+	}
+	if u, err := url.Parse(s); err == nil && u.Scheme == ProtocolHTTPS && u.User == nil && u.Fragment == "" {
+		if server, err := parseProxy("https://" + u.Host); err == nil {
+			u.Host = strings.TrimSuffix(server.Host, ":443")
+			return u.String()
+		}
+	}
+	f.failf("write it like https://auth.example.com/token", "expected an https URL without credentials or a fragment")
+	return ""
+}
+
+func (l *loader) readSource(f field, ruleID string) (source Source) {
 	s, ok := f.word()
 	switch scheme, rest, _ := strings.Cut(s, ":"); {
 	case !ok:
 	case scheme == "env" && variableName.MatchString(rest):
-		secret.Env = rest
+		source.Env = rest
 	case scheme == "file" && rest != "":
 		dir, rest, ok := f.anchor(rest, f.doc.dir)
 		if !ok {
-			return
+			break
 		}
 		p := path.Join(dir, rest)
 		info, err := os.Stat(p)
@@ -96,17 +152,18 @@ func (l *loader) readSource(f field, secret *Secret, ruleID string) {
 		}
 		if err != nil {
 			f.fail(fileError(relativeToPolicy, p, err))
-			return
+			break
 		}
 		r := resolve(p)
-		secret.File = r.path
+		source.File = r.path
 		l.addFileRule(access.FileRule{ID: ruleID, Effect: access.Denied}, access.Literal(r.path))
 		l.protectLinks(ruleID, r)
-	case scheme == "cmd":
-		f.fail(notEnforced("the source cmd:"))
+	case scheme == "cmd" && strings.TrimSpace(rest) != "":
+		source.Command, source.Dir = strings.TrimSpace(rest), f.doc.dir
 	default:
-		f.failf(`write "env:VARIABLE" or "file:PATH"; a policy never holds the value itself`, "unknown source")
+		f.failf(`write "env:VARIABLE", "file:PATH" or "cmd:COMMAND"; a policy never holds the value itself`, "unknown source")
 	}
+	return source
 }
 
 func secretHost(s string) (string, error) {
@@ -125,7 +182,7 @@ func (l *loader) addSecret(secret Secret, origin string) error {
 		return hinted("list fewer", "more than %d secrets in all", maxSecrets)
 	case i < 0:
 		p.Secrets, p.origins[key] = append(p.Secrets, secret), origin
-	case p.Secrets[i].Env != secret.Env || p.Secrets[i].File != secret.File:
+	case p.Secrets[i].Source() != secret.Source() || p.Secrets[i].Refresh != secret.Refresh || !reflect.DeepEqual(p.Secrets[i].OAuth, secret.OAuth):
 		return hinted("give both the same source, or rename one", "%s already takes %s from another source", p.origins[key], secret.Name)
 	default:
 		p.Secrets[i].Hosts = appendNew(p.Secrets[i].Hosts, secret.Hosts...)
@@ -143,7 +200,7 @@ func (l *loader) checkSecretsStayOut() {
 			switch origin := l.policy.origins["secret "+s.Name]; {
 			case v.Name == s.Name:
 				l.env[i].failf("remove it from env: a secret's placeholder is set without that", "%s is also a secret (%s)", v.Name, origin)
-			case v.FromHost && v.Name == s.Env:
+			case v.FromHost && (v.Name == s.Env || s.OAuth != nil && v.Name == s.OAuth.ClientSecret.Env):
 				l.env[i].failf("remove it from env", "%s would carry the real value of the secret %s into the sandbox (%s)", v.Name, s.Name, origin)
 			}
 		}

@@ -1,0 +1,161 @@
+package policy
+
+import (
+	"cmp"
+	"slices"
+	"strings"
+)
+
+// Protocols returns the protocols that allow rules name at the target for its caller.
+// A rule that names none gives http, https or both. It is no verdict: deny rules do not count,
+// except that tls and tcp give way where a deny rule needs inspection and a rule offers it.
+func (n *Network) Protocols(t Target) []string {
+	host, err := NormalizeHost(t.Host)
+	if err != nil {
+		return nil
+	}
+	addr := literalAddr(host)
+	var names []string
+	inspected := false
+	for _, r := range n.allow {
+		if !r.coversHost(host, addr) || !r.reaches(t) || !r.coversCaller(t.Caller) {
+			continue
+		}
+		if !r.inspects() {
+			names = appendNew(names, r.protocol)
+			continue
+		}
+		inspected = true
+		if r.coversScheme(t.Port, false) {
+			names = appendNew(names, ProtocolHTTP)
+		}
+		if r.coversScheme(t.Port, true) {
+			names = appendNew(names, ProtocolHTTPS)
+		}
+	}
+	if inspected && slices.ContainsFunc(names, carriesHTTP) && n.needsInspection(host, t) != nil {
+		names = slices.DeleteFunc(names, carriesHTTP)
+	}
+	return names
+}
+
+// carriesHTTP reports whether requests could pass unseen under an allow rule for protocol.
+func carriesHTTP(protocol string) bool { return protocol == ProtocolTCP || protocol == ProtocolTLS }
+
+// needsInspection returns a deny rule for the target that can only be applied to requests.
+func (n *Network) needsInspection(host string, t Target) *netRule {
+	known := n.knownAddr(host)
+	for _, r := range n.deny {
+		if r.testsRequests() && r.coversHost(host, known) && r.coversPort(t.Port) && r.coversCaller(t.Caller) {
+			return r
+		}
+	}
+	return nil
+}
+
+// DecideStream says whether a flow may pass uninspected. Protocol is what its bytes are, in lower
+// case, or "" if that is unknown or the client has not spoken; ask again once it has.
+// The address that the flow goes to still needs DecideAddress.
+func (n *Network) DecideStream(t Target, protocol string) Decision {
+	host, err := NormalizeHost(t.Host)
+	if err != nil {
+		return byDefault("%v", err)
+	}
+	switch protocol {
+	case "postgresql":
+		protocol = ProtocolPostgres
+	case "http2", "http/2", "h2c":
+		protocol = ProtocolHTTP
+	}
+	addr, known := literalAddr(host), n.knownAddr(host)
+	for _, r := range n.deny {
+		if !r.testsRequests() && r.coversHost(host, known) && r.forbidsBytes(t, protocol) && r.coversCaller(t.Caller) {
+			d := r.decisionOn(host, known)
+			if r.binaries != nil && !t.Caller.known() {
+				d.Reason += "; the connecting process is unknown"
+			}
+			return d
+		}
+	}
+	var nearest, blocker *netRule
+	for _, r := range n.allow {
+		if !r.coversHost(host, addr) || !r.reaches(t) {
+			continue
+		}
+		if !r.carries(protocol) || !r.coversCaller(t.Caller) {
+			if nearest == nil || r.carries(protocol) {
+				nearest = r
+			}
+			continue
+		}
+		// The first bytes do not settle what a tcp rule goes on to carry, so they do not count here.
+		if carriesHTTP(r.protocol) || r.protocol == ProtocolUDP && (protocol == protocolQUIC || t.Port == 443) {
+			if blocker = n.needsInspection(host, t); blocker != nil {
+				continue
+			}
+		}
+		return r.decision()
+	}
+	switch {
+	case blocker != nil:
+		d := blocker.decisionOn(host, known)
+		d.Reason += ", which cannot be checked on a flow that is not inspected; allow it as HTTP, or keep the deny rule to other hosts or ports"
+		return d
+	case nearest == nil:
+		return n.DecideConnect(t) // a denial, as no allow rule reaches the target
+	case nearest.carries(protocol):
+		return byDefault("no rule allows this flow: %s allows %s only %s", nearest.id, host, nearest.callerWords(t.Caller))
+	}
+	what := cmp.Or(protocolWords(protocol), "an unknown protocol")
+	if nearest.inspects() && (protocol == ProtocolHTTP || protocol == ProtocolTLS) {
+		what = "uninspected " + what
+	}
+	return byDefault("no rule allows %s to port %d of %s: %s allows it only %s", what, t.Port, host, nearest.id, nearest.protocolAndPortWords())
+}
+
+// checkSecretsAreInspected refuses a secret that the gateway could never put into a request.
+func (l *loader) checkSecretsAreInspected() {
+	for _, s := range l.policy.Secrets {
+		for _, host := range s.Hosts {
+			if r := l.policy.Network.onlyUninspected(host); r != nil {
+				l.report(at(position{file: l.policy.origins["secret "+s.Name]}, "", hinted(
+					"allow the host with the protocol https, or remove it from the secret's hosts",
+					"%s cannot reach %s: %s allows it only %s, which the gateway does not inspect", s.Name, host, r.id, r.portWords())))
+			}
+		}
+	}
+}
+
+// onlyUninspected returns a rule that opens a host or wildcard uninspected, unless another opens it for HTTPS.
+func (n *Network) onlyUninspected(pattern string) (found *netRule) {
+	for _, r := range n.allow {
+		switch overlaps := r.coversHost(pattern, literalAddr(pattern)) || r.host != "" && matchName(pattern, r.host); {
+		case !overlaps:
+		case !r.inspects():
+			found = r
+		case r.protocol != ProtocolHTTP:
+			return nil
+		}
+	}
+	return found
+}
+
+// carries reports whether an allow rule passes bytes of this protocol uninspected.
+func (r *netRule) carries(protocol string) bool {
+	return isTransport(r.protocol) || !r.inspects() && r.protocol == protocol
+}
+
+// forbidsBytes reports whether a deny rule covers a flow whose bytes are of this protocol.
+func (r *netRule) forbidsBytes(t Target, protocol string) bool {
+	if r.protocol == ProtocolTLS || r.protocol == ProtocolHTTPS { // TLS and QUIC may hold HTTPS
+		return (protocol == ProtocolTLS || protocol == protocolQUIC) && r.coversPort(t.Port)
+	}
+	return r.reaches(t) && (r.protocol == "" || isTransport(r.protocol) || r.protocol == protocol)
+}
+
+func protocolWords(protocol string) string {
+	if protocol == ProtocolPostgres {
+		return "PostgreSQL"
+	}
+	return strings.ToUpper(protocol)
+}

@@ -13,10 +13,12 @@ import (
 
 	"github.com/zariba-sandbox/zariba/internal/event"
 	"github.com/zariba-sandbox/zariba/internal/gateway/ca"
+	"github.com/zariba-sandbox/zariba/internal/gateway/capture"
 	"github.com/zariba-sandbox/zariba/internal/gateway/live"
 	"github.com/zariba-sandbox/zariba/internal/gateway/record"
 	"github.com/zariba-sandbox/zariba/internal/gateway/secrets"
 	"github.com/zariba-sandbox/zariba/internal/gateway/sniff"
+	"github.com/zariba-sandbox/zariba/internal/gateway/tape"
 	"github.com/zariba-sandbox/zariba/internal/gateway/upstream"
 	"github.com/zariba-sandbox/zariba/internal/gateway/wire"
 	"github.com/zariba-sandbox/zariba/internal/policy"
@@ -45,6 +47,8 @@ type Config struct {
 	Secrets  *secrets.Set
 	Upstream *upstream.Client
 	Recorder *record.Recorder
+	Record   *tape.Recorder // saves each exchange, if set
+	Replay   *tape.Player   // stands in for every server, if set
 }
 
 // Proxy serves the HTTP flows of one sandbox.
@@ -72,6 +76,7 @@ type Flow struct {
 	Process *event.Process
 	// Verdict, if it is a denial, is the answer to every request on the flow.
 	Verdict policy.Decision
+	Capture *capture.Stream // may be nil
 }
 
 // flow is a Flow that is being served.

@@ -26,6 +26,7 @@ require (
 	github.com/moby/sys/mountinfo v0.7.3 // indirect
 	github.com/mohae/deepcopy v0.0.0-20170308212314-bb9b5e7adda9 // indirect
 	github.com/opencontainers/runtime-spec v1.1.0-rc.1 // indirect
+	github.com/pavlo-v-chernykh/keystore-go/v4 v4.5.0 // indirect
 	github.com/rogpeppe/go-internal v1.16.0 // indirect
 	github.com/santhosh-tekuri/jsonschema/v6 v6.0.3 // indirect
 	github.com/spf13/cobra v1.10.2 // indirect
@@ -48,4 +49,8 @@ require (
 	pgregory.net/rapid v1.3.0 // indirect
 )
 
-tool gvisor.dev/gvisor/runsc
+tool (
+	connectrpc.com/connect/cmd/protoc-gen-connect-go
+	google.golang.org/protobuf/cmd/protoc-gen-go
+	gvisor.dev/gvisor/runsc
+)

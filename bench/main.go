@@ -43,7 +43,7 @@ func main() {
 	} else {
 		log.Print(err)
 	}
-	os.RemoveAll(dir)
+	_ = os.RemoveAll(dir) // it is in the temporary folder
 	os.Exit(status)
 }
 

@@ -57,6 +57,8 @@ func keyOf(st *linux.Statx) aliasKey { return aliasKey{st.Size, st.Mtime, st.Cti
 
 // judgeAliases judges a file by its other names.
 func (c call) judgeAliases(p place, st *linux.Statx, want intent) *denial {
+	c.names.RLock()
+	defer c.names.RUnlock()
 	index := &c.aliases
 	index.mu.Lock()
 	defer index.mu.Unlock()
@@ -105,6 +107,14 @@ func (index *aliasIndex) addHarmless(st *linux.Statx, link func() error) error {
 		index.hosts.vet(st, st.Nlink+1)
 	}
 	return err
+}
+
+// vouch notes that a file with so many names, none of them protected, has been written.
+func (index *aliasIndex) vouch(st *linux.Statx, links uint32) {
+	index.mu.Lock()
+	defer index.mu.Unlock()
+	index.system.vet(st, links)
+	index.hosts.vet(st, links)
 }
 
 func (s *aliasScan) build(c call, system bool) error {

@@ -151,8 +151,16 @@ func (c call) set(p place, st *linux.Statx, ch *change, act func() error) outcom
 		d = judgeMode(p, uint32(ch.Stat.Mode))
 	}
 	var err error
-	if d == nil {
+	switch {
+	case d != nil:
+	case isType(st, linux.S_IFDIR):
+		c.names.Lock()
 		err = act()
+		c.names.Unlock()
+	default:
+		if err = c.disk.copyUp(c.t, &object{place: p, stat: *st}); err == nil {
+			err = act()
+		}
 	}
 	return failure(c.conclude(fileRecord(ring.FileWrite, ch.op, p), d, err))
 }

@@ -21,10 +21,12 @@ const (
 	// remembered for files that have more. Past either, space is charged but not refunded.
 	maxDeleted = 1 << 17
 	maxLinks   = 1 << 17
+	// maxCharged bounds the files whose growth can be refunded.
+	maxCharged = 1 << 20
 )
 
-// meter holds the disk limit: what the overlay uses, plus how much the host's writable
-// folders have grown. A nil meter carries each act out unmetered.
+// meter holds the disk limit: what the overlay uses, plus what the workload has
+// added to the host's writable folders. A nil meter carries each act out unmetered.
 type meter struct {
 	guard *guard
 	// files keeps a file's size still from the estimate to the settlement. It comes before mu.
@@ -32,6 +34,9 @@ type meter struct {
 
 	mu    sync.Mutex
 	grown int64
+	// Only what was charged is refunded: a file that the host made may be sparse.
+	charged map[fileID]int64
+	names   [hostWritable + 1]int64
 	// A deleted file takes up space for as long as a descriptor, a mapping or a message
 	// refers to it. gVisor does not tell when that ends, but the garbage collector does.
 	deleted map[handle]*deletedFile
@@ -49,7 +54,7 @@ type deletedFile struct {
 }
 
 func newMeter(g *guard) *meter {
-	return &meter{guard: g, deleted: map[handle]*deletedFile{}, links: map[fileID][]handle{}, collectAt: maxDeleted / 2}
+	return &meter{guard: g, charged: map[fileID]int64{}, deleted: map[handle]*deletedFile{}, links: map[fileID][]handle{}, collectAt: maxDeleted / 2}
 }
 
 // extent says, for a file's present size, how long an act leaves it at most, and how
@@ -78,13 +83,13 @@ func (m *meter) reserve(ctx context.Context, p place, n int64) error {
 		return nil
 	}
 	tr := m.guard.tree
-	fs, err := tr.StatFSAt(ctx, tr.creds, pinned(tr.root))
+	fs, err := tr.StatFSAt(ctx, tr.creds, pinned(tr.root)) // its size is the limit plus the generated files
 	if err != nil {
 		return err
 	}
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	room := m.guard.plan.Guard.Disk - int64(fs.Blocks-fs.BlocksFree)*fs.BlockSize
+	room := int64(fs.BlocksFree) * fs.BlockSize
 	if m.grown+n > room {
 		m.refundDeleted()
 	}
@@ -151,15 +156,61 @@ func (m *meter) resize(ctx context.Context, o *object, reach extent, act func() 
 	growth := blocks(after.Size) - blocks(before.Size)
 	m.mu.Lock()
 	defer m.mu.Unlock()
+	m.grown += m.charge(o, growth) - reserved
+	return err
+}
+
+// charge notes a file's growth, and returns how much of it counts. It needs m.mu.
+func (m *meter) charge(o *object, growth int64) int64 {
 	if o.Dentry().IsDead() {
-		if f := m.deleted[weak.Make(o.Dentry())]; f != nil {
-			f.size += growth
-		} else {
-			growth = max(growth, 0) // its size will be refunded under another name, or never
+		f := m.deleted[weak.Make(o.Dentry())]
+		if f == nil {
+			return max(growth, 0) // it is refunded under another name, or never
+		}
+		growth = max(growth, -f.size)
+		f.size += growth
+		return growth
+	}
+	id := idOf(&o.stat)
+	before, known := m.charged[id]
+	if growth = max(growth, -before); known || growth > 0 && len(m.charged) < maxCharged {
+		m.charged[id] = before + growth
+	}
+	return growth
+}
+
+// countName charges for a new name, or refunds one that was charged for.
+func (m *meter) countName(kind volumeKind, change int64) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if m.names[kind]+change >= 0 {
+		m.names[kind] += change
+		m.grown += change * block
+	}
+}
+
+// copyUp makes sure that there is room for what an act on o may copy into the overlay.
+func (m *meter) copyUp(ctx context.Context, o *object) error {
+	if m == nil || o.kind != overlay {
+		return nil
+	}
+	tr, size, budget := m.guard.tree, int64(0), maxWalk
+	add := func(st *linux.Statx) {
+		if isType(st, linux.S_IFREG) && st.DevMinor != tr.overlayDevice {
+			size += blocks(st.Size)
 		}
 	}
-	m.grown += growth - reserved
-	return err
+	if add(&o.stat); isType(&o.stat, linux.S_IFDIR) {
+		err := walk(ctx, tr, o.VirtualDentry, 0, &budget, func(_ int, pop *vfs.PathOperation, _ string, _ bool) (int, bool, error) {
+			st, err := tr.stat(ctx, pop)
+			add(&st)
+			return 0, true, err
+		})
+		if err != nil {
+			return linuxerr.EXDEV // whoever moves a folder then copies it, file by file
+		}
+	}
+	return m.refused(ctx, true, m.reserve(ctx, o.place, size))
 }
 
 // fillHole makes the overlay count a file's new hole now. What later fills it may be a
@@ -187,9 +238,12 @@ func (m *meter) addEntry(ctx context.Context, p place, act func() error) error {
 		return m.refused(ctx, true, err)
 	}
 	err := act()
-	if err != nil && p.kind == hostWritable {
+	if err == nil {
+		m.countName(p.kind, 1)
+	}
+	if p.kind == hostWritable {
 		m.mu.Lock()
-		m.grown -= block
+		m.grown -= block // the reservation
 		m.mu.Unlock()
 	}
 	return err
@@ -202,7 +256,7 @@ func (m *meter) removeEntry(c call, e *entry, act func() error) error {
 
 // replaceEntry is removeEntry for a rename, which does nothing if e names the file moved.
 func (m *meter) replaceEntry(c call, e *entry, moved fileID, act func() error) error {
-	if m == nil || e.kind != hostWritable {
+	if !m.covers(e.place) {
 		return act()
 	}
 	o, err := c.existing(e)
@@ -217,12 +271,11 @@ func (m *meter) replaceEntry(c call, e *entry, moved fileID, act func() error) e
 	if err := act(); err != nil || statErr != nil || gone || idOf(&st) == moved {
 		return err
 	}
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	m.grown -= block
-	if !isType(&st, linux.S_IFREG) {
+	if m.countName(e.kind, -1); e.kind == overlay || !isType(&st, linux.S_IFREG) {
 		return nil
 	}
+	m.mu.Lock()
+	defer m.mu.Unlock()
 	id, h := idOf(&st), weak.Make(o.Dentry())
 	if st.Nlink > 1 {
 		if m.nLinks < maxLinks {
@@ -235,9 +288,10 @@ func (m *meter) replaceEntry(c call, e *entry, moved fileID, act func() error) e
 		m.refundDeleted()
 	}
 	if len(m.deleted) < maxDeleted && m.nLinks <= maxLinks {
-		m.deleted[h] = &deletedFile{size: blocks(st.Size), links: m.links[id]}
+		m.deleted[h] = &deletedFile{size: m.charged[id], links: m.links[id]}
 		m.nLinks -= len(m.links[id])
 		delete(m.links, id)
 	}
+	delete(m.charged, id)
 	return nil
 }

@@ -110,6 +110,9 @@ func (c call) link(from, to pathArg, flags uint32) outcome {
 	// A second name for a read-only file would be a way to write to it.
 	n := &newEntry{op: "link", to: o.place.path, isLink: isType(&o.stat, linux.S_IFLNK), source: c.judgeFile(o.place, &o.stat, changing)}
 	return c.addEntryAt(to, n, func(e *entry) error {
+		if err := c.disk.copyUp(c.t, o); err != nil {
+			return err
+		}
 		return c.aliases.addHarmless(&o.stat, func() error {
 			return c.tree.LinkAt(c.t, c.t.Credentials(), pinned(o.VirtualDentry), &e.PathOperation)
 		})

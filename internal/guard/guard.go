@@ -37,8 +37,9 @@ type guard struct {
 	aliases   aliasIndex
 	senders   [1 << 16]atomic.Uint64 // by local port, the process last named for datagrams
 
-	// names keeps paths still from a judgement to its action. Renames write-lock it;
-	// whatever adds or removes a name read-locks it. It comes before every other lock,
+	// names keeps paths still from a judgement to its action. Renames and changes
+	// to a folder's permissions write-lock it; whatever adds or removes a name, or
+	// searches the tree, read-locks it. It comes before every other lock,
 	// and nothing waits for the workload while holding it.
 	names sync.RWMutex
 }

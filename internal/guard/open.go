@@ -131,7 +131,9 @@ func (c call) openExisting(o *object, opts vfs.OpenOptions) (*vfs.FileDescriptio
 	var err error
 	if truncating {
 		err = c.disk.resize(c.t, o, toSize(0), open)
-	} else {
+	} else if opts.Flags&linux.O_ACCMODE == 0 || !regular {
+		err = open()
+	} else if err = c.disk.copyUp(c.t, o); err == nil {
 		err = open()
 	}
 	if err := c.conclude(record, nil, err); err != nil || !regular {
@@ -141,7 +143,7 @@ func (c call) openExisting(o *object, opts vfs.OpenOptions) (*vfs.FileDescriptio
 	if emptied {
 		c.report(fileRecord(ring.FileWrite, "truncate", o.place), nil)
 	}
-	return c.watchWrites(f, o.place, emptied)
+	return c.watchWrites(f, o, emptied)
 }
 
 // create makes a new file. If the name is taken it returns EEXIST, having first pointed
@@ -161,7 +163,7 @@ func (c call) create(l *lookup, opts vfs.OpenOptions) (f *vfs.FileDescription, e
 		return nil, err
 	}
 	c.report(fileRecord(ring.FileOpen, openOps[opts.Flags&linux.O_ACCMODE], where), nil)
-	return c.watchWrites(f, where, false)
+	return c.watchWrites(f, &object{place: where}, false)
 }
 
 // followLink takes one step along the link that l names, if it is one.

@@ -64,6 +64,9 @@ func (c call) move(fromPath, toPath *lookup, flags uint32) (*ring.Record, *denia
 	if d != nil {
 		return record, d, nil
 	}
+	if err := c.disk.copyUp(c.t, o); err != nil {
+		return nil, nil, err
+	}
 	if old, err := c.existing(to); err == nil {
 		old.DecRef(c.t)
 		record.Op = "replace"

@@ -1,6 +1,7 @@
 package guard
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"path"
@@ -26,8 +27,11 @@ import (
 type tree struct {
 	*vfs.VirtualFilesystem
 	creds   *auth.Credentials // root's, for the guard's own look-ups
+	user    uint32            // the sandbox's own
 	root    vfs.VirtualDentry
 	volumes map[*vfs.Filesystem]*volume
+	// overlayDevice is that of the overlay's own files; those that are still the host's have another.
+	overlayDevice uint32
 }
 
 // volume is one mounted file system.
@@ -60,6 +64,7 @@ func newTree(init *kernel.Task, shares []plan.Share) (*tree, error) {
 	tr := &tree{
 		VirtualFilesystem: init.Kernel().VFS(),
 		creds:             auth.NewRootCredentials(init.UserNamespace()),
+		user:              uint32(uidOf(init)),
 		root:              init.FSContext().RootDirectory(),
 		volumes:           map[*vfs.Filesystem]*volume{},
 	}
@@ -82,7 +87,9 @@ func newTree(init *kernel.Task, shares []plan.Share) (*tree, error) {
 		}
 		tr.volumes[v.root.Mount().Filesystem()] = v
 	}
-	return tr, nil
+	generated, err := tr.stat(init, tr.below(tr.root, plan.CAPath))
+	tr.overlayDevice = generated.DevMinor
+	return tr, err
 }
 
 // below addresses a path from start, without following a final link.
@@ -146,6 +153,12 @@ func (tr *tree) list(ctx context.Context, dir vfs.VirtualDentry, limit int) ([]v
 		return nil, err
 	}
 	defer f.DecRef(ctx)
+	// A folder that can be read but not searched would list as empty. The guard's
+	// capabilities get it in, unless the folder's group is not mapped.
+	st, err := f.Stat(ctx, vfs.StatOptions{Mask: linux.STATX_MODE | linux.STATX_GID})
+	if err != nil || st.Mode&0o100 == 0 && st.GID == uint32(auth.OverflowGID) {
+		return nil, cmp.Or[error](err, linuxerr.EACCES)
+	}
 	var entries []vfs.Dirent
 	err = f.IterDirents(ctx, vfs.IterDirentsCallbackFunc(func(e vfs.Dirent) error {
 		if e.Name != "." && e.Name != ".." {
@@ -166,12 +179,13 @@ var errTooMany = fmt.Errorf("there are more than %d entries to check", maxWalk)
 
 // walk calls visit for each entry of dir, with the state of dir. Where visit says so it
 // enters the entry, a folder, with the state that visit returned. It stays on dir's mount.
+// The caller holds guard.names, so that nothing is moved or shut out of its way.
 func walk[S any](ctx context.Context, tr *tree, dir vfs.VirtualDentry, state S, budget *int,
 	visit func(state S, entry *vfs.PathOperation, name string, isDir bool) (next S, enter bool, err error),
 ) error {
 	entries, err := tr.list(ctx, dir, *budget)
 	if err != nil {
-		return err
+		return tr.passOver(ctx, dir, err)
 	}
 	*budget -= len(entries)
 	for _, e := range entries {
@@ -190,10 +204,28 @@ func walk[S any](ctx context.Context, tr *tree, dir vfs.VirtualDentry, state S, 
 				child.DecRef(ctx)
 			}
 		}
-		// What has vanished needs no protection, and what the host keeps shut is out of reach.
-		if err != nil && !linuxerr.Equals(linuxerr.ENOENT, err) && !linuxerr.Equals(linuxerr.EACCES, err) {
+		if err := tr.passOver(ctx, dir, err); err != nil {
 			return err
 		}
+	}
+	return nil
+}
+
+var errLocked = errors.New("a folder's permissions keep the guard out")
+
+// passOver returns nil if what err kept a walk from seeing in dir needs no protection:
+// it has vanished, or the host keeps it shut for good. The guard has no more rights on
+// the host than the user, so a folder that the workload has shut, and can open again, is an error.
+func (tr *tree) passOver(ctx context.Context, dir vfs.VirtualDentry, err error) error {
+	if linuxerr.Equals(linuxerr.ENOENT, err) {
+		return nil
+	}
+	if !linuxerr.Equals(linuxerr.EACCES, err) {
+		return err
+	}
+	st, err := tr.StatAt(ctx, tr.creds, pinned(dir), &vfs.StatOptions{Mask: linux.STATX_UID})
+	if err != nil || st.UID == tr.user || tr.user == 0 {
+		return errLocked
 	}
 	return nil
 }

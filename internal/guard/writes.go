@@ -23,16 +23,17 @@ type writable struct {
 	guard   *guard
 	object  object // inner's, without a reference of its own
 	opener  uint64
+	links   uint32 // how many names the file had when it was judged
 	written atomic.Bool
 }
 
 // watchWrites takes over the reference to f.
-func (c call) watchWrites(f *vfs.FileDescription, p place, written bool) (*vfs.FileDescription, error) {
-	if !f.IsWritable() || p.volume == nowhere {
+func (c call) watchWrites(f *vfs.FileDescription, o *object, written bool) (*vfs.FileDescription, error) {
+	if !f.IsWritable() || o.volume == nowhere {
 		return f, nil
 	}
-	w := &writable{FileDescriptionImpl: f.Impl(), inner: f, guard: c.guard, opener: c.proc.id.Load()}
-	w.object = object{VirtualDentry: f.VirtualDentry(), place: p}
+	w := &writable{FileDescriptionImpl: f.Impl(), inner: f, guard: c.guard, opener: c.proc.id.Load(), links: o.stat.Nlink}
+	w.object = object{VirtualDentry: f.VirtualDentry(), place: o.place, stat: o.stat}
 	w.written.Store(written)
 	var err error
 	if c.disk != nil {
@@ -48,7 +49,14 @@ func (c call) watchWrites(f *vfs.FileDescription, p place, written bool) (*vfs.F
 	return &w.fd, nil
 }
 
-func (w *writable) Release(ctx context.Context) { w.inner.DecRef(ctx) }
+func (w *writable) Release(ctx context.Context) {
+	if w.links > 1 { // its new date must not cost another search for its names
+		if st, err := w.inner.Stat(ctx, vfs.StatOptions{Mask: statMask}); err == nil {
+			w.guard.aliases.vouch(&st, w.links)
+		}
+	}
+	w.inner.DecRef(ctx)
+}
 
 // reportOnce reports the first write, before it happens.
 func (w *writable) reportOnce(ctx context.Context, op string) {
@@ -112,7 +120,7 @@ func (w *writable) PWrite(ctx context.Context, src usermem.IOSequence, offset in
 }
 
 // Seek waits for a metered write, which has been sized for the offset that it found.
-func (w *writable) Seek(ctx context.Context, offset int64, whence int32) (int64, error) { //nolint:govet // gVisor's signature, not io.Seeker's
+func (w *writable) Seek(ctx context.Context, offset int64, whence int32) (int64, error) {
 	if m := w.guard.disk; m != nil {
 		defer m.lockFile(&w.object.stat).Unlock()
 	}

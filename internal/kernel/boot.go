@@ -3,7 +3,6 @@ package kernel
 import (
 	"flag"
 	"fmt"
-	"io"
 	"net"
 	"os"
 	"strconv"
@@ -15,15 +14,12 @@ import (
 	"gvisor.dev/gvisor/pkg/cpuid"
 	"gvisor.dev/gvisor/pkg/fd"
 	"gvisor.dev/gvisor/pkg/metric"
-	gvisor "gvisor.dev/gvisor/pkg/sentry/kernel"
 	"gvisor.dev/gvisor/pkg/urpc"
 	"gvisor.dev/gvisor/runsc/boot"
 	"gvisor.dev/gvisor/runsc/config"
 
-	"github.com/zariba-sandbox/zariba/internal/guard"
 	"github.com/zariba-sandbox/zariba/internal/kernel/early"
 	"github.com/zariba-sandbox/zariba/internal/kernel/plan"
-	"github.com/zariba-sandbox/zariba/internal/ring"
 )
 
 // controlAddress is gVisor's control socket. Abstract addresses belong to a network
@@ -37,31 +33,7 @@ var rootCaps = []string{
 	"CAP_NET_BIND_SERVICE", "CAP_SETFCAP", "CAP_SETGID", "CAP_SETPCAP", "CAP_SETUID", "CAP_SYS_CHROOT",
 }
 
-// runKernel boots gVisor and runs it until pid 1 or the warden ends.
-func runKernel() error {
-	lifeline := os.NewFile(plan.FDPlan, "lifeline")
-	p, err := readPlan(lifeline)
-	if err != nil {
-		return err
-	}
-	ended := make(chan error, 3)
-	go func() {
-		_, err := io.Copy(io.Discard, lifeline)
-		ended <- err
-	}()
-	go func() { ended <- bootAndRun(p, ended) }()
-	return <-ended
-}
-
 func bootAndRun(p *plan.Plan, failed chan<- error) error {
-	events, err := ring.NewWriter(plan.FDRing, plan.FDDoorbell)
-	if err != nil {
-		return err
-	}
-	raiseSIGPIPE()
-	if err := guard.Install(p, events, func(t *gvisor.Task) error { return furnish(t, p, events) }); err != nil {
-		return err
-	}
 	args, err := bootArgs(p)
 	if err != nil {
 		return err
@@ -137,7 +109,11 @@ func bootArgs(p *plan.Plan) (boot.Args, error) {
 	}
 	mounts := []boot.GoferMountConf{{Lower: boot.Lisafs, Upper: boot.AnonOverlay}}
 	if p.Guard.Disk > 0 {
-		mounts[0].Size = strconv.FormatInt(p.Guard.Disk, 10)
+		size, page := p.Guard.Disk, os.Getpagesize()
+		for _, file := range p.View.Generated { // which are not the workload's doing
+			size += int64((len(file.Data) + page - 1) / page * page)
+		}
+		mounts[0].Size = strconv.FormatInt(size, 10)
 	}
 	for range p.View.Shares {
 		mounts = append(mounts, boot.GoferMountConf{Lower: boot.Lisafs})

@@ -88,6 +88,9 @@ func (g guestTree) replace(file plan.File) error {
 	} else if err != nil && !linuxerr.Equals(linuxerr.ENOENT, err) {
 		return err
 	}
+	if file.Link != "" {
+		return g.SymlinkAt(g.task, g.creds, pop, file.Link)
+	}
 	f, err := g.OpenAt(g.task, g.creds, pop, &vfs.OpenOptions{Flags: linux.O_WRONLY | linux.O_CREAT | linux.O_EXCL, Mode: 0o644})
 	if err != nil {
 		return err
@@ -96,4 +99,3 @@ func (g guestTree) replace(file plan.File) error {
 	_, err = f.Write(g.task, usermem.BytesIOSequence(file.Data), vfs.WriteOptions{})
 	return err
 }
-

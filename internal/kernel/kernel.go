@@ -33,15 +33,15 @@ func Main(args []string) error {
 	log.SetTarget(log.GoogleEmitter{Writer: &log.Writer{Next: io.Discard}})
 	log.SetLevel(log.Warning)
 	_ = os.WriteFile("/proc/self/comm", []byte("zariba-"+args[0]), 0) // only a courtesy to ps
-	unix.Umask(0) // modes from the sandbox arrive with its own umask applied
+	unix.Umask(0)                                                     // modes from the sandbox arrive with its own umask applied
 	if args[0] == "gofer" {
 		return runGofer()
 	}
 	return runKernel()
 }
 
-// readPlan reads one of the two copies of the plan that the warden sends: the gofer's
-// on its standard input, the kernel's on the lifeline.
+// readPlan reads the gofer's part of the plan from its standard input,
+// or the kernel's from the lifeline.
 func readPlan(from io.Reader) (*plan.Plan, error) {
 	p := new(plan.Plan)
 	if err := gob.NewDecoder(from).Decode(p); err != nil {

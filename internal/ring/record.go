@@ -36,6 +36,8 @@ const (
 
 	// Limit: the workload ran into the limit Op, as Reason describes.
 	Limit
+	// Paused: the whole workload has stopped, as the warden asked.
+	Paused
 	// TerminalWanted: the workload waits for keys or sets terminal modes for the first time.
 	TerminalWanted
 )

@@ -14,6 +14,7 @@ import (
 	"strings"
 	"sync"
 	"syscall"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -25,6 +26,8 @@ import (
 
 // maxDiagnostics bounds what is kept of the kernel's own error output.
 const maxDiagnostics = 8 << 10
+
+const pauseTimeout = 5 * time.Second
 
 // Config is what Launch needs. Launch takes over none of the files.
 type Config struct {
@@ -154,13 +157,15 @@ func (s *Sandbox) spawn(cmd *exec.Cmd) error {
 // Boot tells the kernel what to build, and pid 1 what to run there. It does not wait:
 // Reports tells how it went.
 func (s *Sandbox) Boot(p *plan.Plan, command *guestinit.Command) error {
-	var encoded, order bytes.Buffer
-	if err := errors.Join(gob.NewEncoder(&encoded).Encode(p), command.Write(&order)); err != nil {
+	var mounts, encoded, order bytes.Buffer
+	forGofer := plan.Plan{View: p.View}
+	forGofer.View.Generated = nil
+	if err := errors.Join(gob.NewEncoder(&mounts).Encode(&forGofer), gob.NewEncoder(&encoded).Encode(p), command.Write(&order)); err != nil {
 		return err
 	}
 	s.workers.Go(func() {
 		// A write fails only when the kernel has died.
-		_, _ = s.toGofer.Write(encoded.Bytes())
+		_, _ = s.toGofer.Write(mounts.Bytes())
 		_, _ = s.toGuard.Write(encoded.Bytes())
 	})
 	// Signals must queue behind the command, so this write cannot be left to a goroutine;
@@ -202,20 +207,25 @@ type rawWriter uintptr
 
 func (w rawWriter) Write(b []byte) (int, error) { return unix.Write(int(w), b) }
 
-// Frozen calls during while the kernel is stopped, so that the workload can do nothing.
+// Frozen calls during while no process of the sandbox runs. It does not call it
+// if the kernel fails to pause in time.
 func (s *Sandbox) Frozen(during func()) {
-	// The gofer leads a process group that the kernel is in. It is not reaped before
-	// exited is closed, so its number is still its own.
-	signal := func(sig syscall.Signal) {
-		select {
-		case <-s.exited:
-		default:
-			_ = unix.Kill(-s.process.Pid, sig)
-		}
+	select {
+	case <-s.tracker.paused: // the late answer to an earlier call
+	default:
 	}
-	signal(unix.SIGSTOP)
-	defer signal(unix.SIGCONT)
-	during()
+	order := func(b byte) {
+		_ = s.toGuard.SetWriteDeadline(time.Now().Add(pauseTimeout)) // a pipe always takes one
+		_, _ = s.toGuard.Write([]byte{b})                            // then no answer comes
+	}
+	order(plan.Pause)
+	defer order(plan.Resume)
+	select {
+	case <-s.tracker.paused:
+		during()
+	case <-s.exited:
+	case <-time.After(pauseTimeout):
+	}
 }
 
 // Failed delivers a reason why the sandbox can no longer be recorded, and must be killed.

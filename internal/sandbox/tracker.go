@@ -50,6 +50,7 @@ func newLineage(p *event.Process, ancestors []*event.Process, forked bool) *line
 type tracker struct {
 	emit           func(*event.Event) error
 	terminalWanted func()
+	paused         chan struct{}
 	live           map[uint64]*lineage
 	bytes          int
 	owners         owners
@@ -60,7 +61,7 @@ type tracker struct {
 }
 
 func newTracker(emit func(*event.Event) error, terminalWanted func()) *tracker {
-	return &tracker{emit: emit, terminalWanted: terminalWanted, live: map[uint64]*lineage{}}
+	return &tracker{emit: emit, terminalWanted: terminalWanted, paused: make(chan struct{}, 1), live: map[uint64]*lineage{}}
 }
 
 var kinds = [...]event.Kind{
@@ -82,6 +83,12 @@ func (t *tracker) handle(r *ring.Record) error {
 		return t.fork(r)
 	case ring.Exec:
 		return t.exec(r)
+	case ring.Paused:
+		select {
+		case t.paused <- struct{}{}:
+		default:
+		}
+		return nil
 	case ring.TerminalWanted:
 		t.terminalWanted()
 		return nil

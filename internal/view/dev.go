@@ -96,8 +96,7 @@ func (b *builder) addToolchains() {
 	}
 	for _, dir := range b.searchPath() {
 		resolved, links, err := follow(dir)
-		viaProject := slices.ContainsFunc(links, func(link plan.Entry) bool { return b.inProject(link.Path) })
-		if err != nil || viaProject || b.inProject(resolved) || within(b.home, resolved) || b.fromHost(resolved+"/.") {
+		if err != nil || b.viaProject(links) || b.inProject(resolved) || within(b.home, resolved) || b.fromHost(resolved+"/.") {
 			continue
 		}
 		b.addFolder(resolved, resolved)
@@ -122,7 +121,7 @@ func (b *builder) addGitIdentity() error {
 		// This one runs on the host, so it must not be one that an agent could have written.
 		file := path.Join(dir, "git")
 		resolved, links, err := follow(file)
-		if err == nil && isProgram(file) && !b.inProject(resolved) && !slices.ContainsFunc(links, func(l plan.Entry) bool { return b.inProject(l.Path) }) {
+		if err == nil && isProgram(file) && !b.inProject(resolved) && !b.viaProject(links) {
 			git = file
 			break
 		}

@@ -88,6 +88,11 @@ func (b *builder) inProject(p string) bool {
 	return b.shareOf(p) != nil || within(p, b.Workspace) && !within(b.home, b.Workspace) && !b.fromHost(p)
 }
 
+// viaProject reports whether an agent could have made one of the links.
+func (b *builder) viaProject(links []plan.Entry) bool {
+	return slices.ContainsFunc(links, func(link plan.Entry) bool { return b.inProject(link.Path) })
+}
+
 // addFolder shows the installation that a folder of programs belongs to, if it is recognisable.
 func (b *builder) addFolder(dir, member string) {
 	if b.fromHost(member) {
@@ -133,6 +138,9 @@ func (b *builder) showAll(dir string, names []string) {
 func (b *builder) show(p string) {
 	resolved, links, err := follow(p)
 	if err != nil || within(b.home, resolved) || within(resolved, b.State) || b.inProject(resolved) {
+		return
+	}
+	if b.viaProject(links) && !b.inToolchain(resolved) {
 		return
 	}
 	if b.shareOf(b.Workspace) == nil && within(b.Workspace, resolved) {

@@ -12,24 +12,12 @@ import (
 )
 
 const (
-	caPath        = plan.OwnDir + "/ca.pem"
 	gitConfigPath = plan.OwnDir + "/gitconfig"
 	defaultPath   = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 )
 
 // passedVars, and those that start with LC_, are all that comes from the host unasked.
 var passedVars = []string{"PATH", "TERM", "COLORTERM", "NO_COLOR", "LANG", "LANGUAGE", "TZ"}
-
-// trustVars point clients that bring their own roots at the gateway's.
-var trustVars = []string{
-	"SSL_CERT_FILE", "CURL_CA_BUNDLE", "GIT_SSL_CAINFO", "REQUESTS_CA_BUNDLE", "PIP_CERT", "NODE_EXTRA_CA_CERTS",
-	"DENO_CERT", "CARGO_HTTP_CAINFO", "AWS_CA_BUNDLE", "NIX_SSL_CERT_FILE", "GRPC_DEFAULT_SSL_ROOTS_FILE_PATH",
-}
-
-// trustBundles are where distributions keep their roots.
-var trustBundles = []string{
-	"/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt", "/etc/pki/tls/cert.pem", "/etc/ssl/ca-bundle.pem", "/etc/ssl/cert.pem",
-}
 
 // gitConfig makes git go by size and date. Inode numbers differ inside, so git would
 // otherwise read every file again, and take a denied one for changed.
@@ -47,9 +35,7 @@ func (b *builder) baseEnv() {
 			b.env[name] = value
 		}
 	}
-	for _, name := range trustVars {
-		b.env[name] = caPath
-	}
+	b.trustEnv()
 	b.env["GIT_CONFIG_SYSTEM"] = gitConfigPath
 	b.addAccount()
 }
@@ -92,10 +78,4 @@ func (b *builder) generate() {
 	b.addFile("/etc/hosts", "127.0.0.1\tlocalhost "+b.Hostname+"\n::1\tlocalhost\n")
 	b.addFile("/etc/nsswitch.conf", "passwd: files\ngroup: files\nhosts: files dns\n")
 	b.addFile(gitConfigPath, gitConfig)
-	b.addFile(caPath, string(b.CA))
-	for _, bundle := range trustBundles {
-		if _, err := os.Stat(bundle); err == nil {
-			b.addFile(bundle, string(b.CA))
-		}
-	}
 }

@@ -86,6 +86,9 @@ func Build(r *Request) (*View, error) {
 	b.addCommand()
 	b.protect()
 	b.generate()
+	if err := b.addTrust(); err != nil {
+		return nil, err
+	}
 	b.entries[plan.InitPath] = plan.Entry{Path: plan.InitPath, Source: r.Programs[len(r.Programs)-1]}
 
 	for _, p := range slices.Sorted(maps.Keys(b.entries)) {

@@ -278,3 +278,19 @@ except OSError: pass
 		t.Fatalf("got  %s\nwant %s", strings.Join(got, "|"), want)
 	}
 }
+
+// A folder in a group that the sandbox does not map can be shut to the guard as well.
+func TestShuttingAFolderHidesNothingFromTheGuard(t *testing.T) {
+	testneed.Root(t)
+	for script, rule := range map[string]string{
+		`chmod 0 a/b; mv a c; chmod 755 ?/b; cat ?/b/secret`: "guard:rename",
+		`chmod 0 a/b; cat alias; chmod 755 a/b`:              "guard:links",
+		`chmod 444 a/b; cat alias; chmod 755 a/b`:            "guard:links",
+	} {
+		w := newUserWorld(t)
+		w.check(os.Link(w.write("a/b/secret", classified), w.path("alias")), os.Chown(w.path("a/b"), w.uid, w.uid+1))
+		w.sh(script, w.policy("files: {deny: [a/b/secret]}")).neverSays(classified)
+		w.logged(`rule == "` + rule + `"`)
+		w.sh("cat alias a/b/secret", w.policy("files: {deny: [a/b/other]}")).prints(classified + classified)
+	}
+}

@@ -157,3 +157,21 @@ func TestALimitThatCannotBeEnforcedStopsTheRun(t *testing.T) {
 		w.sh(`echo ran`, w.policy("limits: {"+limit+": "+value+"}")).exits(125).prints("").says("cannot enforce limits."+limit, "hint: ")
 	}
 }
+
+func TestDiskLimitGivesNothingAway(t *testing.T) {
+	w := newWorld(t)
+	limit := w.policy("limits: {disk: 2MiB}")
+	w.hostSh("truncate -s 1G sparse")
+	scripts := []string{
+		`rm sparse; head -c 3000000 /dev/zero > big`,
+		`cd /tmp; i=0; while [ $i -lt 600 ]; do true > $i || exit 1; i=$((i+1)); done`,
+	}
+	if w.uid == 0 { // who can have a system file copied into the overlay
+		scripts = append(scripts, `head -c 2050000 /dev/zero > fill && chmod 700 /usr/bin/sort`)
+	}
+	for _, script := range scripts {
+		w.sh(script, limit).says("No space left", "limits.disk")
+		w.hostSh("rm -f big fill; truncate -s 1G sparse")
+		w.sh(script, "--policy="+w.write(w.dir+"/roomy.yaml", "version: 1\nlimits: {disk: 20MiB}")).exits(0)
+	}
+}

@@ -252,3 +252,25 @@ func TestTerminalModesAreRestored(t *testing.T) {
 	w.check(unix.Kill(w.hostProcessNamed(s.cmd, "zariba-kernel"), unix.SIGKILL))
 	s.shows("ended unexpectedly", "\r\n").exits(125)
 }
+
+// The counter is written through a mapping, so it needs no system call and no kernel.
+func TestSuspendingFreezesTheWholeSandbox(t *testing.T) {
+	w := newWorld(t)
+	w.python("pass")
+	w.write("counter", "00000000")
+	w.write("count.py", `import mmap, os
+cell = mmap.mmap(os.open("counter", os.O_RDWR), 8)
+print("counting", flush=True)
+for i in range(10**9): cell[:] = b"%08d" % (i % 10**8)
+`)
+	s := w.outerShell()
+	s.press("zariba run -q -- sh -c 'setsid python3 count.py & read line'\r").shows("counting").press(ctrlZ).shows("Stopped", "outer> ")
+	frozen := w.read("counter")
+	w.sh("true").exits(0) // lets time pass
+	if now := w.read("counter"); now != frozen {
+		t.Errorf("the counter went from %s to %s", frozen, now)
+	}
+	s.press("fg\r")
+	w.eventually("it counts again", func() bool { return w.read("counter") != frozen })
+	s.press(ctrlC).shows("outer> ").press("exit 0\r").exits(0)
+}

@@ -114,6 +114,17 @@ func TestDevPreset(t *testing.T) {
 		if exists(w.home+"/.cache/entry") || exists(w.dir+"/planted-git-ran") || strings.Contains(w.read(w.home+"/.cargo/bin/cargo"), "broken") {
 			w.Fatal("the host has changed")
 		}
+
+		// A variable that points into the workspace does not follow a link out of it.
+		w.write(w.dir+"/jdk/lib/data", "elsewhere")
+		w.check(os.Symlink(w.dir+"/jdk", w.path("planted")))
+		env := w.env
+		for _, name := range []string{"JAVA_HOME", "VIRTUAL_ENV"} {
+			w.env = append(env[:len(env):len(env)], name+"="+w.path("planted"))
+			w.sh(`cat ../jdk/lib/data`, dev).prints("")
+			w.env = append(w.env, name+"="+w.dir+"/jdk")
+			w.sh(`cat ../jdk/lib/data`, dev).prints("elsewhere")
+		}
 		w.workspace = w.dir + "/other"
 		w.write("file", "")
 		w.sh(`ls -A ~/.cache`, dev).exits(0).prints("")

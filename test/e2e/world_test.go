@@ -42,7 +42,7 @@ func TestMain(m *testing.M) {
 	} else {
 		fmt.Fprintln(os.Stderr, err)
 	}
-	os.RemoveAll(dir)
+	_ = os.RemoveAll(dir)
 	os.Exit(status)
 }
 
@@ -98,7 +98,7 @@ func newWorldOf(t *testing.T, uid int) *world {
 			}
 			return nil
 		})
-		os.RemoveAll(dir)
+		_ = os.RemoveAll(dir)
 	})
 	w.check(os.Chmod(dir, 0o755), os.Mkdir(w.home, 0o755), os.Mkdir(w.workspace, 0o755))
 	w.own(dir)

@@ -13,8 +13,8 @@ const Revision = "1"
 
 // The descriptors that the gofer inherits from the warden and hands on to the kernel.
 const (
-	// FDPlan carries the gob-encoded Plan. It then stays open as the lifeline:
-	// the kernel exits when it closes.
+	// FDPlan carries the gob-encoded Plan. It then stays open as the lifeline: it
+	// carries Pause and Resume, and the kernel exits when it closes.
 	FDPlan = 3 + iota
 	FDRing
 	FDDoorbell
@@ -34,8 +34,16 @@ const (
 	// OwnDir holds Zariba's files, which the workload cannot change.
 	OwnDir   = "/.zariba"
 	InitPath = OwnDir + "/init"
+	// CAPath is a generated file: the certificate of the sandbox's CA.
+	CAPath = OwnDir + "/ca.pem"
 	// TerminalPath is the user's terminal.
 	TerminalPath = "/dev/pts/0"
+)
+
+// Orders on the lifeline. The kernel answers Pause through the ring, once nothing runs.
+const (
+	Pause  = 'p'
+	Resume = 'r'
 )
 
 // SysReady is the system call by which pid 1 has the guard take up its post.
@@ -89,6 +97,7 @@ type Share struct {
 type File struct {
 	Path string
 	Data []byte
+	Link string // or the target of a symbolic link
 }
 
 // Guard holds the rules and limits that the guard enforces.

@@ -73,6 +73,12 @@ func classify(addr netip.Addr) (r specialRange, special bool) {
 	return specialRange{}, false
 }
 
+// IsPublic reports whether addr leads to the public internet.
+func IsPublic(addr netip.Addr) bool {
+	_, special := classify(addr)
+	return addr.IsValid() && !special
+}
+
 // rangeAdmits reports whether an allowed range opens addr. It opens a special address only
 // if it is no wider than that address's special range, so 0.0.0.0/0 means the public internet.
 func rangeAdmits(allowed netip.Prefix, addr netip.Addr) bool {

@@ -19,6 +19,33 @@ type Proxy struct {
 	Err error
 }
 
+// DecideUnresolved says whether a proxy may be given the target's name, so that DecideAddress
+// never sees the address. Verified says that the server must show a certificate for the name.
+// The workload must not be free to choose a name that leads where it likes, and no denied range may apply.
+func (n *Network) DecideUnresolved(t Target, verified bool) Decision {
+	host, err := NormalizeHost(t.Host)
+	if err != nil {
+		return byDefault("%v", err)
+	}
+	if d := n.DecideConnect(t); !d.Allowed {
+		return d
+	}
+	for _, r := range n.deny {
+		if r.cidr.IsValid() && r.reaches(t) {
+			d := r.decision()
+			d.Reason += ", which cannot be checked without the address"
+			return d
+		}
+	}
+	for _, r := range n.allow {
+		narrow := r.host == host || verified && strings.Count(r.host, ".") >= 2
+		if narrow && r.coversHost(host, literalAddr(host)) && r.reaches(t) {
+			return r.decision()
+		}
+	}
+	return byDefault("that takes a rule for %s itself or, for inspected HTTPS, a wildcard within one domain", host)
+}
+
 const proxyOrigin = "network.proxy"
 
 func (l *loader) readProxy(f field) {

@@ -5,8 +5,6 @@ package upstream
 import (
 	"bytes"
 	"context"
-	"crypto/tls"
-	"crypto/x509"
 	"errors"
 	"io"
 	"log"
@@ -14,11 +12,15 @@ import (
 	"net/http"
 	"net/netip"
 	"sync"
+	"sync/atomic"
 	"syscall"
 	"time"
 
+	"golang.org/x/time/rate"
+
 	"github.com/zariba-sandbox/zariba/internal/gateway/live"
 	"github.com/zariba-sandbox/zariba/internal/gateway/record"
+	"github.com/zariba-sandbox/zariba/internal/policy"
 )
 
 // Limits on what upstream servers can make us hold.
@@ -31,6 +33,9 @@ const (
 	streamWindow = 1 << 20 // unread bytes of one HTTP/2 response
 )
 
+// RuleTrust is the Rule of a connection that was closed because its root left the policy.
+const RuleTrust = "network.trust"
+
 // Config is what a Client needs.
 type Config struct {
 	Rules *live.Rules
@@ -38,9 +43,14 @@ type Config struct {
 	// nothing leaves, and if it fails nothing does; an *Error of its own reaches the caller of Send.
 	Gate func() error
 	Now  func() time.Time
-	// Dial and Resolve replace the host's network, if set.
-	Dial    func(ctx context.Context, addr netip.AddrPort) (net.Conn, error)
-	Resolve func(ctx context.Context, name string) ([]netip.Addr, error)
+	// Egress is how many bytes may leave in all, or 0 for any number. OnLimit, if set, is called
+	// once, by the first write or dial that does not fit; it must not wait for the Client.
+	Egress  int64
+	OnLimit func(reason string)
+	// Dial (for TCP), DialDatagram (for "udp" and "icmp") and Resolve replace the host's network, if set.
+	Dial         func(ctx context.Context, addr netip.AddrPort) (net.Conn, error)
+	DialDatagram func(ctx context.Context, transport string, addr netip.AddrPort) (net.Conn, error)
+	Resolve      func(ctx context.Context, name string) ([]netip.Addr, error)
 }
 
 // Error says why a request got no answer. Its text holds nothing that the server
@@ -49,11 +59,14 @@ type Error struct {
 	Rule, Reason string
 	Denied       bool           // a refusal of ours, not a failure of the server
 	Addr         netip.AddrPort // what was dialled, if anything
+	RetryAfter   time.Duration  // in whole seconds; set only by a rate limit
 }
 
 func (e *Error) Error() string { return e.Reason }
 
 func failure(reason string) *Error { return &Error{Rule: record.RuleUpstream, Reason: reason} }
+
+func denial(d policy.Decision) *Error { return &Error{Rule: d.Rule, Reason: d.Reason, Denied: true} }
 
 // wrap describes a failure to connect, unless the gate was its cause.
 func wrap(err error, addr netip.AddrPort, what string) *Error {
@@ -63,16 +76,17 @@ func wrap(err error, addr netip.AddrPort, what string) *Error {
 	return &Error{Rule: record.RuleUpstream, Reason: what + ": " + err.Error(), Addr: addr}
 }
 
-// Client sends requests that the policy has allowed.
+// Client carries the requests and flows that the policy has allowed.
 type Client struct {
-	config            Config
-	roots             func() *x509.CertPool
-	interfaceAddrs    func() ([]net.Addr, error)
-	sessions          tls.ClientSessionCache
-	http1, http2, h2c *http.Transport
-	ctx               context.Context // ends with Close
-	cancel            context.CancelFunc
-	dials             sync.WaitGroup
+	config         Config
+	interfaceAddrs func() ([]net.Addr, error)
+	budget         budget
+	buckets        buckets
+	pools          atomic.Pointer[pools] // replaced under mu
+	following      *live.Hold
+	ctx            context.Context // ends with Close
+	cancel         context.CancelFunc
+	work           sync.WaitGroup // dials, and the closing of old pools
 
 	mu      sync.Mutex
 	closed  bool
@@ -83,26 +97,27 @@ type Client struct {
 // New returns a Client. It opens nothing until the first request.
 func New(config Config) *Client {
 	silenceStrayResponses()
-	c := &Client{config: config, conns: make(map[*conn]struct{}), sessions: tls.NewLRUClientSessionCache(128)}
+	if config.Now == nil {
+		config.Now = time.Now
+	}
+	c := &Client{config: config, conns: make(map[*conn]struct{}), interfaceAddrs: net.InterfaceAddrs}
 	c.ctx, c.cancel = context.WithCancel(context.Background())
-	c.roots, c.interfaceAddrs = sync.OnceValue(c.loadRoots), net.InterfaceAddrs
-	var http1, http2, h2c http.Protocols
-	http1.SetHTTP1(true)
-	http2.SetHTTP1(true)
-	http2.SetHTTP2(true)
-	h2c.SetUnencryptedHTTP2(true)
-	c.http1, c.http2, c.h2c = c.transport(http1, "http/1.1"), c.transport(http2, "h2", "http/1.1"), c.transport(h2c)
+	c.budget.limit, c.budget.onLimit = config.Egress, config.OnLimit
+	c.buckets.byRule = map[string]*rate.Limiter{}
+	c.pools.Store(c.newPools(config.Rules.Current()))
+	_, c.following = config.Rules.Hold(c.follow, func(policy.Decision) {})
 	return c
 }
 
-// transport has no Proxy, so proxy variables mean nothing, and no limit on the wait for an answer.
+// transport sets no limit on the wait for an answer. A dial outlives the request that
+// wanted it, since another may use the connection.
 func (c *Client) transport(protocols http.Protocols, alpn ...string) *http.Transport {
 	return &http.Transport{
 		DialContext: func(_ context.Context, _, target string) (net.Conn, error) {
-			return c.connect(target, false, nil)
+			return c.connect(c.ctx, target, false, nil)
 		},
 		DialTLSContext: func(_ context.Context, _, target string) (net.Conn, error) {
-			return c.connect(target, true, alpn)
+			return c.connect(c.ctx, target, true, alpn)
 		},
 		Protocols:              &protocols,
 		DisableCompression:     true,
@@ -116,23 +131,28 @@ func (c *Client) transport(protocols http.Protocols, alpn ...string) *http.Trans
 }
 
 // Send sends req, whose URL holds a normalised host and a port, in the version of
-// HTTP that req names where the server has it. It follows no redirect.
+// HTTP that req names where the server has it. It follows no redirect. The body of a 101,
+// and of a 2xx to CONNECT, is an io.ReadWriteCloser that the caller must close.
 func (c *Client) Send(req *http.Request) (*http.Response, *Error) {
-	transport := c.http1
-	if req.ProtoMajor == 2 {
-		transport = c.http2
-		if req.URL.Scheme == "http" {
-			transport = c.h2c
-		}
+	var resp *http.Response
+	var err error
+	switch pools := c.current(); {
+	case req.Method == http.MethodConnect:
+		resp, err = c.sendConnect(req)
+	case req.ProtoMajor != 2 || req.Header["Upgrade"] != nil:
+		resp, err = pools.http1.RoundTrip(req)
+	case req.URL.Scheme == "http":
+		resp, err = pools.h2c.RoundTrip(req)
+	default:
+		resp, err = pools.http2.RoundTrip(req)
 	}
-	resp, err := transport.RoundTrip(req)
 	if err == nil {
 		return resp, nil
 	}
 	// The transport's own errors quote the request and the answer, either of which may hold a secret.
-	var ours *Error
+	ours := c.budget.refusal()
 	switch {
-	case errors.As(err, &ours):
+	case errors.As(err, &ours), ours != nil:
 		return nil, ours
 	case req.Context().Err() != nil || c.ctx.Err() != nil:
 		return nil, failure("the sandbox left before the answer came")
@@ -145,6 +165,7 @@ func (c *Client) Send(req *http.Request) (*http.Response, *Error) {
 // Close ends all connections and waits for the dials in progress.
 func (c *Client) Close() {
 	c.cancel()
+	c.following.Release()
 	c.mu.Lock()
 	c.closed = true
 	conns := c.conns
@@ -153,10 +174,8 @@ func (c *Client) Close() {
 	for conn := range conns {
 		_ = conn.Conn.Close() // nothing more is to be sent
 	}
-	c.dials.Wait()
-	for _, transport := range []*http.Transport{c.http1, c.http2, c.h2c} {
-		transport.CloseIdleConnections()
-	}
+	c.work.Wait()
+	c.pools.Load().closeIdle()
 }
 
 // When a server sends bytes that nobody asked for, such as a body after HEAD, net/http

@@ -6,6 +6,7 @@ import (
 	"net"
 	"net/netip"
 	"slices"
+	"sync"
 
 	"github.com/zariba-sandbox/zariba/internal/gateway/record"
 	"github.com/zariba-sandbox/zariba/internal/policy"
@@ -19,52 +20,63 @@ var (
 )
 
 // vettedAddrs returns the addresses of t that may be dialled, best first: at least one.
-func (c *Client) vettedAddrs(ctx context.Context, t policy.Target) ([]netip.Addr, error) {
-	fixed, pinned := c.config.Rules.Current().Hosts[t.Host]
-	if !pinned {
-		fixed, _ = netip.ParseAddr(t.Host) // invalid for a name
+// Nothing is cached, so a name that has come to lead elsewhere is judged by where it leads now.
+func (c *Client) vettedAddrs(ctx context.Context, network *policy.Network, t policy.Target) ([]netip.Addr, error) {
+	found, err := c.addrsOf(ctx, network, t.Host)
+	if err != nil {
+		return nil, err
 	}
-	found := []netip.Addr{fixed}
-	if !fixed.IsValid() {
-		if err := c.pass(); err != nil { // a name carries data too
-			return nil, err
-		}
-		var err error
-		if found, err = c.resolve(ctx, t.Host); err != nil {
-			return nil, failure(fmt.Sprintf("cannot resolve %s: %s", t.Host, describe(err)))
-		}
-	}
-	var v4, v6 []netip.Addr
-	refusal := failure(t.Host + " has no address")
+	addrs, _, err := c.choose(network, t, found)
+	return addrs, err
+}
+
+// choose is vettedAddrs for the addresses found. Clean says that none was refused.
+func (c *Client) choose(network *policy.Network, t policy.Target, found []netip.Addr) (addrs []netip.Addr, clean bool, err error) {
+	refusal, own := failure(t.Host+" has no address"), sync.OnceValues(c.interfaceAddrs)
 	for _, addr := range found {
-		addr = addr.Unmap()
-		switch d := c.vet(t, addr, pinned); {
-		case !d.Allowed:
-			refusal = &Error{Rule: d.Rule, Reason: d.Reason, Denied: true}
-		case addr.Is4():
+		if d := vet(network, t, addr.Unmap(), own); d.Allowed {
+			addrs = append(addrs, addr)
+		} else {
+			refusal = denial(d)
+		}
+	}
+	if len(addrs) == 0 {
+		return nil, false, refusal
+	}
+	return inOrder(addrs), len(addrs) == len(found), nil
+}
+
+// inOrder picks the addresses to try, from each family in turn. IPv4 goes first, since
+// a broken IPv6 route is common.
+func inOrder(addrs []netip.Addr) (ordered []netip.Addr) {
+	var v4, v6 []netip.Addr
+	for _, addr := range addrs {
+		if addr = addr.Unmap(); addr.Is4() {
 			v4 = append(v4, addr)
-		default:
+		} else {
 			v6 = append(v6, addr)
 		}
 	}
-	// IPv4 goes first, since a broken IPv6 route is common and costs a time-out.
-	addrs := slices.Concat(v4[:min(len(v4), maxAttempts-min(len(v6), 1))], v6)
-	if len(addrs) == 0 {
-		return nil, refusal
+	for i := range maxAttempts {
+		for _, family := range [][]netip.Addr{v4, v6} {
+			if i < len(family) && len(ordered) < maxAttempts {
+				ordered = append(ordered, family[i])
+			}
+		}
 	}
-	return addrs[:min(len(addrs), maxAttempts)], nil
+	return ordered
 }
 
 // vet adds to the policy what it cannot know: a public address of this machine leads
 // to its own services just as loopback does.
-func (c *Client) vet(t policy.Target, addr netip.Addr, pinned bool) policy.Decision {
-	network := c.config.Rules.Current()
+func vet(network *policy.Network, t policy.Target, addr netip.Addr, interfaceAddrs func() ([]net.Addr, error)) policy.Decision {
+	pinned := network.Hosts[t.Host] == addr
 	d := network.DecideAddress(t, addr, pinned)
 	guarded := !addr.IsGlobalUnicast() || addr.IsPrivate() || sharedRange.Contains(addr) // by the policy
 	if !d.Allowed || pinned || guarded {
 		return d
 	}
-	own, err := c.isOwn(addr)
+	own, err := isOwn(addr, interfaceAddrs)
 	if err != nil {
 		return policy.Decision{Rule: record.RuleAddress, Reason: "cannot list this machine's addresses: " + err.Error()}
 	}
@@ -74,7 +86,7 @@ func (c *Client) vet(t policy.Target, addr netip.Addr, pinned bool) policy.Decis
 	if t.Host == addr.String() {
 		// A rule that covers neither neighbour names this very address.
 		covers := func(other netip.Addr) bool {
-			return network.DecideConnect(policy.Target{Host: other.String(), Port: t.Port}).Rule == d.Rule
+			return network.DecideConnect(policy.Target{Host: other.String(), Port: t.Port, Transport: t.Transport}).Rule == d.Rule
 		}
 		if !covers(addr.Prev()) && !covers(addr.Next()) {
 			return d
@@ -84,11 +96,11 @@ func (c *Client) vet(t policy.Target, addr netip.Addr, pinned bool) policy.Decis
 		"%s leads to %s, an address of this machine; that takes a network.hosts entry, or a rule and a request for just that address", t.Host, addr)}
 }
 
-func (c *Client) isOwn(addr netip.Addr) (bool, error) {
+func isOwn(addr netip.Addr, interfaceAddrs func() ([]net.Addr, error)) (bool, error) {
 	if nat64Range.Contains(addr) {
 		addr, _ = netip.AddrFromSlice(addr.AsSlice()[12:])
 	}
-	own, err := c.interfaceAddrs()
+	own, err := interfaceAddrs()
 	return slices.ContainsFunc(own, func(a net.Addr) bool {
 		subnet, ok := a.(*net.IPNet)
 		return ok && subnet.IP.Equal(addr.AsSlice())

@@ -40,13 +40,13 @@ network:
 		{own, 443, own, false},
 		{own, 81, own, true},
 	} {
-		d := c.vet(policy.Target{Host: tc.host, Port: tc.port}, netip.MustParseAddr(tc.addr), tc.host == "pinned.test")
+		d := vet(parsed.Network, policy.Target{Host: tc.host, Port: tc.port}, netip.MustParseAddr(tc.addr), c.interfaceAddrs)
 		if d.Allowed != tc.allowed || !d.Allowed && d.Rule != record.RuleAddress {
 			t.Errorf("%+v: got %+v", tc, d)
 		}
 	}
 	c.interfaceAddrs = func() ([]net.Addr, error) { return nil, errors.New("no netlink") }
-	if d := c.vet(policy.Target{Host: "a.test", Port: 443}, netip.MustParseAddr("11.0.0.6"), false); d.Allowed {
+	if d := vet(parsed.Network, policy.Target{Host: "a.test", Port: 443}, netip.MustParseAddr("11.0.0.6"), c.interfaceAddrs); d.Allowed {
 		t.Error("an address passed that could not be checked")
 	}
 }

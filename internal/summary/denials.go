@@ -56,7 +56,7 @@ func (d *denials) unlisted(e *event.Event) (host string, port uint16, ok bool) {
 	case e.HTTP != nil:
 		return e.HTTP.Host, e.HTTP.Port, d.connected.names[hostPort(e.HTTP.Host, e.HTTP.Port)] == nil
 	case e.Net != nil && e.Kind == event.NetConnect:
-		return netHost(e.Net), e.Net.Port, e.Net.Protocol == "tcp"
+		return netHost(e.Net), e.Net.Port, d.connected.names[hostPort(netHost(e.Net), e.Net.Port)] == nil || e.Net.Protocol != "tcp"
 	}
 	return "", 0, false
 }
@@ -142,13 +142,13 @@ func netHost(n *event.Net) string { return cmp.Or(n.Host, n.Addr) }
 func (d *denials) advise(e *event.Event) string {
 	switch host, port, unlisted := d.unlisted(e); {
 	case unlisted && e.Net != nil:
-		return adviseConnection(host, port)
+		return adviseConnection(e.Net)
 	case unlisted:
 		return adviseHost(host, port)
-	case e.Rule == policy.DefaultRule && e.HTTP != nil && e.Reason != "":
+	case e.Rule == policy.DefaultRule && e.DNS == nil && e.Reason != "":
 		return clip(e.Reason, 2*shownRunes)
 	case e.Rule == policy.DefaultRule:
-		return onlyWeb
+		return "no rule allows it"
 	case (e.Rule == policy.SecretsRule || e.Rule == policy.GitRule) && e.File != nil:
 		return d.adviseFile(e)
 	case e.Rule == "processes.allow" && e.Process != nil:
@@ -183,7 +183,11 @@ func (d *denials) adviseFile(e *event.Event) string {
 		}
 		items = append(items, item)
 	}
-	return "to allow: files: {except: [" + strings.Join(items, ", ") + "]}"
+	advice := "to allow"
+	if e.Rule == policy.GitRule {
+		advice += ", and so let it make your git run commands"
+	}
+	return advice + ": files: {except: [" + strings.Join(items, ", ") + "]}"
 }
 
 var (
@@ -234,19 +238,35 @@ func adviseHost(host string, port uint16) string {
 // privateDomains are the top-level domains that never have a public address.
 var privateDomains = []string{".internal", ".local", ".localhost", ".lan", ".home", ".corp"}
 
-// otherPorts are the ports of well-known protocols that are not HTTP.
-var otherPorts = []uint16{21, 22, 23, 25, 53, 110, 143, 389, 445, 465, 587, 636, 853, 993, 995,
-	1433, 3306, 3389, 5432, 5672, 6379, 9418, 11211, 27017}
+// usualProtocols are what the well-known ports that are not HTTP's need a rule to name.
+var usualProtocols = map[uint16]string{
+	22: "ssh", 5432: "postgres", 465: "tls", 636: "tls", 853: "tls", 993: "tls", 995: "tls",
+	21: "tcp", 23: "tcp", 25: "tcp", 110: "tcp", 143: "tcp", 389: "tcp", 445: "tcp", 587: "tcp", 1433: "tcp",
+	3306: "tcp", 3389: "tcp", 5672: "tcp", 6379: "tcp", 9418: "tcp", 11211: "tcp", 27017: "tcp",
+}
 
-const onlyWeb = "only HTTP and HTTPS can be allowed"
-
-func adviseConnection(host string, port uint16) string {
-	if slices.Contains(otherPorts, port) {
-		return onlyWeb
+func adviseConnection(n *event.Net) string {
+	advice, protocol := adviseHost(netHost(n), n.Port), usualProtocols[n.Port]
+	switch {
+	case n.Protocol == "udp" && n.Port == 443:
+		return "that is QUIC, which clients do without"
+	case n.Protocol == "udp" || n.Protocol == "icmp":
+		protocol = n.Protocol
+	case n.Protocol != "tcp":
+		return "no rule can allow it"
+	case n.Application == "ssh" || n.Application == "postgres":
+		protocol = n.Application
 	}
-	advice := adviseHost(host, port)
-	if port != 80 && port != 443 {
-		advice = strings.Replace(advice, "to allow:", "to allow HTTP or HTTPS:", 1)
+	before, _, canPaste := strings.Cut(advice, "--allow")
+	switch {
+	case protocol != "" && canPaste:
+		rule := "host: " + strconv.Quote(netHost(n))
+		if protocol != "icmp" {
+			rule += fmt.Sprintf(", port: %d", n.Port)
+		}
+		return before + "network: {allow: [{" + rule + ", protocol: " + protocol + "}]}"
+	case n.Port != 80 && n.Port != 443:
+		return strings.Replace(advice, "to allow:", "to allow HTTP or HTTPS:", 1)
 	}
 	return advice
 }

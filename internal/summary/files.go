@@ -42,7 +42,6 @@ type changes struct {
 	workspace string
 	root      node
 	gone      map[string]bool // the origins of what was deleted or replaced; true for folders
-	unsure    map[string]bool // paths where a rename may have replaced something unseen
 	unlinked  map[string]bool
 	bytes     int
 	overflow  bool
@@ -51,7 +50,7 @@ type changes struct {
 func newChanges(workspace string) *changes {
 	return &changes{
 		workspace: workspace, root: node{origin: "/"},
-		gone: map[string]bool{}, unsure: map[string]bool{}, unlinked: map[string]bool{},
+		gone: map[string]bool{}, unlinked: map[string]bool{},
 	}
 }
 
@@ -182,21 +181,14 @@ func (c *changes) rename(from place, fromOK bool, f *event.File) {
 		clear(c.unlinked) // a folder may have brought files to those paths
 	}
 	delete(from.dir.kids, from.name)
-	_, wasGone := c.gone[to.origin()]
-	switch {
-	case f.Op == "exchange":
-		c.put(from, c.existing(to))
-	case f.Op == "replace", to.node() != nil:
+	if f.Op == "replace" || to.node() != nil {
 		c.remove(to, false)
-	case to.origin() != "" && !wasGone && !c.unsure[to.origin()]:
-		c.unsure[to.origin()] = true
-		c.bytes += nodeBytes + len(to.origin())
 	}
 	c.put(to, n)
 }
 
 // The kinds of change, in the order in which they are shown.
-var changeKinds = []string{"created", "modified", "written", "renamed", "deleted"}
+var changeKinds = []string{"created", "modified", "renamed", "deleted"}
 
 // report holds the changes by kind, as they are shown.
 type report struct {
@@ -256,8 +248,6 @@ func (r *report) walk(dir *node, dirPath string, depth int) {
 			if len(n.kids) == 0 || folded(name) { // otherwise its files speak for it
 				r.add("created", p, true)
 			}
-		case n.origin == "" && r.unsure[origin]:
-			r.add("written", p, false)
 		case n.origin == "":
 			r.add("created", p, false)
 		case n.origin == origin:

@@ -26,11 +26,12 @@ const (
 
 // Summary gathers a sandbox's events in bounded memory. It is not safe for concurrent use.
 type Summary struct {
-	id, name, command string
-	start, end        time.Time
-	outcome           event.End
-	status            *int
-	reason            string
+	streams, inbound, changes tally
+	id, name, command         string
+	start, end                time.Time
+	outcome                   event.End
+	status                    *int
+	reason                    string
 
 	programs, hosts, secrets, limits, gaps tally
 
@@ -45,10 +46,11 @@ func New(workspace string) *Summary {
 
 // Observe takes the next event, after the log has set its Sandbox. It keeps no reference to e.
 func (s *Summary) Observe(e *event.Event) {
-	if e.Verdict == event.Deny {
-		s.denials.observe(e)
-	} else if e.Kind != event.FileOpen {
+	switch {
+	case e.Verdict != event.Deny && e.Kind != event.FileOpen:
 		s.observe(e)
+	case e.Verdict == event.Deny && e.Kind != event.PolicyChange: // whoever asked for that has been told
+		s.denials.observe(e)
 	}
 }
 
@@ -67,6 +69,12 @@ func (s *Summary) observe(e *event.Event) {
 		s.programs.add(program(e.Process), 1)
 	case e.Kind == event.NetConnect && e.Net != nil && e.Net.Host != "":
 		s.denials.connected.add(hostPort(e.Net.Host, e.Net.Port), 1)
+	case e.Kind == event.NetClose && e.Net != nil && e.Net.Upstream != "":
+		s.streams.add(hostPort(netHost(e.Net), e.Net.Port)+" over "+cmp.Or(e.Net.Application, e.Net.Protocol), 1)
+	case e.Kind == event.NetAccept && e.Net != nil && e.Net.Peer != "":
+		s.inbound.add(fmt.Sprintf("%s port %d", e.Net.Protocol, e.Net.Port), 1)
+	case e.Kind == event.PolicyChange && e.Policy != nil:
+		s.changes.add(cmp.Or(e.Policy.File, "allow "+e.Policy.Allow), 1)
 	case e.Kind == event.HTTPRequest && e.HTTP != nil:
 		c := s.hosts.add(hostPort(e.HTTP.Host, e.HTTP.Port), 0)
 		if e.Verdict == event.Allow { // a slow request's outcome follows without a verdict
@@ -121,7 +129,11 @@ func (s *Summary) Write(w io.Writer) error {
 		}
 		return c.name + " (" + text + ")"
 	}))
-	line("secrets", s.secrets.list(shownNames, func(c *count) string { return c.name + times(c.n) }))
+	counted := func(c *count) string { return c.name + times(c.n) }
+	line("reached", s.streams.list(shownNames, func(c *count) string { return counted(c) + " (not inspected)" }))
+	line("served", s.inbound.list(shownNames, counted))
+	line("secrets", s.secrets.list(shownNames, counted))
+	line("policy", s.changes.list(shownNames, counted))
 	line("limit hit", s.limits.list(shownNames, func(c *count) string {
 		return c.name + " (limits." + c.name + " in the policy)"
 	}))

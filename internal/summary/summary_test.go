@@ -49,7 +49,7 @@ func fileEvents(script string) (events []*event.Event) {
 			kind, op = "create", "dir"
 		case "rmdir":
 			kind, op = "delete", "dir"
-		case "exchange", "replace":
+		case "replace":
 			kind = "rename"
 		}
 		f := &event.File{Path: "/w/" + words[1], Op: op, Shared: true}
@@ -104,24 +104,24 @@ func TestWholeRun(t *testing.T) {
 
 func TestNetEffectOnFiles(t *testing.T) {
 	for script, want := range map[string]string{
-		"open a":                                               "",
-		"create t; write t; delete t":                          "",
-		"create t; delete t; write t":                          "",
-		"rename a b; rename b a":                               "",
-		"mkdir d; create d/t; delete d/t; rmdir d":             "",
-		"create .git/index.lock; delete .git/index.lock":       "",
-		"write a; delete a":                                    "deleted a",
-		"delete a; create a":                                   "modified a",
-		"rename a a~; create a; write a; delete a~":            "modified a",
-		"create t; write t; replace t a":                       "modified a",
-		"create t; write t; rename t a":                        "written a",
-		"create a; create t; replace t a":                      "created a",
-		"replace a b":                                          "modified b | renamed a → b",
-		"rename a b; rename b c":                               "renamed a → c",
-		"rename a b; delete b":                                 "deleted a",
-		"write d/a; rename d e; delete e/b":                    "modified e/a | renamed d/ → e/ | deleted d/b",
-		"mkdir t; create t/a; rename t d":                      "created d/a",
-		"exchange a b":                                         "renamed a → b, b → a",
+		"open a":                                         "",
+		"create t; write t; delete t":                    "",
+		"create t; delete t; write t":                    "",
+		"rename a b; rename b a":                         "",
+		"mkdir d; create d/t; delete d/t; rmdir d":       "",
+		"create .git/index.lock; delete .git/index.lock": "",
+		"write a; delete a":                              "deleted a",
+		"delete a; create a":                             "modified a",
+		"rename a a~; create a; write a; delete a~":      "modified a",
+		"create t; write t; replace t a":                 "modified a",
+		"create t; write t; rename t a":                  "created a",
+		"create a; create t; replace t a":                "created a",
+		"replace a b":                                    "modified b | renamed a → b",
+		"rename a b; rename b c":                         "renamed a → c",
+		"rename a b; delete b":                           "deleted a",
+		"write d/a; rename d e; delete e/b":              "modified e/a | renamed d/ → e/ | deleted d/b",
+		"mkdir t; create t/a; rename t d":                "created d/a",
+
 		"delete d/a; delete d/b; rmdir d":                      "deleted d/",
 		"delete d/a; delete d/b; rmdir d; mkdir d; create d/a": "modified d/a | deleted d/b",
 		"mkdir d": "created d/",
@@ -181,7 +181,7 @@ func FuzzHostileEvents(f *testing.F) {
 				{Kind: event.SandboxStart, Run: &event.Run{Name: a, Command: []string{b}, Limit: a}},
 				{Kind: event.SandboxEnd, Time: time.Unix(1, 0), Run: &event.Run{}},
 				{Kind: event.FileWrite, File: &event.File{Path: a, Shared: true}},
-				{Kind: event.FileRename, File: &event.File{Path: a, To: b, Op: "exchange", Shared: true}},
+				{Kind: event.FileRename, File: &event.File{Path: a, To: b, Op: "replace", Shared: true}},
 				{Kind: event.FileRename, File: &event.File{Path: b, To: a, Shared: true}},
 				{Kind: event.FileDelete, File: &event.File{Path: b, Shared: true}},
 				{Kind: event.HTTPRequest, HTTP: &event.HTTP{Host: a, Path: b}},

@@ -23,7 +23,8 @@ type Policy struct {
 	// Digest identifies the merged policy: "sha256:" and 64 hex digits.
 	Digest string
 
-	origins map[string]string // where each setting that is not a rule came from, for Describe
+	origins map[string]string   // where each setting that is not a rule came from, for Describe
+	written map[string][]string // by field, the entries that hold paths, before symlinks are followed
 }
 
 // Limits bounds what a sandbox uses. Zero means that the policy sets no limit.
@@ -68,32 +69,4 @@ type Dev struct {
 	Toolchains  bool
 	GitIdentity bool
 	Caches      bool
-}
-
-// Secret is a value that the gateway adds to requests. One of Env, File and Command is set.
-type Secret struct {
-	Name    string   // the variable that holds its placeholder
-	Env     string   // the host variable that holds its value
-	File    string   // the host file that holds its value
-	Command string   // the host command that prints its value
-	Dir     string   // with Command: the folder of the policy file that names it
-	Hosts   []string // normalised names and wildcards that may receive it
-	// Refresh is how often the value is read again. Zero means that the policy does not say.
-	Refresh time.Duration
-	// OAuth, if set, makes the value a refresh token, which the gateway exchanges for access tokens.
-	OAuth *OAuth
-}
-
-// Source says where a value comes from, as the same fields of Secret do. The zero value is nowhere.
-type Source struct{ Env, File, Command, Dir string }
-
-// Source returns where the secret's value comes from.
-func (s Secret) Source() Source { return Source{s.Env, s.File, s.Command, s.Dir} }
-
-// OAuth says how a refresh token is exchanged.
-type OAuth struct {
-	TokenURL     string // https, with a normalised host
-	ClientID     string
-	ClientSecret Source // zero for a public client
-	Scopes       []string
 }

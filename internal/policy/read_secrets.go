@@ -1,12 +1,14 @@
 package policy
 
 import (
+	"cmp"
 	"net/url"
 	"os"
 	"path"
 	"reflect"
 	"regexp"
 	"slices"
+	"strconv"
 	"strings"
 	"time"
 
@@ -64,18 +66,18 @@ func (l *loader) readSecret(key, f field) {
 		return
 	}
 	secret, faults := Secret{Name: key.text}, len(l.errs)
+	client := Secret{Name: key.text + ".client_secret", ClientOf: key.text}
 	f.object(readers{
-		"from": func(source field) {
-			s := l.readSource(source, f.ruleID())
-			secret.Env, secret.File, secret.Command, secret.Dir = s.Env, s.File, s.Command, s.Dir
-		},
+		"from": func(source field) { l.readSource(source, &secret, f.ruleID()) },
 		"refresh": func(f field) {
 			var ok bool
-			if secret.Refresh, ok = f.duration(); ok && secret.Refresh < minRefresh {
-				f.failf("give 1s or more", "%s is too often", f.text)
+			if f.text == "never" {
+				secret.Refresh = NoRefresh
+			} else if secret.Refresh, ok = f.duration(); ok && secret.Refresh < minRefresh {
+				f.failf("give 1s or more, or never", "%s is too often", f.text)
 			}
 		},
-		"oauth": func(oauth field) { secret.OAuth = l.readOAuth(oauth, f.ruleID()) },
+		"oauth": func(oauth field) { secret.OAuth = l.readOAuth(oauth, &client, f.ruleID()) },
 		"hosts": eachOfSome(func(f field) {
 			if s, ok := f.word(); ok {
 				host, err := secretHost(s)
@@ -86,25 +88,47 @@ func (l *loader) readSecret(key, f field) {
 	})
 	switch {
 	case len(l.errs) > faults:
-	case !f.has("from") || !f.has("hosts"):
+	case !f.has("from") && secret.OAuth == nil || !f.has("hosts"):
 		f.failf(example, "a secret needs both from and hosts")
-	case secret.Refresh != 0 && secret.Env != "" && secret.OAuth == nil:
+	case secret.Refresh > 0 && secret.RefreshEvery() == 0 && client.RefreshEvery() == 0:
 		f.failf("remove refresh, or use a file: or cmd: source", "a variable does not change while Zariba runs, so it cannot be refreshed")
-	default:
-		f.fail(l.addSecret(secret, f.ruleID()))
+	case secret.OAuth != nil && f.fail(checkLogin(secret, client)):
+	case !f.fail(l.addSecret(secret, f.ruleID())) && client.HasSource():
+		client.Refresh = secret.Refresh
+		f.fail(l.addSecret(client, f.ruleID()))
 	}
 }
 
-func (l *loader) readOAuth(f field, ruleID string) *OAuth {
+func (l *loader) readOAuth(f field, client *Secret, ruleID string) *OAuth {
 	const example = "write it like {token_url: https://auth.example.com/token, client_id: my-client}"
 	if !f.is(kindMap, example) {
 		return nil
 	}
-	o := &OAuth{}
+	o := &OAuth{Grant: GrantRefreshToken}
+	variable := func(name *string) func(field) {
+		return func(f field) {
+			var ok bool
+			if *name, ok = f.word(); ok && !variableName.MatchString(*name) {
+				f.failf("use only letters, digits and _", "expected a variable's name")
+			}
+		}
+	}
+	either := func(isSecond *bool, first, second string) func(field) {
+		return func(f field) {
+			s, _ := f.choice([]string{first, second})
+			*isSecond = s == second
+		}
+	}
 	f.object(readers{
-		"token_url":     func(f field) { o.TokenURL = f.tokenURL() },
-		"client_id":     func(f field) { o.ClientID, _ = f.word() },
-		"client_secret": func(f field) { o.ClientSecret = l.readSource(f, ruleID) },
+		"token_url":        o.readTokenURL,
+		"grant":            func(f field) { o.Grant, _ = f.choice([]string{GrantRefreshToken, GrantClientCredentials}) },
+		"client_id":        func(f field) { o.ClientID, _ = f.word() },
+		"client_secret":    func(f field) { l.readSource(f, client, ruleID) },
+		"client_auth":      either(&o.BasicAuth, "body", "basic"),
+		"format":           either(&o.JSON, "form", "json"),
+		"audience":         func(f field) { o.Audience, _ = f.word() },
+		"refresh_token_as": variable(&o.RefreshTokenAs),
+		"client_secret_as": variable(&o.ClientSecretAs),
 		"scopes": eachOfSome(func(f field) {
 			s, _ := f.word()
 			if strings.ContainsAny(s, ` "\`) {
@@ -119,31 +143,47 @@ func (l *loader) readOAuth(f field, ruleID string) *OAuth {
 	return o
 }
 
-func (f field) tokenURL() string {
+func (o *OAuth) readTokenURL(f field) {
 	s, ok := f.word()
 	if !ok {
-		return ""
+		return
 	}
-	if u, err := url.Parse(s); err == nil && u.Scheme == ProtocolHTTPS && u.User == nil && u.Fragment == "" {
-		if server, err := parseProxy("https://" + u.Host); err == nil {
-			u.Host = strings.TrimSuffix(server.Host, ":443")
-			return u.String()
+	if u, err := url.Parse(s); err == nil && u.Scheme == "https" && u.User == nil && !strings.ContainsAny(s, "# ") {
+		host, hostErr := NormalizeHost(u.Hostname())
+		port, portErr := strconv.ParseUint(cmp.Or(u.Port(), "443"), 10, 16)
+		if hostErr == nil && portErr == nil && port > 0 {
+			o.Host, o.Port, o.Target = host, uint16(port), u.RequestURI()
+			return
 		}
 	}
 	f.failf("write it like https://auth.example.com/token", "expected an https URL without credentials or a fragment")
-	return ""
 }
 
-func (l *loader) readSource(f field, ruleID string) (source Source) {
+// checkLogin refuses an oauth section whose keys do not go together.
+func checkLogin(s, client Secret) error {
+	o := s.OAuth
+	machine := o.Grant == GrantClientCredentials
+	switch {
+	case machine && (!s.HasSource() || client.HasSource()):
+		return hinted("name its source in from, and leave client_secret out", "with the grant client_credentials, from gives the client secret")
+	case o.RefreshTokenAs != "" && (machine || !s.HasSource()):
+		return hinted("remove it, or name a refresh token's source in from", "refresh_token_as has no refresh token to stand for")
+	case (o.ClientSecretAs != "" || o.BasicAuth) && !machine && !client.HasSource():
+		return hinted("add client_secret", "client_secret_as and client_auth need a client secret")
+	}
+	return nil
+}
+
+func (l *loader) readSource(f field, secret *Secret, ruleID string) {
 	s, ok := f.word()
 	switch scheme, rest, _ := strings.Cut(s, ":"); {
 	case !ok:
 	case scheme == "env" && variableName.MatchString(rest):
-		source.Env = rest
+		secret.Env = rest
 	case scheme == "file" && rest != "":
 		dir, rest, ok := f.anchor(rest, f.doc.dir)
 		if !ok {
-			break
+			return
 		}
 		p := path.Join(dir, rest)
 		info, err := os.Stat(p)
@@ -152,18 +192,19 @@ func (l *loader) readSource(f field, ruleID string) (source Source) {
 		}
 		if err != nil {
 			f.fail(fileError(relativeToPolicy, p, err))
-			break
+			return
 		}
 		r := resolve(p)
-		source.File = r.path
+		if secret.File = r.path; len(r.links) > 0 {
+			secret.Link = p
+		}
 		l.addFileRule(access.FileRule{ID: ruleID, Effect: access.Denied}, access.Literal(r.path))
 		l.protectLinks(ruleID, r)
 	case scheme == "cmd" && strings.TrimSpace(rest) != "":
-		source.Command, source.Dir = strings.TrimSpace(rest), f.doc.dir
+		secret.Command, secret.Dir = strings.TrimSpace(rest), f.doc.dir
 	default:
 		f.failf(`write "env:VARIABLE", "file:PATH" or "cmd:COMMAND"; a policy never holds the value itself`, "unknown source")
 	}
-	return source
 }
 
 func secretHost(s string) (string, error) {
@@ -182,7 +223,7 @@ func (l *loader) addSecret(secret Secret, origin string) error {
 		return hinted("list fewer", "more than %d secrets in all", maxSecrets)
 	case i < 0:
 		p.Secrets, p.origins[key] = append(p.Secrets, secret), origin
-	case p.Secrets[i].Source() != secret.Source() || p.Secrets[i].Refresh != secret.Refresh || !reflect.DeepEqual(p.Secrets[i].OAuth, secret.OAuth):
+	case !sameSource(p.Secrets[i], secret):
 		return hinted("give both the same source, or rename one", "%s already takes %s from another source", p.origins[key], secret.Name)
 	default:
 		p.Secrets[i].Hosts = appendNew(p.Secrets[i].Hosts, secret.Hosts...)
@@ -193,16 +234,70 @@ func (l *loader) addSecret(secret Secret, origin string) error {
 	return nil
 }
 
-// checkSecretsStayOut refuses env entries that would hide a placeholder or carry a real value in.
+func sameSource(a, b Secret) bool {
+	a.Hosts, b.Hosts = nil, nil
+	return reflect.DeepEqual(a, b)
+}
+
+// checkSecretsStayOut refuses what would hide a placeholder, carry a real value in, or
+// give the workload a say in a source. It needs the whole merged policy.
 func (l *loader) checkSecretsStayOut() {
-	for i, v := range l.policy.Env {
-		for _, s := range l.policy.Secrets {
-			switch origin := l.policy.origins["secret "+s.Name]; {
-			case v.Name == s.Name:
-				l.env[i].failf("remove it from env: a secret's placeholder is set without that", "%s is also a secret (%s)", v.Name, origin)
-			case v.FromHost && (v.Name == s.Env || s.OAuth != nil && v.Name == s.OAuth.ClientSecret.Env):
-				l.env[i].failf("remove it from env", "%s would carry the real value of the secret %s into the sandbox (%s)", v.Name, s.Name, origin)
+	owners := map[string]string{}
+	for i := range l.policy.Secrets {
+		s := &l.policy.Secrets[i]
+		origin := l.policy.origins["secret "+s.Name]
+		for j, v := range l.policy.Env {
+			switch {
+			case slices.Contains(s.variables(), v.Name):
+				l.env[j].failf("remove it from env: a secret's placeholder is set without that", "%s is also a secret (%s)", v.Name, origin)
+			case v.FromHost && v.Name == s.Env:
+				l.env[j].failf("remove it from env", "%s would carry the real value of the secret %s into the sandbox (%s)", v.Name, s.Name, origin)
 			}
 		}
+		err := l.placeSource(s, origin)
+		for _, name := range s.variables() {
+			if owners[name] != "" {
+				err = hinted("rename one of the two", "%s already puts a placeholder in %s", owners[name], name)
+			}
+			owners[name] = origin
+		}
+		if err != nil {
+			l.report(at(position{file: cmp.Or(l.opts.File, "policy")}, origin, err))
+		}
 	}
+}
+
+// placeSource relates a file or a command to the folders that the sandbox gets.
+func (l *loader) placeSource(s *Secret, origin string) error {
+	if s.File == "" && s.Command == "" {
+		return nil
+	}
+	s.Writable = Folders{l.workspace} // as in writableFolder
+	shared := Folders{l.workspace}
+	for _, share := range l.shares {
+		if shared = append(shared, share.path); share.writable {
+			s.Writable = appendNew(s.Writable, share.path)
+		}
+	}
+	if s.Command != "" {
+		err := s.CheckCommand(l.opts.Home, nil)
+		if s.Writable.Around(s.Dir) != "" {
+			s.Dir = "/"
+		}
+		return err
+	}
+	// A link is followed anew only outside the shares, since just its present target is hidden.
+	if s.Link != "" && shared.Around(s.Link) != "" {
+		s.Link = ""
+	}
+	if s.OAuth == nil || s.OAuth.Grant != GrantRefreshToken {
+		return nil
+	}
+	// The mount that hides a file does not outlast its replacement.
+	if folder := shared.Around(s.File); folder != "" {
+		return hinted("move the file out of the shared folders", "a rotated refresh token would be written into %s, which the sandbox sees", folder)
+	}
+	dir, name := path.Split(s.File)
+	l.addFileRule(access.FileRule{ID: origin, Effect: access.Denied}, access.Literal(dir+DraftName(name)))
+	return nil
 }

@@ -33,7 +33,7 @@ func (x *exchange) outgoing() (*http.Request, error) {
 	target := x.target
 	var uses []secrets.Use
 	if x.flow.secure { // then the request goes over verified TLS or not at all
-		swapped, err := x.scope.Swap(header, target.query)
+		swapped, err := x.scope.Swap(r.Context(), header, target.query)
 		if err != nil {
 			return nil, err
 		}
@@ -59,7 +59,15 @@ func (x *exchange) outgoing() (*http.Request, error) {
 	} else if header["Content-Length"] != nil {
 		out.TransferEncoding = []string{"identity"} // keeps "Content-Length: 0"
 	}
-	return out.WithContext(httptrace.WithClientTrace(r.Context(), &httptrace.ClientTrace{
+	ctx := r.Context()
+	if x.asksForTokens() {
+		trade, err := x.trade(out)
+		if err != nil {
+			return nil, err
+		}
+		ctx, uses = trade.Context, append(uses, trade.Uses...)
+	}
+	return out.WithContext(httptrace.WithClientTrace(ctx, &httptrace.ClientTrace{
 		GotConn: func(info httptrace.GotConnInfo) {
 			x.mu.Lock()
 			x.upstream = info.Conn.RemoteAddr().String()
@@ -104,6 +112,7 @@ type requestBody struct {
 	src      io.ReadCloser
 	http2    bool
 	finished atomic.Bool
+	trade    *secrets.Trade // if the body went to a token URL; for the handler alone
 
 	mu       sync.Mutex // held during Read
 	released bool
@@ -134,6 +143,7 @@ func (b *requestBody) Close() error {
 
 // release interrupts a Read that waits for the client, and takes the body back.
 func (b *requestBody) release(w http.ResponseWriter) {
+	b.trade.End()
 	if b.http2 || b.finished.Load() {
 		return
 	}

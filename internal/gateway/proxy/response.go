@@ -38,6 +38,13 @@ func copyMasked(dst, src http.Header, prefix string, masker *mask.Masker) {
 	}
 }
 
+// dropBodyHeaders removes what is no longer true of a body that was decoded or edited.
+func dropBodyHeaders(header http.Header) {
+	for _, name := range []string{"Content-Encoding", "Content-Length", "Content-Md5", "Content-Digest", "Repr-Digest", "Digest"} {
+		delete(header, name)
+	}
+}
+
 func hasBody(method string, resp *http.Response) bool {
 	return method != http.MethodHead && resp.ContentLength != 0 &&
 		resp.StatusCode != http.StatusNoContent && resp.StatusCode != http.StatusNotModified
@@ -48,6 +55,9 @@ func hasBody(method string, resp *http.Response) bool {
 func (x *exchange) inspect(resp *http.Response) (codings []string, problem *refusal) {
 	if resp.StatusCode < 200 || resp.StatusCode > 999 {
 		return nil, &refusal{http.StatusBadGateway, record.RuleUpstream, "the server switched protocols or sent an invalid status"}
+	}
+	if resp.StatusCode == http.StatusUnauthorized && x.flow.secure {
+		x.scope.Rejected(x.r.Header, x.target.query)
 	}
 	if x.masker == nil || !hasBody(x.r.Method, resp) {
 		return nil, nil
@@ -75,7 +85,7 @@ func (x *exchange) inspect(resp *http.Response) (codings []string, problem *refu
 	case compressed("Grpc-Encoding") || compressed("Connect-Content-Encoding"):
 		what = "compressed messages"
 	default:
-		return codings, nil
+		return x.takeTokens(resp, codings)
 	}
 	return nil, &refusal{http.StatusBadGateway, record.RuleSecret, "the host holds a secret and sent " + what + " that cannot be scanned for it"}
 }
@@ -96,9 +106,7 @@ func (x *exchange) relay(resp *http.Response, codings []string) error {
 		}
 	}
 	if len(codings) > 0 {
-		for _, name := range []string{"Content-Encoding", "Content-Length", "Content-Md5", "Content-Digest", "Repr-Digest", "Digest"} {
-			delete(header, name)
-		}
+		dropBodyHeaders(header)
 	}
 	body := hasBody(x.r.Method, resp)
 	if body && x.masker.Resizes() {
@@ -132,24 +140,46 @@ func (x *exchange) relay(resp *http.Response, codings []string) error {
 	return nil
 }
 
-func (x *exchange) relayBody(out io.Writer, resp *http.Response, codings []string) error {
-	if slices.ContainsFunc(codings, isHeavy) {
+// decoded returns a body with its codings undone. Call done when it has been read.
+func (x *exchange) decoded(resp *http.Response, codings []string) (body io.Reader, done func(), err error) {
+	if len(codings) == 0 {
+		return resp.Body, func() {}, nil
+	}
+	heavy := slices.ContainsFunc(codings, isHeavy)
+	if heavy {
 		select {
 		case x.flow.proxy.decoders <- struct{}{}:
-			defer func() { <-x.flow.proxy.decoders }()
-		case <-x.r.Context().Done():
-			return x.r.Context().Err()
+		case <-resp.Request.Context().Done():
+			return nil, nil, resp.Request.Context().Err()
 		}
 	}
-	var body io.Reader = resp.Body
+	var decoders []io.Closer
+	done = func() {
+		for _, d := range slices.Backward(decoders) {
+			_ = d.Close() // its errors have come from Read
+		}
+		if heavy {
+			<-x.flow.proxy.decoders
+		}
+	}
+	body = resp.Body
 	for _, coding := range slices.Backward(codings) {
-		decoded, err := decode(body, coding)
+		decoder, err := decode(body, coding)
 		if err != nil {
-			return err
+			done()
+			return nil, nil, err
 		}
-		defer func() { _ = decoded.Close() }() // its errors have come from Read
-		body = decoded
+		body, decoders = decoder, append(decoders, decoder)
 	}
+	return body, done, nil
+}
+
+func (x *exchange) relayBody(out io.Writer, resp *http.Response, codings []string) error {
+	body, done, err := x.decoded(resp, codings)
+	if err != nil {
+		return err
+	}
+	defer done()
 	kind := resp.Header.Get("Content-Type")
 	eager := strings.HasPrefix(kind, "application/grpc") || strings.HasPrefix(kind, "application/connect+")
 	return x.masker.Copy(out, body, eager)

@@ -9,9 +9,24 @@ import (
 	"strings"
 
 	"github.com/zariba-sandbox/zariba/internal/gateway/mask"
+	"github.com/zariba-sandbox/zariba/internal/gateway/oauth"
 )
 
 var percentEscape = regexp.MustCompile(`%[0-9A-F]{2}`)
+
+// forms returns what to mask for a value of the secret. Of a JSON Web Token the
+// signature is masked by itself too, as the sandbox may know the rest.
+func (sec *secret) forms(value string) []mask.Pair {
+	signed, signature, isJWT := oauth.SplitJWT(value)
+	if !isJWT {
+		return forms(value, sec.placeholder)
+	}
+	pairs := forms(signature, sec.randomPart())
+	if !strings.HasPrefix(sec.placeholder, signed) {
+		pairs = append(pairs, forms(value, sec.placeholder)...)
+	}
+	return pairs
+}
 
 // forms lists the spellings in which a server may hand value back, each with the
 // same spelling of the placeholder. Escaping leaves a placeholder as it is.

@@ -5,6 +5,8 @@ import (
 	"errors"
 	"regexp"
 	"strings"
+
+	"github.com/zariba-sandbox/zariba/internal/gateway/oauth"
 )
 
 // minRandom is the fewest random characters in a placeholder.
@@ -28,6 +30,38 @@ var alphabets = []string{
 }
 
 var uuid = regexp.MustCompile(`^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$`)
+
+// newPlaceholder returns a placeholder for the secret's first value. A login's JSON Web
+// Token keeps its header and claims, from which clients read its expiry and the account.
+func (sec *secret) newPlaceholder(value string) (string, error) {
+	signed, signature, ok := oauth.SplitJWT(value)
+	if !ok || sec.login == nil || sec.field == clientSecret {
+		return newPlaceholder(value)
+	}
+	random := randomText(alphabets[len(alphabets)-1], len(signature))
+	random[len(random)-1] = 'A' // strict base64 decoders want the spare bits clear
+	return signed + string(random), nil
+}
+
+// randomPart returns the placeholder, less the header and claims that it may have kept.
+func (sec *secret) randomPart() string {
+	if _, signature, ok := oauth.SplitJWT(sec.placeholder); ok {
+		return signature
+	}
+	return sec.placeholder
+}
+
+// accessPlaceholder returns a placeholder for an access token that is not known yet.
+func accessPlaceholder(credential string) string {
+	random := string(randomText(alphabets[len(alphabets)-1], 40))
+	switch {
+	case strings.HasPrefix(credential, "sk-ant-ort01-"):
+		return "sk-ant-oat01-" + random
+	case strings.HasPrefix(credential, "ghr_"):
+		return "ghu_" + random[:36]
+	}
+	return random
+}
 
 // newPlaceholder returns a random string with the public prefix, the alphabet and
 // the length of value, so that clients accept it and masking keeps Content-Length

@@ -51,7 +51,7 @@ func TestFiles(t *testing.T) {
 		if err := os.WriteFile(spec[0].File, []byte(content), 0o600); err != nil {
 			t.Fatal(err)
 		}
-		if set, err := Load(spec, nil); (err != nil) != (want == "") || err == nil && set.all[0].value != want {
+		if set, err := Load(spec, nil); (err != nil) != (want == "") || err == nil && set.now().all[0].value != want {
 			t.Errorf("%q: %v", content, err)
 		}
 	}
@@ -79,7 +79,7 @@ func TestPlaceholdersKeepOnlyTheShape(t *testing.T) {
 
 func TestUsualKeysKeepTheirLength(t *testing.T) {
 	set, placeholder := mustLoad(t, "ghp_"+strings.Repeat("Dummy0", 6))
-	swapped, err := set.For("a.api.test").Swap(http.Header{"Authorization": {"Basic " + base64.StdEncoding.EncodeToString([]byte("x:"+placeholder))}}, "")
+	swapped, err := set.For("a.api.test").Swap(t.Context(), http.Header{"Authorization": {"Basic " + base64.StdEncoding.EncodeToString([]byte("x:"+placeholder))}}, "")
 	if err != nil || len(swapped.Uses) != 1 || swapped.Masker.Resizes() {
 		t.Errorf("got %v, %v, resizes %v", swapped.Uses, err, swapped.Masker.Resizes())
 	}
@@ -126,10 +126,10 @@ func FuzzSwap(f *testing.F) {
 		}
 		placeholder := set.Placeholders()["KEY"]
 		sent := http.Header{"Authorization": {header + placeholder}}
-		if other, err := set.For("other.test").Swap(sent, query+placeholder); err != nil || other.Query != query+placeholder || sent.Get("Authorization") != header+placeholder {
+		if other, err := set.For("other.test").Swap(t.Context(), sent, query+placeholder); err != nil || other.Query != query+placeholder || sent.Get("Authorization") != header+placeholder {
 			t.Fatalf("another host's request changed: %v %v", sent, err)
 		}
-		own, err := set.For("a.api.test").Swap(sent, query+"&"+placeholder)
+		own, err := set.For("a.api.test").Swap(t.Context(), sent, query+"&"+placeholder)
 		if err != nil {
 			t.Fatal(err)
 		}

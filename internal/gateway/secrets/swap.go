@@ -1,6 +1,7 @@
 package secrets
 
 import (
+	"context"
 	"encoding/base64"
 	"errors"
 	"net/http"
@@ -16,7 +17,7 @@ const maxSwaps = 32
 // Use says that a secret went into a request.
 type Use struct {
 	Name  string
-	Where string // a header's name, "basic" or "query"
+	Where string // a header's name, "basic", "query" or a token request's field
 }
 
 // Swapped is the result of putting real values into a request.
@@ -28,19 +29,46 @@ type Swapped struct {
 
 // Swap replaces the placeholders of the host's secrets in header, in place, and in
 // the raw query. The caller must send the result over verified TLS or not at all.
-func (s *Scope) Swap(header http.Header, query string) (Swapped, error) {
+// It waits only for an access token that is missing or has expired.
+func (s *Scope) Swap(ctx context.Context, header http.Header, query string) (Swapped, error) {
+	return s.swap(header, query, func(h held) (string, error) {
+		if h.renewer != nil && (h.value == "" || h.expired()) {
+			return h.renewer.await(ctx)
+		}
+		return h.value, nil
+	})
+}
+
+// Rejected brings forward the refresh of the secrets in a request that got a 401.
+// header and query are as the sandbox sent them.
+func (s *Scope) Rejected(header http.Header, query string) {
+	if s.Entrusted() && s.set.changes() {
+		_, _ = s.swap(header.Clone(), query, func(h held) (string, error) { // Swap has accepted the same
+			if h.renewer != nil {
+				h.renewer.reject()
+			}
+			return h.placeholder, nil
+		})
+	}
+}
+
+func (s *Scope) swap(header http.Header, query string, valueOf func(held) (string, error)) (Swapped, error) {
 	result := Swapped{Query: query, Masker: s.masker}
 	if !s.Entrusted() {
 		return result, nil
 	}
 	var swaps int
+	var failure error
+	own := s.view().own
 	swap := func(text, where string, encode func(string) string) string {
-		for _, sec := range s.own {
+		for _, sec := range own {
 			n := strings.Count(text, sec.placeholder)
-			if swaps += n; n == 0 || swaps > maxSwaps {
+			if swaps += n; n == 0 || swaps > maxSwaps || failure != nil {
 				continue
 			}
-			text = strings.ReplaceAll(text, sec.placeholder, encode(sec.value))
+			var value string
+			value, failure = valueOf(sec)
+			text = strings.ReplaceAll(text, sec.placeholder, encode(value))
 			if use := (Use{sec.name, where}); !slices.Contains(result.Uses, use) {
 				result.Uses = append(result.Uses, use)
 			}
@@ -63,6 +91,9 @@ func (s *Scope) Swap(header http.Header, query string) (Swapped, error) {
 		}
 	}
 	result.Query = swap(query, "query", escape)
+	if failure != nil {
+		return Swapped{}, failure
+	}
 	if swaps > maxSwaps {
 		return Swapped{}, errors.New("the request holds too many placeholders")
 	}

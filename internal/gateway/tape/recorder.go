@@ -15,6 +15,12 @@ import (
 	"github.com/zariba-sandbox/zariba/internal/ownfile"
 )
 
+// ownAnswer is the header that marks an answer made by the gateway.
+const ownAnswer = "Zariba-Rule"
+
+// errUnanswered is reported, but does not spoil a tape: there was nothing to save.
+var errUnanswered = errors.New("it got no answer from the server")
+
 // Recorder writes a tape. An exchange goes into it as a whole, when it ends.
 type Recorder struct {
 	options Options
@@ -163,12 +169,12 @@ func announced(header http.Header) (names []string) {
 }
 
 // unfit says why an exchange cannot be saved, if it cannot.
-func (x *exchange) unfit() error {
+func (x *exchange) unfit(complete bool) error {
 	switch {
 	case x.switches && (x.status < http.StatusOK || x.request.Method == http.MethodConnect && x.status < http.StatusMultipleChoices):
 		return errors.New("WebSockets and other tunnels cannot be recorded")
-	case x.status < http.StatusOK:
-		return errors.New("it got no answer")
+	case x.status < http.StatusOK || x.header.Get(ownAnswer) != "" && !complete:
+		return errUnanswered
 	}
 	_, err := x.request.address()
 	return cmp.Or(err, x.sent.copy.err, x.received.err)
@@ -178,7 +184,7 @@ func (t *Recorder) finish(x *exchange, complete bool) {
 	x.request.AnyBody = !x.sent.stop() // the server answered without it
 	defer x.sent.copy.release()
 	defer x.received.release()
-	err := x.unfit()
+	err := x.unfit(complete)
 
 	t.mu.Lock()
 	if err == nil {
@@ -187,7 +193,9 @@ func (t *Recorder) finish(x *exchange, complete bool) {
 	var reason string
 	if err != nil {
 		reason = fmt.Sprintf("%s was not recorded: %v", x.request, err)
-		t.lost, t.firstLoss = t.lost+1, cmp.Or(t.firstLoss, reason)
+		if !errors.Is(err, errUnanswered) {
+			t.lost, t.firstLoss = t.lost+1, cmp.Or(t.firstLoss, reason)
+		}
 	}
 	t.mu.Unlock()
 	if err != nil && t.options.OnLoss != nil {
@@ -243,7 +251,7 @@ func (x *exchange) lines(n *names, complete bool, put func(line) error) error {
 	return put(line{End: &end{Trailer: n.header(x.trailer()), Broken: !complete}})
 }
 
-// Close ends the tape. Its error says how many exchanges are missing from it.
+// Close ends the tape. Its error says how many answers are missing from it.
 func (t *Recorder) Close() error {
 	if t == nil {
 		return nil

@@ -1,5 +1,6 @@
 // Package gateway is the network as a sandbox sees it. It holds the sandbox's only
-// wire, answers its DNS, inspects its HTTP and HTTPS, and denies everything else.
+// wire, answers its DNS, inspects its HTTP and HTTPS, relays the other flows that a rule
+// allows, and denies everything else.
 package gateway
 
 import (
@@ -19,6 +20,7 @@ import (
 	"github.com/zariba-sandbox/zariba/internal/gateway/live"
 	"github.com/zariba-sandbox/zariba/internal/gateway/proxy"
 	"github.com/zariba-sandbox/zariba/internal/gateway/record"
+	"github.com/zariba-sandbox/zariba/internal/gateway/relay"
 	"github.com/zariba-sandbox/zariba/internal/gateway/secrets"
 	"github.com/zariba-sandbox/zariba/internal/gateway/tape"
 	"github.com/zariba-sandbox/zariba/internal/gateway/upstream"
@@ -47,13 +49,15 @@ type Config struct {
 	Barrier func() error
 	// Owner returns the process that owns a guest socket, then its ancestors, or nil.
 	// It is called once for each TCP flow, before the SYN is answered, and once for
-	// each packet of another protocol.
+	// each UDP or ICMP packet.
 	Owner func(Flow) []*event.Process
 
-	// Dial, Resolve and Now replace the host's network, DNS and clock, if set.
-	Dial    func(ctx context.Context, addr netip.AddrPort) (net.Conn, error)
-	Resolve func(ctx context.Context, name string) ([]netip.Addr, error)
-	Now     func() time.Time
+	// Dial (for TCP), DialDatagram (for "udp" and "icmp"), Resolve and Now replace
+	// the host's network, DNS and clock, if set.
+	Dial         func(ctx context.Context, addr netip.AddrPort) (net.Conn, error)
+	DialDatagram func(ctx context.Context, transport string, addr netip.AddrPort) (net.Conn, error)
+	Resolve      func(ctx context.Context, name string) ([]netip.Addr, error)
+	Now          func() time.Time
 }
 
 // Gateway serves one sandbox.
@@ -62,13 +66,16 @@ type Gateway struct {
 	secrets   *secrets.Set
 	upstream  *upstream.Client
 	router    *router
+	cancel    context.CancelFunc
 
-	mu     sync.Mutex
-	wire   *wire.Wire
-	closed bool
+	mu        sync.Mutex
+	wire      *wire.Wire
+	listeners []io.Closer
+	closed    bool
 }
 
-// New makes a gateway with a CA of its own. It starts nothing and opens nothing.
+// New makes a gateway with a CA of its own. It opens nothing, but starts to refresh
+// the secrets, so it needs a Close.
 func New(config Config) (*Gateway, error) {
 	if config.Network == nil || config.Emit == nil || config.Barrier == nil || config.Owner == nil {
 		return nil, errors.New("the gateway needs Network, Emit, Barrier and Owner")
@@ -82,8 +89,15 @@ func New(config Config) (*Gateway, error) {
 	}
 	recorder := record.New(config.Emit, config.Now, config.Secrets.Redact)
 	rules := live.New(config.Network)
+	if config.Replay != nil {
+		cutOff(&config)
+	}
 	client := upstream.New(upstream.Config{
-		Rules: rules, Now: config.Now, Dial: config.Dial, Resolve: config.Resolve,
+		Rules: rules, Now: config.Now, Dial: config.Dial, DialDatagram: config.DialDatagram, Resolve: config.Resolve,
+		Egress: config.Egress,
+		OnLimit: func(reason string) {
+			recorder.Record(&event.Event{Kind: event.SandboxLimit, Rule: upstream.RuleEgress, Reason: reason, Run: &event.Run{Limit: "egress"}})
+		},
 		Gate: func() error {
 			if err := config.Barrier(); err != nil {
 				return &upstream.Error{Rule: record.RuleBarrier, Reason: "earlier events could not be judged", Denied: true}
@@ -94,20 +108,37 @@ func New(config Config) (*Gateway, error) {
 			return nil
 		},
 	})
+	config.Secrets.Start(refreshing(client, recorder, config.Replay != nil))
+	ctx, cancel := context.WithCancel(context.Background())
 	return &Gateway{
+		cancel:    cancel,
 		authority: authority,
 		secrets:   config.Secrets,
 		upstream:  client,
 		router: &router{
-			rules:    rules,
-			owner:    config.Owner,
-			recorder: recorder,
-			dns:      &dns.Server{Rules: rules, Names: new(dns.Names), Recorder: recorder},
+			rules:     rules,
+			owner:     config.Owner,
+			recorder:  recorder,
+			capture:   config.Capture,
+			relay:     relay.New(),
+			upstream:  client,
+			replaying: config.Replay != nil,
+			ctx:       ctx,
+			dns:       &dns.Server{Rules: rules, Names: new(dns.Names), Recorder: recorder},
 			proxy: proxy.New(proxy.Config{
 				Rules: rules, CA: authority, Secrets: config.Secrets, Upstream: client, Recorder: recorder,
+				Record: config.Record, Replay: config.Replay,
 			}),
 		},
 	}, nil
+}
+
+// cutOff takes the network away, so that a replay stays offline whatever asks for it.
+func cutOff(config *Config) {
+	offline := &upstream.Error{Rule: record.RuleReplay, Reason: "a recording stands in for the network", Denied: true}
+	config.Dial = func(context.Context, netip.AddrPort) (net.Conn, error) { return nil, offline }
+	config.DialDatagram = func(context.Context, string, netip.AddrPort) (net.Conn, error) { return nil, offline }
+	config.Resolve = func(context.Context, string) ([]netip.Addr, error) { return nil, offline }
 }
 
 // CACertPEM returns the root certificate that the sandbox must trust.
@@ -124,8 +155,12 @@ func (g *Gateway) Serve(socket *os.File) error {
 	if g.closed || g.wire != nil {
 		return errors.Join(errors.New("the gateway is closed or already serving"), socket.Close())
 	}
+	var tap wire.Tap
+	if g.router.capture != nil {
+		tap = g.router.capture.Packet
+	}
 	var err error
-	g.wire, err = wire.Start(socket, g.router)
+	g.wire, err = wire.Start(socket, g.router, tap)
 	return err
 }
 
@@ -136,13 +171,7 @@ func (g *Gateway) SetNetwork(network *policy.Network) (revoked int) {
 }
 
 // SetEgress changes how many bytes may leave in all, those that have left included.
-func (g *Gateway) SetEgress(int64) {}
-
-// Publish carries what comes to listener, a net.Listener or a net.PacketConn, to a port
-// of the sandbox. Call it after Serve. It takes over listener, also when it fails.
-func (g *Gateway) Publish(listener io.Closer, guestPort uint16) error {
-	return errors.Join(errors.ErrUnsupported, listener.Close())
-}
+func (g *Gateway) SetEgress(limit int64) { g.upstream.SetEgress(limit) }
 
 // Close ends every connection and waits until each has its events; none comes later.
 // It returns the first error of Emit, if there was one. It may be called again.
@@ -151,9 +180,15 @@ func (g *Gateway) Close() error {
 	defer g.mu.Unlock()
 	if !g.closed {
 		g.closed = true
+		g.cancel()
+		for _, listener := range g.listeners {
+			_ = listener.Close() // nothing is lost with it
+		}
 		if g.wire != nil {
 			g.wire.Close()
 		}
+		g.router.workers.Wait()
+		g.secrets.Close() // a token request in flight still needs the route out
 		g.upstream.Close()
 		g.router.flush()
 	}

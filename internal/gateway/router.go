@@ -1,93 +1,95 @@
 package gateway
 
 import (
+	"context"
 	"fmt"
-	"slices"
-	"strings"
+	"net/netip"
 	"sync"
 	"sync/atomic"
 
 	"github.com/zariba-sandbox/zariba/internal/event"
+	"github.com/zariba-sandbox/zariba/internal/gateway/capture"
 	"github.com/zariba-sandbox/zariba/internal/gateway/dns"
 	"github.com/zariba-sandbox/zariba/internal/gateway/live"
 	"github.com/zariba-sandbox/zariba/internal/gateway/proxy"
 	"github.com/zariba-sandbox/zariba/internal/gateway/record"
+	"github.com/zariba-sandbox/zariba/internal/gateway/relay"
+	"github.com/zariba-sandbox/zariba/internal/gateway/upstream"
 	"github.com/zariba-sandbox/zariba/internal/gateway/wire"
 	"github.com/zariba-sandbox/zariba/internal/policy"
 )
 
-// webPorts are where a denied flow is accepted so that it can be told why, with a 403.
-// On any other port the client would more likely take the handshake for success.
-var webPorts = []uint16{80, 443, 8000, 8080, 8443}
-
 // router gives each flow on the wire its verdict, and hands it to whoever serves it.
 type router struct {
-	rules    *live.Rules
-	owner    func(Flow) []*event.Process
-	recorder *record.Recorder
-	dns      *dns.Server
-	proxy    *proxy.Proxy
-	lastConn atomic.Uint64
+	rules     *live.Rules
+	owner     func(Flow) []*event.Process
+	recorder  *record.Recorder
+	capture   *capture.Capture
+	dns       *dns.Server
+	proxy     *proxy.Proxy
+	relay     *relay.Relay
+	upstream  *upstream.Client
+	replaying bool
+	lastConn  atomic.Uint64
+
+	ctx       context.Context // ends when the gateway closes
+	workers   sync.WaitGroup  // the goroutines that the wire does not wait for
+	datagrams datagramTable
+	inbound   inboundTable
 
 	mu                sync.Mutex
 	dropped, reported uint64 // packets
 	lastDrop          string // why
 }
 
-// describe returns what events say of a flow. Its host is the name that the address
-// is bound to, or else the address itself.
-func (r *router) describe(flow Flow) event.Net {
-	addr := flow.Dst.Addr()
-	details := event.Net{Conn: r.lastConn.Add(1), Protocol: flow.Protocol, Host: addr.String(), Addr: addr.String(), Port: flow.Dst.Port()}
-	if name, ok := r.dns.Names.Lookup(addr); ok {
-		details.Host = name
+// unwrap returns the IPv4 address in a NAT64 address, and any other address as it is.
+func unwrap(addr netip.Addr) netip.Addr {
+	if octets := addr.As16(); string(octets[:12]) == "\x00\x64\xff\x9b\x00\x00\x00\x00\x00\x00\x00\x00" {
+		return netip.AddrFrom4([4]byte(octets[12:]))
 	}
-	return details
+	return addr
+}
+
+// describe returns a flow that has no verdict yet, unless its address rules it out. Its host
+// is the name that the address is bound to, or else the address itself.
+func (r *router) describe(flow Flow, lineage []*event.Process) (f *proxy.Flow, reachable bool) {
+	text, addr := flow.Dst.Addr().String(), unwrap(flow.Dst.Addr())
+	f = &proxy.Flow{
+		Net:     event.Net{Conn: r.lastConn.Add(1), Protocol: flow.Protocol, Host: text, Addr: text, Port: flow.Dst.Port()},
+		Process: record.Subject(lineage),
+	}
+	switch name, named := r.dns.Names.Lookup(addr); {
+	case named:
+		f.Net.Host = name
+	case addr == wire.GatewayAddr || addr == wire.GatewayAddr6:
+		f.Verdict = policy.Decision{Rule: record.RuleAddress, Reason: "the gateway's own address serves only DNS"}
+	case wire.Synthetic.Contains(addr) || wire.Synthetic6.Contains(addr):
+		f.Verdict = policy.Decision{Rule: record.RuleAddress, Reason: text + " stands for no name that the sandbox has looked up"}
+	}
+	f.Target = policy.Target{Host: f.Net.Host, Port: f.Net.Port, Transport: flow.Protocol, Caller: caller(lineage)}
+	return f, f.Verdict.Rule == ""
+}
+
+// label tells the capture whose flow this is.
+func (r *router) label(flow Flow, details event.Net, process *event.Process) *capture.Stream {
+	return r.capture.Open(capture.Flow{
+		Protocol: flow.Protocol, Guest: flow.Src(), Remote: flow.Dst, Conn: details.Conn, Host: details.Host, Process: process,
+	})
+}
+
+func verdictOf(d policy.Decision) event.Verdict {
+	if d.Allowed {
+		return event.Allow
+	}
+	return event.Deny
 }
 
 func (r *router) recordConnect(details event.Net, d policy.Decision, process *event.Process) bool {
-	verdict := event.Deny
-	if d.Allowed {
-		verdict = event.Allow
-	}
-	return r.recorder.Record(&event.Event{Kind: event.NetConnect, Verdict: verdict, Rule: d.Rule, Reason: d.Reason, Process: process, Net: &details})
+	return r.recorder.Record(&event.Event{Kind: event.NetConnect, Verdict: verdictOf(d), Rule: d.Rule, Reason: d.Reason, Process: process, Net: &details})
 }
 
-// Stream implements wire.Handler.
-func (r *router) Stream(req *wire.Request) {
-	lineage := r.owner(req.Flow)
-	flow := proxy.Flow{Net: r.describe(req.Flow), Process: record.Subject(lineage)}
-	flow.Target = policy.Target{Host: flow.Net.Host, Port: flow.Net.Port, Caller: caller(lineage)}
-	addr, isDNS := req.Dst.Addr(), req.Dst.Port() == dns.Port
-	switch {
-	case isDNS:
-		flow.Net.Host = "" // no host is reached
-		flow.Verdict = policy.Decision{Allowed: true, Rule: record.RuleDNS, Reason: "the gateway answers DNS by itself"}
-	case addr == wire.GatewayAddr:
-		flow.Verdict = policy.Decision{Rule: record.RuleAddress, Reason: "the gateway's own address serves only DNS"}
-	case wire.Synthetic.Contains(addr) && flow.Net.Host == flow.Net.Addr:
-		flow.Verdict = policy.Decision{Rule: record.RuleAddress, Reason: flow.Net.Addr + " stands for no name that the sandbox has looked up"}
-	default:
-		flow.Verdict = r.rules.Current().DecideConnect(flow.Target)
-	}
-	if !r.recordConnect(flow.Net, flow.Verdict, flow.Process) || !flow.Verdict.Allowed && !slices.Contains(webPorts, req.Dst.Port()) {
-		return
-	}
-
-	details := flow.Net
-	closing := &event.Event{Kind: event.NetClose, Process: flow.Process, Net: &details}
-	defer r.recorder.Record(closing)
-	conn, err := req.Accept()
-	if err != nil {
-		closing.Reason = err.Error()
-		return
-	}
-	if isDNS {
-		r.dns.ServeStream(conn, flow.Process)
-	} else {
-		closing.Reason = r.proxy.Serve(conn, flow)
-	}
-	details.Sent, details.Received = conn.Counts()
+func (r *router) recordClose(details event.Net, reason string, process *event.Process) {
+	r.recorder.Record(&event.Event{Kind: event.NetClose, Reason: reason, Process: process, Net: &details})
 }
 
 func caller(lineage []*event.Process) policy.Caller {
@@ -100,24 +102,10 @@ func caller(lineage []*event.Process) policy.Caller {
 	return programs
 }
 
-// Datagram implements wire.Handler.
-func (r *router) Datagram(d *wire.Datagram) {
-	process := record.Subject(r.owner(d.Flow))
-	if d.Protocol == "udp" && d.Dst.Port() == dns.Port {
-		if reply := r.dns.Answer(d.Payload, process); reply != nil {
-			d.Reply(reply)
-			return
-		}
-	} else {
-		reason := "only HTTP and HTTPS are carried, and this is " + strings.ToUpper(d.Protocol)
-		r.recordConnect(r.describe(d.Flow), policy.Decision{Rule: record.RuleProtocol, Reason: reason}, process)
-	}
-	d.Reject()
-}
-
 // Overflow implements wire.Handler.
 func (r *router) Overflow(flow Flow, reason string) {
-	r.recordConnect(r.describe(flow), policy.Decision{Rule: record.RuleLimit, Reason: reason}, record.Subject(r.owner(flow)))
+	f, _ := r.describe(flow, r.owner(flow))
+	r.recordConnect(f.Net, policy.Decision{Rule: record.RuleLimit, Reason: reason}, f.Process)
 }
 
 // Dropped implements wire.Handler. A flood must not fill the log, so it records the

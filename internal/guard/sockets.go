@@ -102,10 +102,10 @@ func (c call) connect() outcome {
 			return failure(err)
 		}
 		r, addr := socketRecord(ring.Connect, protocolOf(s), raw)
-		leaves := addr.IsValid() && !addr.IsLoopback() && !addr.IsUnspecified() && addr != c.plan.Address
+		leaves := addr.IsValid() && !addr.IsLoopback() && !addr.IsUnspecified() && addr != c.plan.Address && addr != c.plan.Address6
 		if leaves {
 			owner := *r
-			if owner.Type, owner.Num2 = ring.Socket, c.localPort(s); r.Op != "tcp" {
+			if owner.Type, owner.Num2 = ring.Socket, c.localPort(s); r.Op == "udp" {
 				c.senders[owner.Num2].Store(c.proc.id.Load())
 			}
 			c.report(&owner, nil)
@@ -127,8 +127,12 @@ func (c call) send() outcome {
 	return c.withSocket(c.args[0].Int(), func(s socket.Socket, _ bool) outcome {
 		if protocol := protocolOf(s); protocol == "udp" || protocol == "icmp" {
 			port, id := c.localPort(s), c.proc.id.Load()
+			// A ping socket's port is the identifier that gVisor writes into each echo
+			// request. Those are numbered apart from UDP's ports, which senders holds.
 			if protocol == "icmp" || c.senders[port].Load() != id {
 				c.report(&ring.Record{Type: ring.Socket, Op: protocol, Num2: port}, nil)
+			}
+			if protocol == "udp" {
 				c.senders[port].Store(id)
 			}
 		}

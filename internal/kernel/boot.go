@@ -170,7 +170,7 @@ func connectWire(control *urpc.Client, p *plan.Plan) error {
 	wire := os.NewFile(plan.FDWire, "wire")
 	defer wire.Close()
 	const link = "eth0"
-	return control.Call(boot.NetworkCreateLinksAndRoutes, &boot.CreateLinksAndRoutesArgs{
+	args := &boot.CreateLinksAndRoutesArgs{
 		FilePayload:   urpc.FilePayload{Files: []*os.File{wire}},
 		LoopbackLinks: []boot.LoopbackLink{boot.DefaultLoopbackLink},
 		FDBasedLinks: []boot.FDBasedLink{{
@@ -186,5 +186,14 @@ func connectWire(control *urpc.Client, p *plan.Plan) error {
 			Name:  link,
 			Route: boot.Route{Destination: net.IPNet{IP: net.IPv4zero.To4(), Mask: net.CIDRMask(0, 32)}},
 		},
-	}, nil)
+	}
+	if p.Address6.IsValid() {
+		addresses := &args.FDBasedLinks[0].Addresses
+		*addresses = append(*addresses, boot.IPWithPrefix{Address: p.Address6.AsSlice(), PrefixLen: p.Address6.BitLen()})
+		args.Defaultv6Gateway = boot.DefaultRoute{
+			Name:  link,
+			Route: boot.Route{Destination: net.IPNet{IP: net.IPv6zero, Mask: net.CIDRMask(0, 128)}},
+		}
+	}
+	return control.Call(boot.NetworkCreateLinksAndRoutes, args, nil)
 }

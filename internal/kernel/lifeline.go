@@ -1,6 +1,7 @@
 package kernel
 
 import (
+	"errors"
 	"bufio"
 	"os"
 	"sync/atomic"
@@ -27,7 +28,7 @@ func runKernel() error {
 	var running atomic.Pointer[gvisor.Kernel]
 	err = guard.Install(p, events, func(t *gvisor.Task) error {
 		running.Store(t.Kernel())
-		return furnish(t, p, events)
+		return errors.Join(bridgeLoopback(t, p), furnish(t, p, events))
 	})
 	if err != nil {
 		return err

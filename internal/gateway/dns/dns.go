@@ -60,7 +60,8 @@ func (s *Server) Answer(packet []byte, process *event.Process) []byte {
 	return out
 }
 
-// judge fills in e, which starts out as a denial.
+// judge fills in e, which starts out as a denial. No refusal carries an SOA record,
+// so none may be cached (RFC 2308, section 5) and a new rule takes effect at once.
 func (s *Server) judge(query *dns.Msg, e *event.Event) (rcode int, answer []dns.RR) {
 	if len(query.Question) == 0 {
 		e.Reason = "the query has no question"
@@ -81,22 +82,34 @@ func (s *Server) judge(query *dns.Msg, e *event.Event) (rcode int, answer []dns.
 		e.Reason = "an address is not a name"
 		return dns.RcodeNameError, nil
 	}
+	if bound, ok := s.Names.Lookup(reversed(name)); ok && q.Qtype == dns.TypePTR {
+		e.Verdict, e.Reason, e.DNS.Answer = event.Allow, "the sandbox got this address for this name", bound
+		return dns.RcodeSuccess, []dns.RR{&dns.PTR{Hdr: answerTo(q), Ptr: dns.Fqdn(bound)}}
+	}
 	d := s.Rules.Current().DecideName(name)
 	e.DNS.Name, e.Rule, e.Reason = name, d.Rule, d.Reason
 	if !d.Allowed {
 		return dns.RcodeNameError, nil
 	}
-	if q.Qtype == dns.TypeA {
+	if q.Qtype == dns.TypeA || q.Qtype == dns.TypeAAAA {
 		addr, ok := s.Names.Bind(name)
 		if !ok {
 			e.Rule, e.Reason = record.RuleLimit, fmt.Sprintf("the sandbox has looked up %d names", MaxNames)
 			return dns.RcodeServerFailure, nil
 		}
+		answer = []dns.RR{&dns.A{Hdr: answerTo(q), A: addr.AsSlice()}}
+		if q.Qtype == dns.TypeAAAA {
+			addr = twin(addr)
+			answer[0] = &dns.AAAA{Hdr: answerTo(q), AAAA: addr.AsSlice()}
+		}
 		e.DNS.Answer = addr.String()
-		answer = []dns.RR{&dns.A{Hdr: dns.RR_Header{Name: q.Name, Rrtype: dns.TypeA, Class: dns.ClassINET, Ttl: ttl}, A: addr.AsSlice()}}
 	}
 	e.Verdict = event.Allow
 	return dns.RcodeSuccess, answer
+}
+
+func answerTo(q dns.Question) dns.RR_Header {
+	return dns.RR_Header{Name: q.Name, Rrtype: q.Qtype, Class: dns.ClassINET, Ttl: ttl}
 }
 
 // ServeStream answers queries over TCP until the client stops, or sends something else.

@@ -2,7 +2,10 @@ package dns
 
 import (
 	"encoding/binary"
+	"encoding/hex"
 	"net/netip"
+	"slices"
+	"strings"
 	"sync"
 
 	"github.com/zariba-sandbox/zariba/internal/gateway/wire"
@@ -44,10 +47,37 @@ func (n *Names) Bind(name string) (netip.Addr, bool) {
 	return addr, true
 }
 
-// Lookup returns the name that addr is bound to.
+// Lookup returns the name that addr, or its twin in IPv4, is bound to.
 func (n *Names) Lookup(addr netip.Addr) (string, bool) {
+	if wire.Synthetic6.Contains(addr) {
+		addr = netip.AddrFrom4([4]byte(addr.AsSlice()[12:]))
+	}
 	n.mu.RLock()
 	defer n.mu.RUnlock()
 	name, ok := n.byAddr[addr]
 	return name, ok
+}
+
+// twin returns the IPv6 address that stands for the same name as addr.
+func twin(addr netip.Addr) netip.Addr {
+	octets := wire.Synthetic6.Addr().As16()
+	copy(octets[12:], addr.AsSlice())
+	return netip.AddrFrom16(octets)
+}
+
+// reversed returns the address that a name under in-addr.arpa or ip6.arpa spells, if any.
+func reversed(name string) (addr netip.Addr) {
+	backwards := func(labels, separator string) string {
+		parts := strings.Split(labels, ".")
+		slices.Reverse(parts)
+		return strings.Join(parts, separator)
+	}
+	if labels, ok := strings.CutSuffix(name, ".in-addr.arpa"); ok {
+		addr, _ = netip.ParseAddr(backwards(labels, ".")) // the zero Addr on error
+	} else if labels, ok := strings.CutSuffix(name, ".ip6.arpa"); ok {
+		if octets, err := hex.DecodeString(backwards(labels, "")); err == nil && len(octets) == 16 {
+			addr = netip.AddrFrom16([16]byte(octets))
+		}
+	}
+	return addr
 }

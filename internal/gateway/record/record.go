@@ -20,7 +20,9 @@ const (
 	RuleLimit    = "gateway:limit"    // a table is full
 	RuleLog      = "gateway:log"      // an event could not be recorded
 	RulePacket   = "gateway:packet"   // a malformed or forged packet
-	RuleProtocol = "gateway:protocol" // neither HTTP, HTTPS nor DNS
+	RuleProtocol = "gateway:protocol" // the bytes are not the protocol that a rule allows
+	RulePublish  = "gateway:publish"  // a port that the user has published
+	RuleReplay   = "gateway:replay"   // a recording stands in for the network
 	RuleSecret   = "gateway:secret"   // a secret could come back unmasked
 	RuleTLS      = "gateway:tls"      // the handshake with the sandbox failed
 	RuleTunnel   = "gateway:tunnel"   // CONNECT or Upgrade

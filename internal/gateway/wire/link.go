@@ -20,6 +20,7 @@ import (
 type link struct {
 	file       *os.File
 	raw        syscall.RawConn
+	tap        Tap
 	dispatcher atomic.Pointer[stack.NetworkDispatcher]
 }
 
@@ -46,6 +47,7 @@ func newLink(socket *os.File) (*link, error) {
 // readLoop passes each message to receive, which must not keep it, until either end closes.
 func (l *link) readLoop(receive func(packet []byte)) {
 	buf := make([]byte, MTU+1) // one more, to tell an oversized message
+	parts := make([][]byte, 1)
 	var n int
 	var err error
 	read := func(fd uintptr) bool {
@@ -61,6 +63,9 @@ func (l *link) readLoop(receive func(packet []byte)) {
 	}
 	for l.raw.Read(read) == nil {
 		if err == nil {
+			if parts[0] = buf[:n]; l.tap != nil {
+				l.tap(true, parts...)
+			}
 			receive(buf[:n])
 		} else if err != unix.EINTR {
 			return
@@ -70,6 +75,9 @@ func (l *link) readLoop(receive func(packet []byte)) {
 
 // send writes one packet. A failure is a lost packet, or the end that readLoop sees too.
 func (l *link) send(parts ...[]byte) {
+	if l.tap != nil {
+		l.tap(false, parts...)
+	}
 	_ = l.raw.Write(func(fd uintptr) bool {
 		_, err := unix.Writev(int(fd), parts)
 		return err != unix.EAGAIN

@@ -1,15 +1,10 @@
 package wire
 
 import (
-	"context"
 	"fmt"
 	"net/netip"
-	"sync"
-	"sync/atomic"
 	"time"
 
-	"gvisor.dev/gvisor/pkg/tcpip"
-	"gvisor.dev/gvisor/pkg/tcpip/adapters/gonet"
 	"gvisor.dev/gvisor/pkg/tcpip/header"
 	"gvisor.dev/gvisor/pkg/tcpip/stack"
 	"gvisor.dev/gvisor/pkg/tcpip/transport/tcp"
@@ -103,7 +98,7 @@ func (r *Request) complete(reset bool) {
 // when the handler returns.
 func (r *Request) Accept() (*Conn, error) {
 	timeout := time.AfterFunc(handshakeTimeout, func() {
-		if endpoint := r.wire.stack.FindTransportEndpoint(header.IPv4ProtocolNumber, tcp.ProtocolNumber, r.id, nic); endpoint != nil {
+		if endpoint := r.wire.stack.FindTransportEndpoint(networkOf(r.Dst.Addr()), tcp.ProtocolNumber, r.id, nic); endpoint != nil {
 			endpoint.Abort()
 		}
 	})
@@ -114,71 +109,6 @@ func (r *Request) Accept() (*Conn, error) {
 	if err != nil {
 		return nil, fmt.Errorf("the TCP handshake failed: %s", err)
 	}
-	c := &Conn{TCPConn: gonet.NewTCPConn(queue, endpoint), endpoint: endpoint}
-	c.ctx, c.cancel = context.WithCancel(r.wire.ctx)
-	check := func(waiter.EventMask) {
-		switch tcp.EndpointState(endpoint.State()) {
-		case tcp.StateClose, tcp.StateError, tcp.StateTimeWait:
-			c.cancel()
-		}
-	}
-	entry := waiter.NewFunctionEntry(waiter.EventHUp|waiter.EventErr, check)
-	queue.EventRegister(&entry) // the queue ends with the endpoint
-	check(0)
-	r.accepted = c
-	return c, nil
-}
-
-// Conn is an accepted TCP flow.
-type Conn struct {
-	*gonet.TCPConn
-
-	endpoint       tcpip.Endpoint
-	ctx            context.Context
-	cancel         context.CancelFunc
-	closing        sync.Once
-	sent, received atomic.Uint64
-}
-
-// Context ends when the flow does, even if nobody is reading from it.
-func (c *Conn) Context() context.Context { return c.ctx }
-
-// Counts returns how many bytes were read from the guest and written to it.
-func (c *Conn) Counts() (sent, received uint64) { return c.sent.Load(), c.received.Load() }
-
-// Read reads what the guest sent.
-func (c *Conn) Read(p []byte) (int, error) {
-	n, err := c.TCPConn.Read(p)
-	c.sent.Add(uint64(n))
-	return n, err
-}
-
-// Write sends p to the guest.
-func (c *Conn) Write(p []byte) (int, error) {
-	n, err := c.TCPConn.Write(p)
-	c.received.Add(uint64(n))
-	return n, err
-}
-
-// Close ends the flow once the guest has taken what was written.
-func (c *Conn) Close() error {
-	c.closing.Do(c.endpoint.Close)
-	return nil
-}
-
-// Reset ends the flow at once.
-func (c *Conn) Reset() { c.endpoint.Abort() }
-
-// finish waits until the stack has let go of the flow, whose buffers count
-// against MaxFlows for as long as they exist.
-func (c *Conn) finish() {
-	defer c.cancel()
-	c.closing.Do(c.endpoint.Close)
-	timeout := time.NewTimer(lingerTimeout)
-	defer timeout.Stop()
-	select {
-	case <-c.ctx.Done():
-	case <-timeout.C:
-		c.Reset()
-	}
+	r.accepted = r.wire.newConn(queue, endpoint)
+	return r.accepted, nil
 }

@@ -11,24 +11,29 @@ import (
 	"net/netip"
 	"os"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sys/unix"
 	"gvisor.dev/gvisor/pkg/tcpip"
 	"gvisor.dev/gvisor/pkg/tcpip/header"
 	"gvisor.dev/gvisor/pkg/tcpip/network/ipv4"
+	"gvisor.dev/gvisor/pkg/tcpip/network/ipv6"
 	"gvisor.dev/gvisor/pkg/tcpip/stack"
 	"gvisor.dev/gvisor/pkg/tcpip/transport/tcp"
 )
 
 // What the guest's end of the link is configured with.
 const (
-	MTU       = 65000
-	PrefixLen = 30 // of the subnet that GuestAddr and GatewayAddr share
+	MTU       = 65535 // so that IPv4 never needs fragments
+	PrefixLen = 30    // of the subnet that GuestAddr and GatewayAddr share
 )
 
-// The addresses on the link. All lie in 198.18.0.0/15, which is reserved for
-// benchmarks, so that they hide no private network. Do not change them at run time.
+// The addresses on the link. Do not change them at run time.
+//
+// Those of IPv4 lie in 198.18.0.0/15, and Synthetic6 in 2001:2::/48. Both are reserved for
+// benchmarks, so they hide no real network. GuestAddr6 is a unique local address, which makes
+// resolvers sort IPv4 first (RFC 6724, rule 5).
 var (
 	GuestAddr   = netip.AddrFrom4([4]byte{198, 18, 0, 2})
 	GatewayAddr = netip.AddrFrom4([4]byte{198, 18, 0, 1}) // the default route and the resolver
@@ -37,20 +42,26 @@ var (
 
 	GuestAddr6   = netip.AddrFrom16([16]byte{0xfd, 0x7a, 0x61, 0x72, 0x69, 0x62, 15: 2})
 	GatewayAddr6 = netip.AddrFrom16([16]byte{0xfd, 0x7a, 0x61, 0x72, 0x69, 0x62, 15: 1})
+	// Synthetic6 holds a twin of each address in Synthetic, which makes up its last four bytes.
+	Synthetic6 = netip.PrefixFrom(netip.AddrFrom16([16]byte{0x20, 0x01, 0, 2, 12: 198, 19}), 112)
 )
 
 // Limits on what the guest can make us hold.
 const (
-	MaxFlows    = 2048 // TCP flows, from the SYN until both ends have closed
-	MaxHalfOpen = 1024 // of those, the ones whose handshake is not complete
+	MaxFlows      = 12288 // TCP flows, from the SYN until both ends have closed
+	MaxHalfOpen   = 1024  // of those, the ones whose handshake is not complete
+	MaxLargeFlows = 256   // of those, the ones with large buffers
 
-	// tcpBuffer is per flow and direction. The guest drops what does not fit in the
-	// socket's buffer, so a larger window would only buy retransmissions.
-	tcpBuffer        = 256 << 10
+	// Buffers are per flow and direction; the stack's receive buffer is twice its window.
+	// A flow has small ones until it has filled one. The guest drops what does not fit in
+	// the socket's buffer, so a still larger window would only buy retransmissions.
+	smallBuffer      = 8 << 10
+	largeBuffer      = 256 << 10
 	socketBuffer     = 4 << 20
 	datagramQueue    = 64 // when it is full, the link is not read
 	handshakeTimeout = 10 * time.Second
 	lingerTimeout    = 2 * time.Minute // for the guest to take the last bytes of a closed flow
+	probeInterval    = 10 * time.Second
 	finWait2Timeout  = 10 * time.Second
 
 	nic = 1
@@ -58,21 +69,27 @@ const (
 
 // Flow names a guest socket and its destination.
 type Flow struct {
-	Protocol string // "tcp", "udp", "icmp", or "ip:N" for IP protocol N
+	Protocol string // "tcp", "udp" or "icmp"
 	SrcPort  uint16 // for an ICMP echo, its identifier
 	Dst      netip.AddrPort
 }
+
+// Src returns the guest's end of the flow.
+func (f Flow) Src() netip.AddrPort { return netip.AddrPortFrom(guestOf(f.Dst.Addr()), f.SrcPort) }
+
+// Tap sees each packet, in parts that it must not keep. It is called concurrently.
+type Tap func(fromGuest bool, parts ...[]byte)
 
 // Handler decides what becomes of the guest's traffic.
 type Handler interface {
 	// Stream serves one TCP flow on a goroutine of its own. If it returns without
 	// having accepted the flow, the guest gets a reset.
 	Stream(*Request)
-	// Datagram handles a packet of any other protocol. Calls come one at a time.
+	// Datagram handles a UDP datagram or an echo request. Calls come one at a time.
 	Datagram(*Datagram)
 	// Overflow reports a TCP flow that is reset because a limit is reached.
 	Overflow(flow Flow, reason string)
-	// Dropped reports a packet that is malformed or forged.
+	// Dropped reports a packet that is malformed, forged or of a kind that is never carried.
 	Dropped(reason string)
 }
 
@@ -101,22 +118,24 @@ type Wire struct {
 	stack     *stack.Stack
 	forwarder *tcp.Forwarder
 	datagrams chan *Datagram // closed by run
-	workers   sync.WaitGroup // one for each flow, one for datagrams; only run's goroutine adds
+	workers   sync.WaitGroup // one for each flow, one for datagrams; others than run add under mu, while ctx lasts
 	ctx       context.Context
 	done      chan struct{} // closed by run
 
 	mu       sync.Mutex
+	large    atomic.Int32 // flows with large buffers; may be read without mu
 	flows    int
 	halfOpen map[stack.TransportEndpointID]struct{}
 }
 
 // Start serves the link until the guest closes it or Close is called.
-// It takes over socket, also when it fails.
-func Start(socket *os.File, handler Handler) (*Wire, error) {
+// It takes over socket, also when it fails. tap may be nil.
+func Start(socket *os.File, handler Handler, tap Tap) (*Wire, error) {
 	l, err := newLink(socket)
 	if err != nil {
 		return nil, fmt.Errorf("opening the wire: %w", err)
 	}
+	l.tap = tap
 	ctx, cancel := context.WithCancel(context.Background())
 	w := &Wire{
 		handler:   handler,
@@ -126,7 +145,7 @@ func Start(socket *os.File, handler Handler) (*Wire, error) {
 		done:      make(chan struct{}),
 		halfOpen:  make(map[stack.TransportEndpointID]struct{}),
 		stack: stack.New(stack.Options{
-			NetworkProtocols:   []stack.NetworkProtocolFactory{ipv4.NewProtocol},
+			NetworkProtocols:   []stack.NetworkProtocolFactory{ipv4.NewProtocol, ipv6.NewProtocol},
 			TransportProtocols: []stack.TransportProtocolFactory{tcp.NewProtocol},
 		}),
 	}
@@ -147,19 +166,19 @@ func (w *Wire) configure() tcpip.Error {
 	timeWait := tcpip.TCPTimeWaitTimeoutOption(0)
 	for _, option := range []tcpip.SettableTransportProtocolOption{
 		&sack, &linger, &timeWait,
-		&tcpip.TCPSendBufferSizeRangeOption{Min: tcp.MinBufferSize, Default: tcpBuffer, Max: tcpBuffer},
-		&tcpip.TCPReceiveBufferSizeRangeOption{Min: tcp.MinBufferSize, Default: 2 * tcpBuffer, Max: 2 * tcpBuffer}, // half is the window
+		&tcpip.TCPSendBufferSizeRangeOption{Min: tcp.MinBufferSize, Default: smallBuffer, Max: smallBuffer},
+		&tcpip.TCPReceiveBufferSizeRangeOption{Min: tcp.MinBufferSize, Default: 2 * smallBuffer, Max: 2 * largeBuffer}, // Max sets the window scale
 	} {
 		if err := w.stack.SetTransportProtocolOption(tcp.ProtocolNumber, option); err != nil {
 			return err
 		}
 	}
-	w.forwarder = tcp.NewForwarder(w.stack, 2*tcpBuffer, MaxHalfOpen, w.serveFlow)
+	w.forwarder = tcp.NewForwarder(w.stack, 2*smallBuffer, MaxHalfOpen, w.serveFlow)
 	w.stack.SetTransportProtocolHandler(tcp.ProtocolNumber, w.admit)
 	if err := w.stack.CreateNIC(nic, w.link); err != nil {
 		return err
 	}
-	w.stack.SetRouteTable([]tcpip.Route{{Destination: header.IPv4EmptySubnet, NIC: nic}})
+	w.stack.SetRouteTable([]tcpip.Route{{Destination: header.IPv4EmptySubnet, NIC: nic}, {Destination: header.IPv6EmptySubnet, NIC: nic}})
 	if err := w.stack.SetPromiscuousMode(nic, true); err != nil {
 		return err
 	}
@@ -175,7 +194,9 @@ func (w *Wire) run(cancel context.CancelFunc) {
 	})
 	w.link.readLoop(w.receive)
 	w.link.Close()
+	w.mu.Lock()
 	cancel()
+	w.mu.Unlock()
 	close(w.datagrams)
 
 	idle := make(chan struct{})

@@ -7,7 +7,7 @@ VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null || echo deve
 PKG ?= ./...
 FUZZTIME ?= 10s
 
-.PHONY: build run test test-vm lint bench fuzz deps clean
+.PHONY: build run test test-vm lint bench generate fuzz deps clean
 
 build:
 	go build -ldflags '-s -w -X github.com/zariba-sandbox/zariba/internal/cli.version=$(VERSION)' -o bin/ ./cmd/...
@@ -31,8 +31,12 @@ lint:
 	go vet $(PKG)
 	.tools/bin/golangci-lint run $(PKG)
 
-bench: build
-	go run ./bench
+bench:
+	go run ./bench $(WORK)
+
+# After a change to api/**/*.proto. It needs buf.
+generate:
+	cd api && buf lint && buf generate
 
 fuzz:
 	@scripts/fuzz.sh $(FUZZTIME) $(PKG)

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"log"
 	"os"
+	"os/exec"
 	"runtime"
 	"slices"
 	"strings"
@@ -19,6 +20,8 @@ import (
 type measurement struct {
 	name, unit string
 	rounds     int
+	needs      []string     // programs; a measurement that has any also takes root
+	prepare    func() error // may be nil
 	zariba     func() (float64, error)
 	baselines  []baseline
 }
@@ -53,6 +56,11 @@ func measureAll() int {
 		log.Print(err)
 		return 1
 	}
+	defer func() {
+		for _, server := range r.servers {
+			end(server)
+		}
+	}()
 	fmt.Printf("%d cores, %s; medians, with the quartiles in brackets\n\n", runtime.NumCPU(), runtime.Version())
 	table := tabwriter.NewWriter(os.Stdout, 0, 0, 2, ' ', 0)
 	defer table.Flush()
@@ -60,6 +68,10 @@ func measureAll() int {
 	for _, m := range r.measurements() {
 		wanted := func(prefix string) bool { return strings.HasPrefix(m.name, prefix) }
 		if len(os.Args) > 1 && !slices.ContainsFunc(os.Args[1:], wanted) {
+			continue
+		}
+		if missing := m.missing(); len(missing) > 0 {
+			log.Printf("%s: left out, as it needs %s", m.name, strings.Join(missing, ", "))
 			continue
 		}
 		samples, err := m.sample()
@@ -75,8 +87,24 @@ func measureAll() int {
 	return 0
 }
 
+func (m *measurement) missing() []string {
+	missing := slices.DeleteFunc(slices.Clone(m.needs), func(program string) bool {
+		_, err := exec.LookPath(program)
+		return err == nil
+	})
+	if len(m.needs) > 0 && os.Geteuid() != 0 {
+		missing = append(missing, "root")
+	}
+	return missing
+}
+
 // sample returns Zariba's results, then each baseline's. The first round only warms up.
 func (m *measurement) sample() ([][]float64, error) {
+	if m.prepare != nil {
+		if err := m.prepare(); err != nil {
+			return nil, err
+		}
+	}
 	contenders := []func() (float64, error){m.zariba}
 	for _, b := range m.baselines {
 		contenders = append(contenders, b.run)

@@ -11,6 +11,7 @@ import (
 	"path/filepath"
 	"slices"
 	"strconv"
+	"strings"
 	"time"
 
 	specs "github.com/opencontainers/runtime-spec/specs-go"
@@ -37,6 +38,7 @@ func buildTools() (string, error) {
 type rig struct {
 	dir, workspace string
 	runs           int
+	servers        []*exec.Cmd
 }
 
 func newRig() (*rig, error) {
@@ -65,11 +67,28 @@ func (r *rig) zariba(args ...string) (string, time.Duration, error) {
 	return r.run(r.dir+"/bin/zariba", args...)
 }
 
+// checkLog fails unless the last log verifies, and has at least count events that match.
+func (r *rig) checkLog(where string, count int) error {
+	events, _, err := r.zariba("events", "last", "--where", where)
+	if logged := strings.Count(events, "\n"); err == nil && logged < count {
+		return fmt.Errorf("the log has %d of %d events where %s", logged, count, where)
+	}
+	_, _, verifyErr := r.zariba("verify", "last")
+	_, _, removeErr := r.zariba("rm", "last")
+	return errors.Join(err, verifyErr, removeErr)
+}
+
 // runsc runs a command with the same layout as Zariba's: the host's root under an
-// overlay, and the workspace shared. It traces nothing and makes no cgroup.
-func (r *rig) runsc(network string, command ...string) (string, time.Duration, error) {
+// overlay, and the workspace shared. It traces nothing and makes no cgroup. It takes over
+// the network namespace at netns, or has no network if that is empty.
+func (r *rig) runsc(netns string, command ...string) (string, time.Duration, error) {
+	network, linux := "none", (*specs.Linux)(nil)
+	if netns != "" {
+		network, linux = "sandbox", &specs.Linux{Namespaces: []specs.LinuxNamespace{{Type: specs.NetworkNamespace, Path: netns}}}
+	}
 	spec, err := json.Marshal(specs.Spec{
 		Version: specs.Version,
+		Linux:   linux,
 		Root:    &specs.Root{Path: "/"},
 		Process: &specs.Process{Args: command, Cwd: r.workspace, Env: []string{"PATH=/usr/bin:/bin"}},
 		Mounts:  []specs.Mount{{Type: "bind", Source: r.workspace, Destination: r.workspace}},

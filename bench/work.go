@@ -2,20 +2,19 @@ package main
 
 import (
 	"fmt"
-	"strings"
 	"time"
 )
 
 func (r *rig) measurements() []measurement {
-	return []measurement{
+	return append([]measurement{
 		{
 			name: "cold run of true", unit: "ms", rounds: 31,
 			zariba:    func() (float64, error) { return milliseconds(r.zariba("run", "--", "true")) },
-			baselines: []baseline{{name: "runsc", atMost: 1.25, run: func() (float64, error) { return milliseconds(r.runsc("none", "true")) }}},
+			baselines: []baseline{{name: "runsc", atMost: 1.25, run: func() (float64, error) { return milliseconds(r.runsc("", "true")) }}},
 		},
 		r.openLoop("system file", "/etc/passwd"),
 		r.openLoop("workspace file", r.workspace+"/file"),
-	}
+	}, r.httpsMeasurements()...)
 }
 
 func milliseconds(_ string, took time.Duration, err error) (float64, error) {
@@ -47,15 +46,8 @@ func (r *rig) openLoop(what, file string) measurement {
 			if _, err := fmt.Sscan(output, &rate, &opens); err != nil {
 				return 0, err
 			}
-			events, _, err := r.zariba("events", "last", "--where", fmt.Sprintf("file.path == %q", file))
-			if logged := strings.Count(events, "\n"); err == nil && logged != opens {
-				err = fmt.Errorf("the log has %d of %d opens", logged, opens)
-			}
-			if err == nil {
-				_, _, err = r.zariba("verify", "last")
-			}
-			return rate / 1000, err
+			return rate / 1000, r.checkLog(fmt.Sprintf("file.path == %q", file), opens)
 		},
-		baselines: []baseline{{name: "runsc, untraced", atLeast: 0.8, run: func() (float64, error) { return thousands(r.runsc("none", command...)) }}},
+		baselines: []baseline{{name: "runsc, untraced", atLeast: 0.8, run: func() (float64, error) { return thousands(r.runsc("", command...)) }}},
 	}
 }

@@ -22,5 +22,5 @@ func main() {
 		}
 		syscall.Close(fd)
 	}
-	fmt.Println(float64(count) / time.Since(start).Seconds(), count)
+	fmt.Println(float64(count)/time.Since(start).Seconds(), count)
 }

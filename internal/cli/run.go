@@ -20,10 +20,11 @@ func init() { commands = append(commands, runCommand) }
 const maxTask = 256
 
 type runFlags struct {
-	policy     policy.Options
-	name, task string
-	labels     []string
-	quiet      bool
+	policy          policy.Options
+	name, task      string
+	labels, publish []string
+	record, replay  string
+	quiet           bool
 }
 
 func runCommand() *cobra.Command {
@@ -52,6 +53,10 @@ when it is not found.`,
 	flags.StringVar(&f.policy.File, "policy", "", "read the policy from `FILE`")
 	flags.StringArrayVar(&f.policy.Allow, "allow", nil, "allow HTTP and HTTPS to `HOST[:PORT]`")
 	flags.StringArrayVar(&f.policy.Secrets, "secret", nil, "as `VAR@HOST`: allow HOST, and add the variable's value to its requests")
+	flags.StringArrayVar(&f.publish, "publish", nil, "open a port to this machine, as `[ADDR:]HOSTPORT[:GUESTPORT][/udp]`; loopback by default")
+	flags.StringVar(&f.record, "record", "", "save the HTTP exchanges, without secrets, in `FILE`")
+	flags.StringVar(&f.replay, "replay", "", "answer HTTP from `FILE`, with no network")
+	cmd.MarkFlagsMutuallyExclusive("record", "replay")
 	flags.StringVar(&f.name, "name", "", "call the sandbox `NAME`")
 	flags.StringVar(&f.task, "task", "", "put the task `ID` on every event")
 	flags.StringArrayVar(&f.labels, "label", nil, "label the sandbox with `KEY=VALUE`")
@@ -85,7 +90,7 @@ func (f *runFlags) prepare(command []string) (r *warden.Run, err error) {
 		Stdio: [3]*os.File{os.Stdin, os.Stdout, os.Stderr},
 		Warn: func(warning string) {
 			if !f.quiet {
-				fmt.Fprintln(os.Stderr, "zariba: warning:", plain.Text(warning))
+				warn(warning)
 			}
 		},
 	}
@@ -95,6 +100,19 @@ func (f *runFlags) prepare(command []string) (r *warden.Run, err error) {
 	if r.Labels, err = state.ParseLabels(f.labels); err != nil {
 		return nil, err
 	}
+	for _, text := range f.publish {
+		port, err := warden.ParsePort(text)
+		if err != nil {
+			return nil, err
+		}
+		r.Publish = append(r.Publish, port)
+	}
+	if r.Record, err = absolute(f.record); err == nil {
+		r.Replay, err = absolute(f.replay)
+	}
+	if err != nil {
+		return nil, err
+	}
 	if r.Workspace, err = os.Getwd(); err == nil {
 		r.Workspace, err = filepath.EvalSymlinks(r.Workspace)
 	}
@@ -102,9 +120,17 @@ func (f *runFlags) prepare(command []string) (r *warden.Run, err error) {
 		return nil, fmt.Errorf("finding the current folder: %w", err)
 	}
 	f.policy.Workspace, f.policy.Home = r.Workspace, r.Home
+	r.Options = f.policy
 	if r.Policy, err = policy.Load(f.policy); err != nil {
 		return nil, err
 	}
 	r.Store, err = openStore()
 	return r, err
+}
+
+func absolute(file string) (string, error) {
+	if file == "" {
+		return "", nil
+	}
+	return filepath.Abs(file)
 }

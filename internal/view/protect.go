@@ -110,6 +110,13 @@ func (b *builder) protect() {
 			b.addRule(programsRule, program, access.ReadOnly)
 		}
 	}
+	if tape, links, err := follow(b.Tape); b.Tape != "" && err == nil {
+		for _, e := range append(links, plan.Entry{Path: tape}) {
+			if b.shareOf(e.Path) != nil {
+				b.addRule(ownFilesRule, e.Path, access.ReadOnly)
+			}
+		}
+	}
 	if b.shareOf(b.home) != nil {
 		b.Files.Rules = append(b.Files.Rules, access.FileRule{
 			ID: policy.SecretsRule, Pattern: access.Literal(b.home) + "/" + homeCredentials, Effect: access.Denied, Builtin: true,

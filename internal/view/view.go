@@ -42,6 +42,8 @@ type Request struct {
 	State string
 	// Programs are Zariba's own; the last is pid 1.
 	Programs []string
+	// Tape is the file that is recorded to or replayed, if any.
+	Tape string
 
 	Hostname     string
 	Resolver     netip.Addr

@@ -3,6 +3,7 @@
 package warden
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io"
@@ -19,7 +20,9 @@ import (
 	"github.com/zariba-sandbox/zariba/internal/console"
 	"github.com/zariba-sandbox/zariba/internal/event"
 	"github.com/zariba-sandbox/zariba/internal/gateway"
+	"github.com/zariba-sandbox/zariba/internal/gateway/capture"
 	"github.com/zariba-sandbox/zariba/internal/gateway/secrets"
+	"github.com/zariba-sandbox/zariba/internal/gateway/tape"
 	"github.com/zariba-sandbox/zariba/internal/gateway/wire"
 	"github.com/zariba-sandbox/zariba/internal/guestinit"
 	"github.com/zariba-sandbox/zariba/internal/kernel/plan"
@@ -49,10 +52,14 @@ type Run struct {
 	Labels    map[string]string
 	Workspace string // absolute and resolved
 	Home      string
-	Policy    *policy.Policy
-	Store     *state.Store
-	Version   string
-	Stdio     [3]*os.File
+	Policy    *policy.Policy // as at the start
+	Options   policy.Options // what it was loaded with
+	Publish   []Port
+	// Record or Replay is the absolute path of a tape.
+	Record, Replay string
+	Store          *state.Store
+	Version        string
+	Stdio          [3]*os.File
 	// Warn is told what the user should know before the command starts.
 	Warn func(string)
 }
@@ -76,6 +83,15 @@ type warden struct {
 	console  *console.Console
 	kernel   *sandbox.Sandbox
 	gateway  *gateway.Gateway
+	capture  *capture.Capture
+	recorder *tape.Recorder
+	player   *tape.Player
+	api      *api
+
+	// changing lets one API call act at a time. It comes before every other lock.
+	changing sync.Mutex
+	inForce  *policy.Policy
+	ended    bool
 
 	// mu puts events in one order for the log and the summary. It comes after the ring's lock.
 	mu      sync.Mutex
@@ -84,15 +100,19 @@ type warden struct {
 
 // Execute runs the sandbox to its end. The error is for the user, whatever the status.
 func (r *Run) Execute() (Result, error) {
-	w := &warden{Run: r, summary: summary.New(r.Workspace)}
+	w := &warden{Run: r, inForce: r.Policy, summary: summary.New(r.Workspace)}
 	w.umask = uint16(unix.Umask(0)) // nothing is creating files yet
 	unix.Umask(int(w.umask))
 	var err error
-	if w.secrets, err = secrets.Load(r.Policy.Secrets, os.Getenv); err != nil {
+	if w.secrets, err = w.loadSecrets(); err != nil {
 		return Result{Status: StatusFailed}, err
 	}
 	if err := w.checkEnv(); err != nil {
 		return Result{Status: StatusFailed}, err
+	}
+	w.maskArguments()
+	for _, warning := range loopbackWarnings(r.Options.Allow) {
+		w.Warn(warning)
 	}
 	if w.programs, err = sandbox.FindPrograms(); err != nil {
 		return Result{Status: StatusFailed}, err
@@ -152,18 +172,13 @@ func (w *warden) start() (err error) {
 		Confine: w.group.Add, Emit: w.emit, TerminalWanted: w.console.WantKeys,
 	})
 	if theirs.Close(); err != nil {
-		err = fmt.Errorf("%w: %w", errNoStart, err)
-	} else {
-		w.gateway, err = gateway.New(gateway.Config{
-			Network: w.Policy.Network, Secrets: w.secrets, Emit: w.emit, Barrier: w.kernel.Barrier,
-			Owner: func(f gateway.Flow) []*event.Process { return w.kernel.Owner(f.Protocol, f.SrcPort, f.Dst) },
-		})
-	}
-	if err != nil {
 		ours.Close()
+		return fmt.Errorf("%w: %w", errNoStart, err)
+	}
+	if err := w.startGateway(ours); err != nil {
 		return err
 	}
-	if err := w.gateway.Serve(ours); err != nil {
+	if w.api, err = w.serveAPI(); err != nil {
 		return err
 	}
 	return w.boot()
@@ -174,6 +189,7 @@ func (w *warden) boot() error {
 	v, err := view.Build(&view.Request{
 		Policy: w.Policy, Command: w.Command[0], Workspace: w.Workspace, Home: w.Home, Environ: os.Environ(),
 		State: w.Store.Home(), Programs: []string{w.programs.Warden, w.programs.Kernel, w.programs.Init},
+		Tape:     cmp.Or(w.Record, w.Replay),
 		Hostname: hostname, Resolver: wire.GatewayAddr, CA: w.gateway.CACertPEM(), Placeholders: w.gateway.Placeholders(),
 	})
 	if err != nil {
@@ -186,7 +202,7 @@ func (w *warden) boot() error {
 	p := &plan.Plan{
 		ID: w.record.ID, Hostname: hostname, UID: uint32(os.Geteuid()), GID: uint32(os.Getegid()), Groups: groups(),
 		CPUs: runtime.NumCPU(), Memory: limits.Memory, Terminal: w.console.Terminal != nil,
-		Address: wire.GuestAddr, MTU: wire.MTU, View: v.View,
+		Address: wire.GuestAddr, Address6: wire.GuestAddr6, MTU: wire.MTU, View: v.View,
 		Guard: plan.Guard{Files: v.Files, Programs: w.Policy.Processes, SearchPath: v.SearchPath, Processes: limits.Processes, Disk: limits.Disk},
 	}
 	if limits.CPU > 0 {
@@ -195,19 +211,6 @@ func (w *warden) boot() error {
 	}
 	w.console.Start(func(signal unix.Signal) { w.kernel.Signal(guestinit.SignalForeground, signal) })
 	return w.kernel.Boot(p, &guestinit.Command{Argv: w.Command, Env: v.Env, Dir: v.Dir, Umask: w.umask, Stdio: w.console.Streams, Ignored: ignoredSignals()})
-}
-
-// checkEnv refuses to let a real value in by way of another variable that happens to hold it.
-func (w *warden) checkEnv() error {
-	for _, v := range w.Policy.Env {
-		if v.FromHost {
-			v.Value = os.Getenv(v.Name)
-		}
-		if w.secrets.Redact(v.Value) != v.Value {
-			return fmt.Errorf("the policy's env passes %s to the sandbox, and it holds the real value of a secret", v.Name)
-		}
-	}
-	return nil
 }
 
 // groups returns the supplementary groups as the sandbox can know them. An ordinary
@@ -229,14 +232,18 @@ func (w *warden) finish(end ending) (Result, error) {
 		w.kernel.Kill()
 		errs = append(errs, w.kernel.Barrier())
 	}
-	if w.gateway != nil {
-		errs = append(errs, w.gateway.Close())
+	if w.api != nil {
+		errs = append(errs, w.api.close())
 	}
+	errs = append(errs, w.stopGateway())
 	if w.kernel != nil {
 		errs = append(errs, w.kernel.Close())
 	}
 	if w.console != nil {
 		errs = append(errs, w.console.Close())
+	}
+	for _, warning := range w.secrets.Warnings() {
+		w.Warn(warning)
 	}
 	if w.group != nil {
 		if w.group.CPUThrottled() {

@@ -1,0 +1,180 @@
+package cli
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"path/filepath"
+	"time"
+
+	"connectrpc.com/connect"
+	"github.com/spf13/cobra"
+
+	zaribav1 "github.com/zariba-sandbox/zariba/api/zariba/v1"
+	"github.com/zariba-sandbox/zariba/api/zariba/v1/zaribav1connect"
+	"github.com/zariba-sandbox/zariba/client"
+	"github.com/zariba-sandbox/zariba/internal/plain"
+	"github.com/zariba-sandbox/zariba/internal/state"
+)
+
+func init() { commands = append(commands, allowCommand) }
+
+const (
+	// wardenTimeout bounds the wait for a warden, which may be suspended.
+	wardenTimeout = 30 * time.Second
+	// maxPolicyBytes is above the policy's own limit, so that its error is the one to show.
+	maxPolicyBytes = 512 << 10
+)
+
+func allowCommand() *cobra.Command {
+	return &cobra.Command{
+		Use:               "allow NAME HOST[:PORT]",
+		Short:             "Let a running sandbox reach one more host",
+		Args:              twoArgs("allow takes a sandbox and a destination"),
+		ValidArgsFunction: completeName,
+		RunE: func(cmd *cobra.Command, args []string) error {
+			return changePolicy(cmd, args[0], "may now reach "+args[1], func(ctx context.Context, warden zaribav1connect.WardenServiceClient) (*zaribav1.PolicyChange, error) {
+				response, err := warden.Allow(ctx, &zaribav1.AllowRequest{Destination: args[1]})
+				return response.GetChange(), err
+			})
+		},
+	}
+}
+
+func policySetCommand() *cobra.Command {
+	return &cobra.Command{
+		Use:   "set NAME FILE",
+		Short: "Swap the policy of a running sandbox",
+		Long: `Swap the policy of a running sandbox, and close what the new one does not allow.
+
+Only network and limits.egress may differ. The file also replaces what --allow and
+'zariba allow' opened; what --secret opened stays, unless the file denies it.`,
+		Args: twoArgs("policy set takes a sandbox and a policy file"),
+		ValidArgsFunction: func(cmd *cobra.Command, args []string, prefix string) ([]string, cobra.ShellCompDirective) {
+			if len(args) == 1 {
+				return nil, cobra.ShellCompDirectiveDefault
+			}
+			return completeName(cmd, args, prefix)
+		},
+		RunE: func(cmd *cobra.Command, args []string) error {
+			request, err := readPolicyFile(args[1])
+			if err != nil {
+				return fmt.Errorf("%w; the old policy stays in force", err)
+			}
+			return changePolicy(cmd, args[0], "has the new policy", func(ctx context.Context, warden zaribav1connect.WardenServiceClient) (*zaribav1.PolicyChange, error) {
+				response, err := warden.SetPolicy(ctx, request)
+				return response.GetChange(), err
+			})
+		},
+	}
+}
+
+func twoArgs(usage string) cobra.PositionalArgs {
+	return func(cmd *cobra.Command, args []string) error {
+		if len(args) != 2 {
+			return usageError(cmd, usage)
+		}
+		return nil
+	}
+}
+
+func readPolicyFile(name string) (*zaribav1.SetPolicyRequest, error) {
+	file, err := os.Open(name)
+	if err != nil {
+		return nil, err
+	}
+	defer file.Close()
+	// A pipe's name would mean something else in the warden.
+	if info, err := file.Stat(); err == nil && !info.Mode().IsRegular() && !info.IsDir() {
+		name = "(pipe)"
+	}
+	request := new(zaribav1.SetPolicyRequest)
+	if request.Path, err = filepath.Abs(name); err == nil {
+		request.Policy, err = io.ReadAll(io.LimitReader(file, maxPolicyBytes))
+	}
+	return request, err
+}
+
+func changePolicy(cmd *cobra.Command, name, done string, call func(context.Context, zaribav1connect.WardenServiceClient) (*zaribav1.PolicyChange, error)) error {
+	store, record, err := findSandbox(name)
+	if err != nil {
+		return err
+	}
+	var change *zaribav1.PolicyChange
+	err = callWarden(cmd.Context(), store, record, func(ctx context.Context, warden zaribav1connect.WardenServiceClient) (err error) {
+		change, err = call(ctx, warden)
+		return err
+	})
+	if err != nil {
+		return err
+	}
+	for _, warning := range change.GetWarnings() {
+		warn(warning)
+	}
+	if closed := change.GetClosed(); closed > 0 {
+		done += fmt.Sprintf("; open connections and requests that it closed: %d", closed)
+	}
+	fmt.Fprintln(cmd.OutOrStdout(), plain.Text("sandbox "+record.ID+" "+done))
+	return nil
+}
+
+func warn(warning string) { fmt.Fprintln(os.Stderr, "zariba: warning:", plain.Text(warning)) }
+
+var errNotRunning = errors.New("is not running")
+
+// callWarden makes a call to a running sandbox, waiting for one that is just starting.
+func callWarden(ctx context.Context, store *state.Store, record *state.Record, call func(context.Context, zaribav1connect.WardenServiceClient) error) error {
+	ctx, cancel := context.WithTimeout(ctx, wardenTimeout)
+	defer cancel()
+	for {
+		if running, err := store.Running(record.ID); err != nil || !running {
+			return errors.Join(err, fmt.Errorf("sandbox %s %w", record.ID, errNotRunning))
+		}
+		err := call(ctx, client.Local(store.Dir(record.ID)))
+		switch connect.CodeOf(err) {
+		case connect.CodeUnavailable:
+			time.Sleep(10 * time.Millisecond)
+		case connect.CodeDeadlineExceeded:
+			return fmt.Errorf("sandbox %s does not answer; if it is suspended, the call may still take effect when it continues", record.ID)
+		case connect.CodeInvalidArgument:
+			return errors.Join(append(faultsOf(err), errors.New("the old policy stays in force"))...)
+		default:
+			return err
+		}
+	}
+}
+
+// fault is an error that a warden has described.
+type fault struct{ *zaribav1.Fault }
+
+func (f fault) Error() string { return f.GetMessage() }
+func (f fault) Hint() string  { return f.GetHint() }
+
+func faultsOf(err error) (faults []error) {
+	if refused, ok := errors.AsType[*connect.Error](err); ok {
+		for _, detail := range refused.Details() {
+			value, _ := detail.Value() // a later release's detail is passed over
+			if described, ok := value.(*zaribav1.Fault); ok {
+				faults = append(faults, fault{described})
+			}
+		}
+	}
+	if faults == nil {
+		return []error{err}
+	}
+	return faults
+}
+
+// flushCapture has a running sandbox store its capture. One that has ended has done so.
+func flushCapture(ctx context.Context, store *state.Store, record *state.Record) error {
+	err := callWarden(ctx, store, record, func(ctx context.Context, warden zaribav1connect.WardenServiceClient) error {
+		_, err := warden.FlushCapture(ctx, new(zaribav1.FlushCaptureRequest))
+		return err
+	})
+	if errors.Is(err, errNotRunning) {
+		return nil
+	}
+	return err
+}

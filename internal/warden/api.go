@@ -1,0 +1,131 @@
+package warden
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"log"
+	"net"
+	"net/http"
+	"os"
+	"path/filepath"
+	"time"
+
+	"connectrpc.com/connect"
+	"golang.org/x/sys/unix"
+
+	zaribav1 "github.com/zariba-sandbox/zariba/api/zariba/v1"
+	"github.com/zariba-sandbox/zariba/api/zariba/v1/zaribav1connect"
+	"github.com/zariba-sandbox/zariba/client"
+)
+
+const (
+	maxRequestBytes = 1 << 20
+	requestTimeout  = time.Minute
+)
+
+// api serves the warden's Connect API on its socket.
+type api struct {
+	*warden
+	server *http.Server
+	served chan struct{}
+}
+
+type callerKey struct{}
+
+func (w *warden) serveAPI() (*api, error) {
+	folder, err := os.Open(w.record.Dir)
+	if err != nil {
+		return nil, err
+	}
+	defer folder.Close()
+	listener, err := net.ListenUnix("unix", &net.UnixAddr{Name: client.SocketIn(folder)})
+	if err != nil {
+		return nil, fmt.Errorf("opening the warden's socket: %w", err)
+	}
+	listener.SetUnlinkOnClose(false) // that name dies with folder
+	a := &api{warden: w, served: make(chan struct{})}
+	mux := http.NewServeMux()
+	mux.Handle(zaribav1connect.NewWardenServiceHandler(a, connect.WithReadMaxBytes(maxRequestBytes)))
+	a.server = &http.Server{
+		ReadTimeout: requestTimeout,
+		ErrorLog:    log.New(io.Discard, "", 0), // it would land in the command's terminal
+		ConnContext: func(ctx context.Context, conn net.Conn) context.Context {
+			return context.WithValue(ctx, callerKey{}, peerOf(conn.(*net.UnixConn)))
+		},
+		// The folder's mode keeps other users out already; this does not rely on it.
+		Handler: http.HandlerFunc(func(rw http.ResponseWriter, r *http.Request) {
+			if peer := r.Context().Value(callerKey{}).(*unix.Ucred); peer == nil || peer.Uid != 0 && int(peer.Uid) != os.Geteuid() {
+				http.Error(rw, "this sandbox is another user's", http.StatusForbidden)
+				return
+			}
+			mux.ServeHTTP(rw, r)
+		}),
+	}
+	go func() {
+		defer close(a.served)
+		_ = a.server.Serve(listener) // it returns only once it is closed
+	}()
+	return a, nil
+}
+
+func peerOf(conn *net.UnixConn) (peer *unix.Ucred) {
+	if raw, err := conn.SyscallConn(); err == nil {
+		_ = raw.Control(func(fd uintptr) { // on any error, peer stays nil
+			if creds, err := unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED); err == nil {
+				peer = creds
+			}
+		})
+	}
+	return peer
+}
+
+func callerOf(ctx context.Context) string {
+	peer := ctx.Value(callerKey{}).(*unix.Ucred)
+	return fmt.Sprintf("uid %d, pid %d", peer.Uid, peer.Pid)
+}
+
+// close returns when no call can touch the sandbox any more.
+func (a *api) close() error {
+	a.changing.Lock()
+	a.ended = true
+	a.changing.Unlock()
+	err := a.server.Close()
+	<-a.served
+	if removeErr := os.Remove(filepath.Join(a.record.Dir, client.Socket)); !errors.Is(removeErr, os.ErrNotExist) {
+		err = errors.Join(err, removeErr)
+	}
+	return err
+}
+
+var errEnded = errors.New("the sandbox has ended")
+
+func (a *api) FlushCapture(context.Context, *zaribav1.FlushCaptureRequest) (*zaribav1.FlushCaptureResponse, error) {
+	a.changing.Lock()
+	defer a.changing.Unlock()
+	if a.ended {
+		return nil, connect.NewError(connect.CodeUnavailable, errEnded)
+	}
+	return new(zaribav1.FlushCaptureResponse), a.capture.Flush()
+}
+
+// refusal describes each of the faults that err joins, with its hint.
+func refusal(err error) error {
+	refused := connect.NewError(connect.CodeInvalidArgument, err)
+	faults := []error{err}
+	if joined, ok := err.(interface{ Unwrap() []error }); ok {
+		faults = joined.Unwrap()
+	}
+	for _, fault := range faults {
+		described := &zaribav1.Fault{Message: fault.Error()}
+		var h interface{ Hint() string }
+		if errors.As(fault, &h) {
+			described.Hint = h.Hint()
+		}
+		if detail, err := connect.NewErrorDetail(described); err == nil {
+			refused.AddDetail(detail)
+		}
+	}
+	return refused
+}

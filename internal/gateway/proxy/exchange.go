@@ -1,51 +1,52 @@
 package proxy
 
 import (
-	"cmp"
+	"bytes"
+	"context"
 	"fmt"
 	"io"
-	"net"
 	"net/http"
 	"strconv"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/zariba-sandbox/zariba/internal/event"
 	"github.com/zariba-sandbox/zariba/internal/gateway/mask"
+	"github.com/zariba-sandbox/zariba/internal/gateway/proxy/http1"
 	"github.com/zariba-sandbox/zariba/internal/gateway/record"
 	"github.com/zariba-sandbox/zariba/internal/gateway/secrets"
 	"github.com/zariba-sandbox/zariba/internal/gateway/upstream"
-	"github.com/zariba-sandbox/zariba/internal/plain"
 	"github.com/zariba-sandbox/zariba/internal/policy"
-)
-
-// The headers that explain an answer made by the gateway.
-const (
-	RuleHeader   = "Zariba-Rule"
-	ReasonHeader = "Zariba-Reason"
 )
 
 // patience is how long the event of an allowed request waits for its status.
 const patience = 3 * time.Second
 
-// refusal is an answer of our own.
-type refusal struct {
-	status       int
-	rule, reason string
-}
-
-var cannotRecord = &refusal{http.StatusServiceUnavailable, record.RuleLog, "the event log cannot be written"}
-
 // exchange is one request and its response.
 type exchange struct {
-	flow    *flow
-	w       http.ResponseWriter
-	r       *http.Request
-	target  target
-	verdict policy.Decision
-	scope   *secrets.Scope
-	masker  *mask.Masker
-	body    *requestBody // nil if there is none
+	flow   *flow
+	w      http.ResponseWriter
+	r      *http.Request
+	http1  *http1.Response    // under w; nil in HTTP/2
+	cancel context.CancelFunc // ends r's context, and in HTTP/1 the connection
+
+	target   target
+	question policy.Request // what the policy is asked; it does not change once judged
+	verdict  policy.Decision
+	scope    *secrets.Scope
+	masker   *mask.Masker
+	body     *requestBody // nil if there is none
+	relayed  bool         // the server's whole answer has been passed on
+
+	control *http.ResponseController // of the client's own writer
+
+	// cut is why the request was stopped after its verdict, if it was.
+	cut       atomic.Pointer[refusal]
+	stopping  sync.Mutex // keeps the handler from returning while it is being stopped
+	stage     atomic.Int32
+	explained bool          // cut has its event
+	over      chan struct{} // closed once nothing more can be sent upstream
 
 	// mu orders the handler, the transport's callbacks and the patience timer.
 	mu       sync.Mutex
@@ -54,68 +55,176 @@ type exchange struct {
 	settled  bool   // the wait for an answer is over
 }
 
-func (f *flow) handle(w http.ResponseWriter, r *http.Request) {
-	x := &exchange{flow: f, w: w, r: r, scope: f.scope, masker: f.scope.Masker()}
-	if r.ContentLength != 0 {
-		x.body = &requestBody{src: r.Body, http2: r.ProtoMajor == 2}
-		defer x.body.release(w)
+func (f *flow) handle(x *exchange) {
+	x.scope, x.masker = f.scope, f.scope.Masker()
+	if x.r.ContentLength != 0 {
+		x.body = &requestBody{src: x.r.Body, http2: x.r.ProtoMajor == 2}
+		defer x.body.release(x.w)
 	}
-	if x.verdict = x.judge(); !x.verdict.Allowed {
-		x.deny(&refusal{http.StatusForbidden, x.verdict.Rule, x.verdict.Reason})
+	if problem := x.examine(); problem != nil {
+		x.deny(problem)
 		return
 	}
-	select {
-	case f.proxy.requests <- struct{}{}:
-		defer func() { <-f.proxy.requests }()
-		x.forward()
-	default:
-		x.deny(&refusal{http.StatusServiceUnavailable, record.RuleLimit, fmt.Sprintf("the sandbox has %d requests in flight", MaxRequests)})
+	x.over, x.control = make(chan struct{}), http.NewResponseController(x.w)
+	verdict, hold := f.proxy.config.Rules.Hold(x.judge, x.revoke)
+	if x.verdict = verdict; !verdict.Allowed {
+		x.deny(forbid(verdict))
+		return
 	}
+	defer hold.Release()
+	defer x.conclude()
+	if problem := x.checkTunnel(); problem != nil {
+		x.deny(problem)
+		return
+	}
+	if f.proxy.requests.Add(1) > MaxRequests {
+		f.proxy.requests.Add(-1)
+		x.deny(&refusal{http.StatusServiceUnavailable, record.RuleLimit, fmt.Sprintf("the sandbox has %d requests in flight", MaxRequests)})
+		return
+	}
+	defer f.proxy.requests.Add(-1)
+	if failure := f.proxy.config.Upstream.Admit(verdict); failure != nil {
+		x.fail(failure)
+		return
+	}
+	x.forward()
 }
 
+// forward gets an allowed request its answer.
 func (x *exchange) forward() {
+	config := &x.flow.proxy.config
+	// A body that came with its head can leave with it.
+	atHand := x.http1 != nil && x.r.ContentLength > 0 && x.r.ContentLength <= int64(x.http1.Buffered()) && x.r.Header["Expect"] == nil
+	if config.Record != nil && !x.isTunnel() {
+		var done func(complete bool)
+		x.w, x.r, done = config.Record.Wrap(x.w, x.r, x.origin())
+		defer func() { done(x.relayed) }()
+		if x.body != nil {
+			x.body.src = x.r.Body
+		}
+	}
+	if x.body != nil && x.r.Trailer != nil {
+		x.body.src = &trailedBody{ReadCloser: x.body.src, x: x}
+	}
+	if config.Replay != nil {
+		x.replay()
+		return
+	}
 	out, err := x.outgoing()
 	if err != nil {
 		x.deny(&refusal{http.StatusForbidden, record.RuleSecret, err.Error()})
 		return
 	}
+	if x.isTunnel() {
+		x.tunnel(out)
+		return
+	}
+	if atHand && out.Body == io.ReadCloser(x.body) {
+		content := make([]byte, out.ContentLength)
+		if _, err := io.ReadFull(x.body, content); err != nil {
+			panic(http.ErrAbortHandler)
+		}
+		out.GetBody = func() (io.ReadCloser, error) { return io.NopCloser(bytes.NewReader(content)), nil }
+		out.Body, _ = out.GetBody()
+	}
+	if resp := x.send(out); resp != nil {
+		x.answer(resp)
+	}
+}
+
+// send returns the server's answer, or else refuses the request and returns nil.
+func (x *exchange) send(out *http.Request) *http.Response {
 	timer := time.AfterFunc(patience, x.recordUnanswered)
 	resp, failure := x.flow.proxy.config.Upstream.Send(out)
 	timer.Stop()
-
-	x.mu.Lock()
-	x.settled = true
-	x.mu.Unlock()
+	x.settle()
 	if failure != nil {
 		x.fail(failure)
-		return
+		return nil
 	}
-	defer func() { _ = resp.Body.Close() }() // its errors have come from Read
+	return resp
+}
 
+func (x *exchange) settle() {
+	x.mu.Lock()
+	defer x.mu.Unlock()
+	x.settled = true
+}
+
+// replay answers from the tape. No secret is put in, and nothing is dialled.
+func (x *exchange) replay() {
+	r := *x.r
+	if x.body != nil {
+		r.Body = x.body
+	}
+	resp, err := x.flow.proxy.config.Replay.Answer(&r, x.origin())
+	x.settle()
+	switch {
+	case x.cut.Load() != nil:
+		if err == nil {
+			_ = resp.Body.Close() // it was never read
+		}
+		x.refuseCut()
+	case err != nil:
+		x.deny(&refusal{http.StatusBadGateway, RuleReplay, err.Error()})
+	default:
+		x.answer(resp)
+	}
+}
+
+// answer passes a response on, if it may be seen.
+func (x *exchange) answer(resp *http.Response) {
+	defer func() { _ = resp.Body.Close() }() // its errors have come from Read
 	codings, problem := x.inspect(resp)
 	if problem != nil {
-		// The request did leave, so its verdict stands.
-		x.record(event.Allow, x.verdict.Rule, "the answer was withheld ("+problem.rule+"): "+problem.reason, problem.status)
-		x.refuse(problem)
+		x.withhold(problem)
 		return
 	}
-	if !x.record(event.Allow, x.verdict.Rule, "", resp.StatusCode) {
-		x.refuse(cannotRecord)
+	if !x.begin(resp.StatusCode) {
 		return
 	}
-	if x.relay(resp, codings) != nil {
+	if err := x.relay(resp, codings); err != nil {
+		x.blame("the server", err)
 		panic(http.ErrAbortHandler) // so that the client sees a broken response, not a short one
 	}
+	x.relayed = true
+}
+
+// begin records the status of an answer. If that must not be passed on after all, it
+// refuses the request and returns false.
+func (x *exchange) begin(status int) bool {
+	if !x.stage.CompareAndSwap(waiting, relaying) {
+		x.refuseCut()
+		return false
+	}
+	if !x.record(event.Allow, x.verdict.Rule, "", status) {
+		x.refuse(cannotRecord)
+		return false
+	}
+	return true
+}
+
+// withhold refuses an answer. The request did leave, so its verdict stands.
+func (x *exchange) withhold(problem *refusal) {
+	x.record(event.Allow, x.verdict.Rule, "the answer was withheld ("+problem.rule+"): "+problem.reason, problem.status)
+	x.refuse(problem)
 }
 
 // fail ends an allowed request that got no answer.
 func (x *exchange) fail(failure *upstream.Error) {
+	if x.cut.Load() != nil {
+		x.refuseCut()
+		return
+	}
 	connected := x.upstream != ""
 	if failure.Addr.IsValid() {
 		x.upstream = failure.Addr.String()
 	}
 	r := &refusal{http.StatusBadGateway, failure.Rule, failure.Reason}
 	switch {
+	case failure.RetryAfter > 0:
+		r.status = http.StatusTooManyRequests
+		x.w.Header().Set("Retry-After", strconv.Itoa(int(failure.RetryAfter/time.Second)))
 	case failure.Rule == record.RuleLimit || failure.Rule == record.RuleLog || failure.Rule == record.RuleBarrier:
 		r.status = http.StatusServiceUnavailable
 	case failure.Denied:
@@ -126,6 +235,9 @@ func (x *exchange) fail(failure *upstream.Error) {
 		x.record(event.Deny, r.rule, r.reason, r.status)
 	case failure.Denied: // a part may have left, so the log must not say that nothing did
 		x.record(event.Allow, x.verdict.Rule, "the request was cut short ("+r.rule+"): "+r.reason, r.status)
+		if r.status == http.StatusForbidden {
+			x.record(event.Deny, r.rule, r.reason, r.status)
+		}
 	case x.r.Context().Err() != nil:
 		x.record(event.Allow, x.verdict.Rule, r.reason, 0)
 		panic(http.ErrAbortHandler)
@@ -142,64 +254,6 @@ func (x *exchange) scheme() string {
 	return "http"
 }
 
-func (x *exchange) endpoint() string {
-	return net.JoinHostPort(x.flow.Target.Host, strconv.Itoa(int(x.flow.Target.Port)))
-}
+func (x *exchange) endpoint() string { return x.flow.address }
 
-// recordUnanswered logs a request whose answer is slow. Its status follows in a second event.
-func (x *exchange) recordUnanswered() {
-	x.mu.Lock()
-	defer x.mu.Unlock()
-	if !x.settled {
-		x.record(event.Allow, x.verdict.Rule, "", 0)
-	}
-}
-
-// record emits an http.request event. An allowed request has a reason only if it failed.
-// Call it with mu held, or once settled is set.
-func (x *exchange) record(verdict event.Verdict, rule, reason string, status int) bool {
-	if x.recorded && verdict == event.Allow {
-		verdict = "" // this only adds the outcome
-	}
-	x.recorded = true
-	f := x.flow
-	return f.proxy.config.Recorder.Record(&event.Event{
-		Kind: event.HTTPRequest, Verdict: verdict, Rule: rule, Reason: reason, Process: f.Process,
-		HTTP: &event.HTTP{
-			Conn: f.Net.Conn, Scheme: x.scheme(), Method: x.r.Method, Host: f.Target.Host, Port: f.Target.Port,
-			Path: cmp.Or(x.target.path, x.r.URL.EscapedPath()), Status: status, Upstream: x.upstream,
-		},
-	})
-}
-
-func (x *exchange) deny(r *refusal) {
-	x.record(event.Deny, r.rule, r.reason, r.status)
-	x.refuse(r)
-}
-
-func (x *exchange) refuse(r *refusal) {
-	rule, reason := plain.Text(r.rule), plain.Text(x.masker.String(r.reason))
-	verb := "could not complete"
-	if r.status == http.StatusForbidden {
-		verb = "denied"
-	}
-	text := fmt.Sprintf("Zariba %s this request.\nRule: %s\nReason: %s\n", verb, rule, reason)
-	header := x.w.Header()
-	header.Set(RuleHeader, rule)
-	header.Set(ReasonHeader, reason)
-	header.Set("Content-Type", "text/plain; charset=utf-8")
-	header.Set("Content-Length", strconv.Itoa(len(text)))
-	if !x.flow.Verdict.Allowed || x.r.ProtoMajor == 1 && x.r.Method == http.MethodConnect {
-		header.Set("Connection", "close")
-	}
-	x.writeHeader(r.status)
-	_, _ = io.WriteString(x.w, text) // the client may have left
-}
-
-func (x *exchange) writeHeader(status int) {
-	if x.r.ProtoMajor == 1 && x.body != nil && !x.body.finished.Load() {
-		// The rest of the body may never be read, and must not be taken for a request.
-		x.w.Header().Set("Connection", "close")
-	}
-	x.w.WriteHeader(status)
-}
+func (x *exchange) origin() string { return x.scheme() + "://" + x.endpoint() }

@@ -2,6 +2,7 @@ package proxy
 
 import (
 	"fmt"
+	"maps"
 	"net/http"
 	"slices"
 	"strings"
@@ -17,40 +18,106 @@ func denial(rule, format string, args ...any) policy.Decision {
 	return policy.Decision{Rule: rule, Reason: fmt.Sprintf(format, args...)}
 }
 
-// isTunnel reports whether a client needs this upgrade. h2c and TLS are mere offers
-// that Java's clients make unasked; those are dropped.
-func isTunnel(protocol string) bool { return protocol != "h2c" && !strings.HasPrefix(protocol, "tls/") }
+// isMereOffer reports whether a client can do without this upgrade, as Java's can without
+// those that they ask for unbidden. It would carry requests that no rule sees, so it is dropped.
+func isMereOffer(protocol string) bool {
+	name, _, _ := strings.Cut(protocol, "/")
+	return name == "h2c" || name == "h2" || name == "http" || name == "tls"
+}
 
-// judge gives the verdict on a request, short of the address that it will go to.
-func (x *exchange) judge() policy.Decision {
+// examine refuses what no policy could allow, and words the question for the policy.
+func (x *exchange) examine() *refusal {
 	f, r := x.flow, x.r
 	var err error
-	x.target, err = parseTarget(r.RequestURI)
-	switch {
-	case !f.Verdict.Allowed:
-		return f.Verdict
-	case strings.EqualFold(r.Method, http.MethodConnect):
-		return denial(record.RuleTunnel, "CONNECT would open a tunnel that cannot be inspected")
-	case slices.ContainsFunc(tokens(r.Header, "Upgrade"), isTunnel):
-		return denial(record.RuleTunnel, "an upgrade to %.64q would open a tunnel that cannot be inspected", r.Header.Get("Upgrade"))
-	case err != nil:
-		return denial(record.RuleHTTP, "%v", err)
-	case x.target.scheme != "" && x.target.scheme != x.scheme():
-		return denial(record.RuleHost, "the connection is %s, but the request asks for %.16q", x.scheme(), x.target.scheme)
+	if r.Method == http.MethodConnect {
+		x.target, err = parseAuthority(r.RequestURI)
+	} else {
+		x.target, err = parseTarget(r.RequestURI)
 	}
-	// HTTP/2 can carry a Host beside its :authority. HTTP/1.0 may have neither.
-	for _, authority := range append([]string{r.Host}, r.Header["Host"]...) {
-		if authority != "" && !names(authority, f.Target.Host, f.Target.Port) {
-			return denial(record.RuleHost, "the connection is to %s, but the request asks for %.255q", x.endpoint(), authority)
+	x.question = policy.Request{Target: f.Target, TLS: f.secure, Method: r.Method, Path: x.target.path}
+	if r.Header["Upgrade"] != nil {
+		x.question.Upgrade = slices.DeleteFunc(tokens(r.Header, "Upgrade"), isMereOffer)
+	}
+	switch {
+	case f.barred != nil:
+		return forbid(*f.barred)
+	case err != nil:
+		return forbidden(record.RuleHTTP, "%v", err)
+	case r.Method != http.MethodConnect && strings.EqualFold(r.Method, http.MethodConnect):
+		return forbidden(record.RuleHTTP, "a server could take the method %q for CONNECT", r.Method)
+	case r.Header[":protocol"] != nil:
+		return forbidden(record.RuleTunnel, "upgrades are carried only over HTTP/1.1")
+	case x.target.scheme != "" && x.target.scheme != x.scheme():
+		return forbidden(record.RuleHost, "the connection is %s, but the request asks for %.16q", x.scheme(), x.target.scheme)
+	}
+	// A Host can stand beside an :authority or an absolute target. HTTP/1.0 may have none.
+	// Those of CONNECT name the far end of the tunnel, and only the target is passed on.
+	if r.Method != http.MethodConnect {
+		if problem := x.checkAuthority(r.Host); problem != nil {
+			return problem
+		}
+		for _, authority := range r.Header["Host"] {
+			if problem := x.checkAuthority(authority); problem != nil {
+				return problem
+			}
 		}
 	}
-	d := x.judgeAs(r.Method)
+	x.question.Header = x.headerUpstream()
+	return nil
+}
+
+func (x *exchange) checkAuthority(authority string) *refusal {
+	to := x.flow.Target
+	if authority == "" || authority == to.Host || authority == x.endpoint() || names(authority, to.Host, to.Port) {
+		return nil
+	}
+	return forbidden(record.RuleHost, "the connection is to %s, but the request asks for %.255q", x.endpoint(), authority)
+}
+
+// headerUpstream returns the fields that a rule can test as the server will get them,
+// but for secrets. A field that is dropped on the way must not satisfy a rule.
+func (x *exchange) headerUpstream() http.Header {
+	header := x.r.Header
+	connection := header["Connection"]
+	usual := connection == nil || len(connection) == 1 && strings.EqualFold(connection[0], "keep-alive")
+	if usual && header["Http2-Settings"] == nil && !x.scope.Entrusted() && !x.isTunnel() {
+		return header
+	}
+	header = maps.Clone(header)
+	dropHopByHop(header)
+	if x.scope.Entrusted() {
+		askScannable(header)
+	}
+	x.dropExtensions(header)
+	return header
+}
+
+// judge gives the verdict on a request, short of the address that it will go to.
+func (x *exchange) judge(network *policy.Network) policy.Decision {
+	if !x.flow.Verdict.Allowed { // it was denied at its SYN, which says best why
+		if d := x.flow.judge(network); !d.Allowed {
+			return d
+		}
+	}
+	d := x.decide(network, x.question)
+	if d.Allowed && x.question.Method == http.MethodConnect {
+		// The server dials the far end, so that needs no allow rule; but a deny rule holds.
+		if far := network.DecideConnect(x.target.far); !far.Allowed && far.Rule != policy.DefaultRule {
+			return denial(far.Rule, "the tunnel would lead to %s, and %s", x.target.path, far.Reason)
+		}
+	}
+	return d
+}
+
+func (x *exchange) decide(network *policy.Network, question policy.Request) policy.Decision {
+	d := x.decideMethod(network, question)
 	for _, name := range methodOverrides {
-		for _, method := range tokens(r.Header, name) {
+		for _, method := range tokens(question.Header, name) {
 			if !d.Allowed {
 				return d
 			}
-			if other := x.judgeAs(strings.ToUpper(method)); !other.Allowed {
+			question.Method = strings.ToUpper(method)
+			if other := x.decideMethod(network, question); !other.Allowed {
 				return denial(other.Rule, "%s names another method, and %s", name, other.Reason)
 			}
 		}
@@ -58,10 +125,9 @@ func (x *exchange) judge() policy.Decision {
 	return d
 }
 
-func (x *exchange) judgeAs(method string) policy.Decision {
-	f := x.flow
-	d := f.proxy.config.Rules.Current().DecideRequest(policy.Request{Target: f.Target, TLS: f.secure, Method: method, Path: x.target.path})
-	if d.Allowed && f.scope.Entrusted() && (strings.EqualFold(method, http.MethodTrace) || strings.EqualFold(method, "TRACK")) {
+func (x *exchange) decideMethod(network *policy.Network, question policy.Request) policy.Decision {
+	d, method := network.DecideRequest(question), question.Method
+	if d.Allowed && (strings.EqualFold(method, http.MethodTrace) || strings.EqualFold(method, "TRACK")) && x.scope.Entrusted() {
 		return denial(record.RuleSecret, "%s asks a host that holds a secret to send the request back", method)
 	}
 	return d

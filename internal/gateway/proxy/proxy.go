@@ -8,13 +8,17 @@ import (
 	"fmt"
 	"io"
 	"net"
+	"strconv"
+	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/zariba-sandbox/zariba/internal/event"
 	"github.com/zariba-sandbox/zariba/internal/gateway/ca"
 	"github.com/zariba-sandbox/zariba/internal/gateway/capture"
 	"github.com/zariba-sandbox/zariba/internal/gateway/live"
+	"github.com/zariba-sandbox/zariba/internal/gateway/proxy/http1"
 	"github.com/zariba-sandbox/zariba/internal/gateway/record"
 	"github.com/zariba-sandbox/zariba/internal/gateway/secrets"
 	"github.com/zariba-sandbox/zariba/internal/gateway/sniff"
@@ -26,17 +30,15 @@ import (
 
 // Limits on what the sandbox can make us hold.
 const (
-	MaxRequests    = 1024     // in flight, over all connections
-	MaxStreams     = 256      // on one HTTP/2 connection
-	MaxHeaderBytes = 64 << 10 // of one request
+	MaxRequests    = 1024                 // in flight, over all connections
+	MaxStreams     = 256                  // on one HTTP/2 connection
+	MaxHeaderBytes = http1.MaxHeaderBytes // of one request
 
 	maxHeavyDecoders = 64        // further br and zstd bodies wait their turn
 	uploadWindow     = 512 << 10 // unread request bytes on one HTTP/2 connection
 
 	openTimeout   = 30 * time.Second // from the first byte awaited to the start of HTTP
 	deniedTimeout = 2 * time.Second  // the same, for a flow that can only get a 403
-	headerTimeout = time.Minute
-	idleTimeout   = 5 * time.Minute
 	drainTimeout  = 2 * time.Second
 )
 
@@ -55,7 +57,7 @@ type Config struct {
 type Proxy struct {
 	config   Config
 	tickets  *tls.Config   // holds the keys that let a client resume a session
-	requests chan struct{} // a semaphore
+	requests atomic.Int32  // in flight
 	decoders chan struct{} // a semaphore
 }
 
@@ -64,7 +66,6 @@ func New(config Config) *Proxy {
 	return &Proxy{
 		config:   config,
 		tickets:  new(tls.Config),
-		requests: make(chan struct{}, MaxRequests),
 		decoders: make(chan struct{}, maxHeavyDecoders),
 	}
 }
@@ -74,7 +75,8 @@ type Flow struct {
 	Net     event.Net     // as in that event
 	Target  policy.Target // with a normalised host
 	Process *event.Process
-	// Verdict, if it is a denial, is the answer to every request on the flow.
+	// Verdict, if it is a denial of the gateway's own, is the answer to every request on
+	// the flow. The policy's is not final, since the policy may change.
 	Verdict policy.Decision
 	Capture *capture.Stream // may be nil
 }
@@ -84,8 +86,11 @@ type flow struct {
 	Flow
 	proxy    *Proxy
 	conn     *wire.Conn
-	cork     *cork // over conn
+	cork     *cork  // over conn
+	address  string // host and port
 	secure   bool
+	tls      *tls.Conn        // over cork, if secure
+	barred   *policy.Decision // a denial that no change of policy lifts
 	scope    *secrets.Scope
 	handlers sync.WaitGroup
 
@@ -97,16 +102,49 @@ type flow struct {
 // If the flow never got as far as HTTP, it may return why.
 func (p *Proxy) Serve(conn *wire.Conn, info Flow) (note string) {
 	f := &flow{Flow: info, proxy: p, conn: conn, cork: &cork{Conn: conn}, scope: p.config.Secrets.For(info.Target.Host)}
+	f.address = net.JoinHostPort(f.Target.Host, strconv.Itoa(int(f.Target.Port)))
+	if !f.Verdict.Allowed && strings.HasPrefix(f.Verdict.Rule, "gateway:") {
+		f.barred = &f.Verdict
+	}
+	if f.Verdict.Allowed {
+		d, hold := p.config.Rules.Hold(f.judge, f.revoke)
+		defer hold.Release()
+		if !d.Allowed { // the policy has changed since the SYN
+			f.Verdict = d
+			f.recordDenial(d.Rule, changed+d.Reason)
+		}
+	}
+	defer f.cork.push()
 	stream, note := f.open()
 	if stream == nil {
 		return note
 	}
 	f.serveHTTP(stream)
+	f.cork.push()
 	// Closing on unread bytes would reset the flow, and the guest could lose our last answer.
 	if conn.CloseWrite() == nil && conn.SetReadDeadline(time.Now().Add(drainTimeout)) == nil {
 		_, _ = io.Copy(io.Discard, conn)
 	}
 	return ""
+}
+
+func (f *flow) judge(network *policy.Network) policy.Decision { return network.DecideConnect(f.Target) }
+
+// revoke ends a flow on which no request could be allowed any more.
+func (f *flow) revoke(d policy.Decision) {
+	f.recordDenial(d.Rule, changed+d.Reason)
+	f.conn.Reset()
+}
+
+// closeWrite tells the client that no more will be sent.
+func (f *flow) closeWrite() error {
+	if f.secure {
+		if err := f.tls.CloseWrite(); err != nil {
+			return err
+		}
+	}
+	f.cork.push()
+	return f.conn.CloseWrite()
 }
 
 // open returns the stream of HTTP in the flow, or nil.
@@ -118,6 +156,7 @@ func (f *flow) open() (stream net.Conn, note string) {
 	_ = f.conn.SetDeadline(time.Now().Add(timeout)) // never fails
 	protocol, stream, err := sniff.Peek(f.cork)
 	if err == nil && protocol == sniff.TLS {
+		f.Capture.Readable()
 		secure := tls.Server(stream, f.tlsConfig())
 		if err := secure.Handshake(); err != nil {
 			note = "the TLS handshake with the sandbox failed: " + err.Error()
@@ -127,7 +166,7 @@ func (f *flow) open() (stream net.Conn, note string) {
 			}
 			return nil, note
 		}
-		f.secure = true
+		f.secure, f.tls = true, secure
 		protocol, stream, err = sniff.Peek(secure)
 	}
 	if timedOut, ok := errors.AsType[net.Error](err); ok && timedOut.Timeout() {
@@ -147,15 +186,22 @@ func (f *flow) open() (stream net.Conn, note string) {
 		f.conn.Reset()
 		return nil, ""
 	}
-	_ = f.conn.SetDeadline(time.Time{})
+	f.Capture.Readable()
 	return stream, ""
 }
 
 func (f *flow) tlsConfig() *tls.Config {
+	var keyLog io.Writer
+	if f.Capture != nil {
+		keyLog = f.Capture
+	}
 	return &tls.Config{
-		NextProtos:    []string{"h2", "http/1.1", "http/1.0"},
-		WrapSession:   f.proxy.tickets.EncryptTicket,
-		UnwrapSession: f.proxy.tickets.DecryptTicket,
+		KeyLogWriter: keyLog,
+		// Small first records help where packets get lost, which on the wire they do not.
+		DynamicRecordSizingDisabled: true,
+		NextProtos:                  []string{"h2", "http/1.1", "http/1.0"},
+		WrapSession:                 f.proxy.tickets.EncryptTicket,
+		UnwrapSession:               f.proxy.tickets.DecryptTicket,
 		// This runs for a resumed session too, which asks for no certificate.
 		GetConfigForClient: func(hello *tls.ClientHelloInfo) (*tls.Config, error) {
 			if hello.ServerName != "" && !names(hello.ServerName, f.Target.Host, f.Target.Port) {
@@ -174,10 +220,14 @@ func (f *flow) tlsConfig() *tls.Config {
 	}
 }
 
-// deny overturns the verdict on an allowed flow. It must come before any request is served.
+// deny bars the flow for good. It must come before any request is served.
 func (f *flow) deny(rule, reason string) {
+	if f.barred != nil {
+		return
+	}
+	f.barred = &policy.Decision{Rule: rule, Reason: reason}
 	if f.Verdict.Allowed {
-		f.Verdict = policy.Decision{Rule: rule, Reason: reason}
+		f.Verdict = *f.barred
 		f.recordDenial(rule, reason)
 	}
 }

@@ -1,8 +1,8 @@
 package proxy
 
 import (
-	"bytes"
 	"context"
+	"fmt"
 	"io"
 	"log"
 	"net"
@@ -12,46 +12,79 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/zariba-sandbox/zariba/internal/gateway/proxy/http1"
 	"github.com/zariba-sandbox/zariba/internal/gateway/record"
+)
+
+const (
+	malformed = "the request is malformed or too large: "
+	// preface is the first line of HTTP/2.
+	preface = "PRI * HTTP/2.0\r\n"
 )
 
 // quiet takes net/http's complaints, which quote the workload and would land on the user's terminal.
 var quiet = log.New(io.Discard, "", 0)
 
-// serveHTTP runs a server for one connection, and waits for its handlers.
+// serveHTTP serves one connection, and waits for its handlers. TLS is already undone,
+// so both versions are told apart by their first bytes.
 func (f *flow) serveHTTP(stream net.Conn) {
-	var malformed sync.Once
-	conn := &serverConn{Conn: stream, tcp: f.conn, refused: func(what string) {
-		malformed.Do(func() { f.recordDenial(record.RuleHTTP, "the request is malformed or too large: "+what) })
-	}}
-	listener := &oneConn{next: make(chan net.Conn, 1), addr: stream.LocalAddr()}
-	listener.next <- conn
+	conn := &serverConn{Conn: stream, flow: f}
+	defer func() { _ = conn.Close() }() // the client may have left
+	seen := make([]byte, 0, len(preface))
+	for len(seen) < len(preface) && strings.HasPrefix(preface, string(seen)) {
+		n, err := stream.Read(seen[len(seen):len(preface)])
+		if seen = seen[:len(seen)+n]; err != nil {
+			break
+		}
+	}
+	conn.seen = seen
+	_ = f.conn.SetDeadline(time.Time{}) // never fails
+	if string(seen) == preface {
+		f.serveHTTP2(conn)
+	} else if !http1.Serve(f.conn.Context(), conn, f, f.cork.push) {
+		f.conn.Reset()
+	}
+}
 
-	// TLS is already undone, so both versions are told apart by their first bytes.
+// Handle implements http1.Handler.
+func (f *flow) Handle(w *http1.Response, r *http.Request, cancel context.CancelFunc) {
+	f.handle(&exchange{flow: f, w: w, r: r, http1: w, cancel: cancel})
+}
+
+// Refuse implements http1.Handler.
+func (f *flow) Refuse(w http.ResponseWriter, fault *http1.Error) {
+	reason := fmt.Sprintf("%sHTTP/1.1 %d, as %s", malformed, fault.Status, fault.Reason)
+	f.recordDenial(record.RuleHTTP, reason)
+	text := explain(w.Header(), &refusal{fault.Status, record.RuleHTTP, reason})
+	w.WriteHeader(fault.Status)
+	_, _ = io.WriteString(w, text) // the client may have left
+}
+
+func (f *flow) serveHTTP2(conn net.Conn) {
+	listener := &oneConn{next: make(chan net.Conn, 1), addr: conn.LocalAddr()}
+	listener.next <- conn
 	var protocols http.Protocols
-	protocols.SetHTTP1(true)
 	protocols.SetUnencryptedHTTP2(true)
+	var faulted sync.Once
 	server := &http.Server{
 		Handler: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-			conn.handled.Store(true)
 			if !f.enter() {
 				panic(http.ErrAbortHandler)
 			}
 			defer f.handlers.Done()
-			f.handle(w, r)
+			ctx, cancel := context.WithCancel(r.Context())
+			defer cancel()
+			f.handle(&exchange{flow: f, w: w, r: r.WithContext(ctx), cancel: cancel})
 		}),
 		Protocols:                    &protocols,
 		DisableGeneralOptionsHandler: true,
 		MaxHeaderBytes:               MaxHeaderBytes,
-		ReadHeaderTimeout:            headerTimeout,
-		IdleTimeout:                  idleTimeout,
+		ReadHeaderTimeout:            http1.HeaderTimeout,
+		IdleTimeout:                  http1.IdleTimeout,
 		ErrorLog:                     quiet,
 		BaseContext:                  func(net.Listener) context.Context { return f.conn.Context() },
 		ConnState: func(_ net.Conn, state http.ConnState) {
-			switch state {
-			case http.StateIdle:
-				conn.handled.Store(false)
-			case http.StateClosed:
+			if state == http.StateClosed {
 				close(listener.next)
 			}
 		},
@@ -62,7 +95,7 @@ func (f *flow) serveHTTP(stream net.Conn) {
 			MaxReceiveBufferPerStream:     uploadWindow / 2, // one stalled upload leaves room for the others
 			CountError: func(kind string) {
 				if strings.Contains(kind, "PROTOCOL_ERROR") || strings.HasPrefix(kind, "frame_") {
-					conn.refused("HTTP/2 " + kind)
+					faulted.Do(func() { f.recordDenial(record.RuleHTTP, malformed+"HTTP/2 "+kind) })
 				}
 			},
 		},
@@ -85,31 +118,22 @@ func (f *flow) enter() bool {
 	return !f.ended
 }
 
-// serverConn notices when net/http turns a request down by itself, which it tells nobody.
+// serverConn is the stream of HTTP in a flow.
 type serverConn struct {
 	net.Conn
-	tcp     net.Conn
-	handled atomic.Bool // the current HTTP/1 request has reached the handler
-	http2   atomic.Bool
-	closed  atomic.Bool
-	refused func(what string)
-}
-
-func (c *serverConn) Write(p []byte) (int, error) {
-	if !c.handled.Load() && !c.http2.Load() {
-		if bytes.HasPrefix(p, []byte("HTTP/1.")) {
-			status, _, _ := bytes.Cut(p, []byte("\r\n"))
-			c.refused(string(status))
-		} else {
-			c.http2.Store(true)
-		}
-	}
-	return c.Conn.Write(p)
+	flow   *flow
+	seen   []byte // read to tell the version, and yet to be read by the server
+	closed atomic.Bool
 }
 
 func (c *serverConn) Read(p []byte) (int, error) {
 	if c.closed.Load() {
 		return 0, net.ErrClosed
+	}
+	if len(c.seen) > 0 {
+		n := copy(p, c.seen)
+		c.seen = c.seen[n:]
+		return n, nil
 	}
 	return c.Conn.Read(p)
 }
@@ -120,7 +144,7 @@ func (c *serverConn) Close() error {
 		return nil
 	}
 	err := c.Conn.Close()
-	_ = c.tcp.SetDeadline(time.Unix(1, 0)) // never fails
+	_ = c.flow.conn.SetDeadline(longAgo) // never fails
 	return err
 }
 

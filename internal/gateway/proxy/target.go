@@ -7,6 +7,8 @@ import (
 	"strconv"
 	"strings"
 
+	"golang.org/x/net/http/httpguts"
+
 	"github.com/zariba-sandbox/zariba/internal/policy"
 )
 
@@ -16,6 +18,7 @@ type target struct {
 	path     string
 	query    string
 	hasQuery bool
+	far      policy.Target // where CONNECT asks to go; path then holds it as it was sent
 }
 
 // parseTarget refuses whatever a server might cut up differently.
@@ -36,6 +39,17 @@ func parseTarget(raw string) (target, error) {
 	}
 	t.scheme, t.path = strings.ToLower(scheme), "/"+path
 	return t, nil
+}
+
+// parseAuthority reads the target of CONNECT.
+func parseAuthority(raw string) (target, error) {
+	host, portText, _ := net.SplitHostPort(raw)
+	host, hostErr := policy.NormalizeHost(host)
+	port, portErr := strconv.ParseUint(portText, 10, 16)
+	if hostErr != nil || portErr != nil || !httpguts.ValidHostHeader(raw) {
+		return target{}, errors.New("the target of CONNECT is not a host and a port")
+	}
+	return target{path: raw, far: policy.Target{Host: host, Port: uint16(port)}}, nil
 }
 
 // url returns a URL that net/http writes out as exactly t. It dials endpoint.

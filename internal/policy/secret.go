@@ -24,7 +24,7 @@ type Secret struct {
 	Hosts   []string // normalised names and wildcards that may receive it
 	// Refresh is how often the source is read again: zero for the default, or NoRefresh.
 	Refresh time.Duration
-	// Writable is set with File and Command, which must not be under a workload's control.
+	// Writable is what a workload can change. It is set with Command, Link, or a File within it.
 	Writable Folders
 	// OAuth, if set, makes the value a credential that is traded for the access tokens that go to Hosts.
 	OAuth *OAuth

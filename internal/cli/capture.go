@@ -25,6 +25,7 @@ type captureFlags struct {
 	output, since, until        string
 	hosts, protocols, processes []string
 	ports, conns                []uint
+	realPorts                   bool
 }
 
 func captureCommand() *cobra.Command {
@@ -49,12 +50,13 @@ func captureCommand() *cobra.Command {
 	flags.UintSliceVar(&f.conns, "conn", nil, "only the flow that events call conn `N`")
 	flags.StringVar(&f.since, "since", "", "only flows that were active after `TIME`: 10m for that long ago, or 2026-01-31T14:00:00Z")
 	flags.StringVar(&f.until, "until", "", "only packets up to `TIME`")
+	flags.BoolVar(&f.realPorts, "real-ports", false, "keep a port on which Wireshark would not look for TLS or HTTP")
 	flags.Lookup("port").DefValue, flags.Lookup("conn").DefValue = "", "" // or the help shows "[]"
 	return cmd
 }
 
 func (f *captureFlags) filter(now time.Time) (filter capture.Filter, err error) {
-	filter.Processes = f.processes
+	filter.Processes, filter.RealPorts = f.processes, f.realPorts
 	for _, host := range f.hosts {
 		name, isWildcard := strings.CutPrefix(host, "*.")
 		if name, err = policy.NormalizeHost(name); err != nil {
@@ -139,6 +141,10 @@ func (f *captureFlags) run(cmd *cobra.Command, name string) error {
 	}
 	if !report.Closed && !running {
 		report.Notices = append(report.Notices, "the capture was not closed, so its last packets may be missing")
+	}
+	if report.Moved > 0 {
+		report.Notices = append(report.Notices, fmt.Sprintf(
+			"flows shown on port 443 or 80, since Wireshark would misread their own: %d; their comments have the real port, and --real-ports keeps it", report.Moved))
 	}
 	if report.Flows == 0 {
 		report.Notices = append(report.Notices, fmt.Sprintf("no flow passes the filters; the capture has %d", report.Stored))

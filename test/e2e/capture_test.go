@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"io"
 	"net"
+	"net/http"
 	"net/netip"
 	"os"
 	"strings"
@@ -64,6 +65,26 @@ func TestTsharkShowsDecryptedRequests(t *testing.T) {
 			}
 		})
 	}
+}
+
+// Wireshark takes port 5000 for another protocol, and 8080 for HTTP without TLS.
+func TestTsharkReadsAnyPort(t *testing.T) {
+	t.Parallel()
+	w := newWorld(t)
+	w.needs("curl")
+	n := w.internet()
+	api := n.serve("api.example.test", nil)
+	listener, err := net.Listen("tcp", netip.AddrPortFrom(api.addr, 5000).String())
+	w.check(err)
+	defer listener.Close()
+	go func() { _ = http.Serve(listener, http.NotFoundHandler()) }() // until Close
+	w.sh("curl -sS http://api.example.test:5000/plain https://api.example.test:8080/secure",
+		n.policy("network: {allow: [{host: api.example.test, port: [5000, 8080]}]}")).exits(0)
+	w.zariba("capture", "last", "-o", "shown.pcapng").exits(0).says("misread their own: 2")
+	w.dissect("shown.pcapng", "http.request || http2.headers.path", "frame.comment", "http.request.uri", "http2.headers.path").
+		says(":5000 shown_as_port=80\t/plain", ":8080 shown_as_port=443\t\t/secure")
+	w.zariba("capture", "last", "--real-ports", "-o", "real.pcapng").exits(0).neverSays("misread")
+	w.dissect("real.pcapng", "tcp.flags == 2", "tcp.dstport").says("5000\n", "8080\n").neverSays("443")
 }
 
 func TestCaptureOfARunningSandbox(t *testing.T) {

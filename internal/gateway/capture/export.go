@@ -27,6 +27,8 @@ type Filter struct {
 	// Since leaves out the flows that were over by then. The others keep their earlier
 	// packets, which decryption needs. Until leaves out every later packet.
 	Since, Until time.Time
+	// RealPorts changes no port, not even where Wireshark would misread the flow.
+	RealPorts bool
 }
 
 func anyOf[T any](list []T, match func(T) bool) bool {
@@ -64,6 +66,7 @@ func (l *label) comment() string {
 type Report struct {
 	Packets, Flows int
 	Decryptable    int      // flows that come with TLS keys
+	Moved          int      // flows that are shown on another port
 	Stored         int      // flows before filtering
 	Closed         bool     // false while the sandbox runs, and if its warden died
 	Notices        []string // what the capture lacks
@@ -98,15 +101,24 @@ func export(w io.Writer, src io.ReaderAt, filter Filter) (Report, error) {
 	if err := out.start(report.Notices); err != nil {
 		return report, err
 	}
-	comments := make(map[uint32]string) // of the flows met so far; empty for those left out
+	type choice struct {
+		comment string // empty for a flow that is left out
+		port    uint16 // to show, or 0
+	}
+	choices := make(map[uint32]choice)
+	var moved []byte
 	err = s.packets(func(h head, data []byte) error {
 		f := s.flows[h.flow]
 		if f == nil || !filter.Until.IsZero() && time.Unix(0, h.time).After(filter.Until) {
 			return nil
 		}
-		comment, met := comments[h.flow]
+		c, met := choices[h.flow]
 		if !met && filter.matches(f) {
-			comment = f.comment()
+			c.comment = f.comment()
+			if port := f.shownPort(); port != 0 && !filter.RealPorts {
+				c = choice{fmt.Sprintf("%s shown_as_port=%d", c.comment, port), port}
+				report.Moved++
+			}
 			if report.Flows++; len(f.keys) > 0 {
 				report.Decryptable++
 				if err := out.secrets(f.keys); err != nil {
@@ -114,11 +126,15 @@ func export(w io.Writer, src io.ReaderAt, filter Filter) (Report, error) {
 				}
 			}
 		}
-		if comments[h.flow] = comment; comment == "" {
+		if choices[h.flow] = c; c.comment == "" {
 			return nil
 		}
 		report.Packets++
-		return out.packet(h, data, comment)
+		if c.port != 0 {
+			moved = withRemotePort(moved[:0], data, h.fromGuest, c.port)
+			data = moved
+		}
+		return out.packet(h, data, c.comment)
 	})
 	if err != nil {
 		return report, err

@@ -32,6 +32,8 @@ type storedFlow struct {
 	label
 	keys []byte
 	last int64 // the time of its last packet
+
+	hasPayload, isHTTP bool
 }
 
 // index reads a capture once. One that ends within a record, as after a crash or while
@@ -88,7 +90,9 @@ func (s *stored) add(h head, data []byte, offset int64) error {
 		f.keys = append(f.keys, data...)
 	case h.kind == kindPayload && h.length == h.size:
 		s.late[h.time] = offset
+		f.notePayload(h, data)
 	case h.kind == kindPacket && h.length <= h.size:
+		f.notePayload(h, data)
 		if f.last = max(f.last, h.time); s.mode == modeRing {
 			s.order = append(s.order, position{h.time, offset})
 		}

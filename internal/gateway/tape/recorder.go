@@ -62,7 +62,6 @@ func (t *Recorder) Wrap(w http.ResponseWriter, r *http.Request, origin string) (
 		ResponseWriter: w,
 		request:        describe(r, origin, newNames(t.options.placeholders())),
 		coding:         r.Header.Get("Content-Encoding"),
-		switches:       r.Method == http.MethodConnect || r.Header.Get("Upgrade") != "",
 		received:       spool{dir: t.options.TempDir, total: &t.spooled},
 		sent:           requestBody{ReadCloser: r.Body, left: r.ContentLength, copy: spool{dir: t.options.TempDir, total: &t.spooled}},
 	}
@@ -108,10 +107,9 @@ func (b *requestBody) stop() bool {
 // exchange copies a response as it is written.
 type exchange struct {
 	http.ResponseWriter
-	request  *request
-	coding   string // of the request's body
-	switches bool   // the request asks for another protocol
-	sent     requestBody
+	request *request
+	coding  string // of the request's body
+	sent    requestBody
 
 	status   int
 	header   http.Header
@@ -131,12 +129,17 @@ func (x *exchange) WriteHeader(status int) {
 
 func (x *exchange) begin(status int) {
 	if x.status == 0 {
-		x.status, x.header = status, x.Header().Clone()
+		if x.status, x.header = status, x.Header().Clone(); x.isTunnel() {
+			x.sent.stop()
+		}
 	}
 }
 
 func (x *exchange) Write(p []byte) (int, error) {
 	x.begin(http.StatusOK)
+	if x.isTunnel() {
+		return x.ResponseWriter.Write(p)
+	}
 	_, _ = x.received.Write(p) // it keeps its error
 	if len(x.header["Content-Length"]) == 0 && len(x.cuts) < maxBoundaries {
 		x.cuts = append(x.cuts, uint32(x.received.size))
@@ -168,10 +171,14 @@ func announced(header http.Header) (names []string) {
 	return names
 }
 
+func (x *exchange) isTunnel() bool {
+	return x.status == http.StatusSwitchingProtocols || x.request.Method == http.MethodConnect && x.status/100 == 2
+}
+
 // unfit says why an exchange cannot be saved, if it cannot.
 func (x *exchange) unfit(complete bool) error {
 	switch {
-	case x.switches && (x.status < http.StatusOK || x.request.Method == http.MethodConnect && x.status < http.StatusMultipleChoices):
+	case x.isTunnel():
 		return errors.New("WebSockets and other tunnels cannot be recorded")
 	case x.status < http.StatusOK || x.header.Get(ownAnswer) != "" && !complete:
 		return errUnanswered

@@ -242,7 +242,7 @@ func TestExchangesThatEndEarly(t *testing.T) {
 func TestEachLossIsReported(t *testing.T) {
 	var reasons []string
 	s := record(t, Options{TempDir: t.TempDir() + "/absent", OnLoss: func(reason string) { reasons = append(reasons, reason) }})
-	s.serve(ask("GET", "/socket", "", "Upgrade", "websocket"), nil)
+	s.serve(ask("GET", "/socket", "", "Upgrade", "websocket"), func(w http.ResponseWriter) { w.WriteHeader(http.StatusSwitchingProtocols) }, "frame")
 	w, _, done := s.Wrap(httptest.NewRecorder(), ask("GET", "/unreachable", ""), origin)
 	w.Header().Set(ownAnswer, "builtin:upstream")
 	w.WriteHeader(http.StatusBadGateway)

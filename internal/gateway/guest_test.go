@@ -18,8 +18,10 @@ import (
 	"github.com/miekg/dns"
 	"gvisor.dev/gvisor/pkg/tcpip"
 	"gvisor.dev/gvisor/pkg/tcpip/adapters/gonet"
+	"gvisor.dev/gvisor/pkg/tcpip/header"
 	"gvisor.dev/gvisor/pkg/tcpip/link/fdbased"
 	"gvisor.dev/gvisor/pkg/tcpip/network/ipv4"
+	"gvisor.dev/gvisor/pkg/tcpip/network/ipv6"
 	"gvisor.dev/gvisor/pkg/tcpip/stack"
 	"gvisor.dev/gvisor/pkg/tcpip/transport/tcp"
 	"gvisor.dev/gvisor/pkg/tcpip/transport/udp"
@@ -40,7 +42,7 @@ type guest struct {
 
 func newGuest(t testing.TB, file *os.File, caPEM []byte) *guest {
 	g := &guest{t: t, file: file, roots: x509.NewCertPool(), stack: stack.New(stack.Options{
-		NetworkProtocols:   []stack.NetworkProtocolFactory{ipv4.NewProtocol},
+		NetworkProtocols:   []stack.NetworkProtocolFactory{ipv4.NewProtocol, ipv6.NewProtocol},
 		TransportProtocols: []stack.TransportProtocolFactory{tcp.NewProtocol, udp.NewProtocol},
 	})}
 	g.roots.AppendCertsFromPEM(caPEM)
@@ -56,13 +58,16 @@ func newGuest(t testing.TB, file *os.File, caPEM []byte) *guest {
 			Protocol:          ipv4.ProtocolNumber,
 			AddressWithPrefix: tcpip.AddressWithPrefix{Address: tcpip.AddrFrom4(wire.GuestAddr.As4()), PrefixLen: wire.PrefixLen},
 		}, stack.AddressProperties{}),
+		g.stack.AddProtocolAddress(1, tcpip.ProtocolAddress{
+			Protocol: ipv6.ProtocolNumber, AddressWithPrefix: tcpip.AddrFrom16(wire.GuestAddr6.As16()).WithPrefix(),
+		}, stack.AddressProperties{}),
 	} {
 		if err != nil {
 			t.Fatal(err)
 		}
 	}
 	everything := tcpip.AddressWithPrefix{Address: tcpip.AddrFrom4([4]byte{})}.Subnet()
-	g.stack.SetRouteTable([]tcpip.Route{{Destination: everything, Gateway: tcpip.AddrFrom4(wire.GatewayAddr.As4()), NIC: 1}})
+	g.stack.SetRouteTable([]tcpip.Route{{Destination: everything, Gateway: tcpip.AddrFrom4(wire.GatewayAddr.As4()), NIC: 1}, {Destination: header.IPv6EmptySubnet, NIC: 1}})
 	return g
 }
 
@@ -72,15 +77,18 @@ func (g *guest) close() {
 }
 
 func full(addr netip.AddrPort) tcpip.FullAddress {
-	return tcpip.FullAddress{Addr: tcpip.AddrFrom4(addr.Addr().As4()), Port: addr.Port()}
+	return tcpip.FullAddress{Addr: tcpip.AddrFromSlice(addr.Addr().AsSlice()), Port: addr.Port()}
 }
 
 func (g *guest) open(network string, addr netip.AddrPort) (conn net.Conn, err error) {
-	to := full(addr)
+	to, family := full(addr), ipv4.ProtocolNumber
+	if addr.Addr().Is6() {
+		family = ipv6.ProtocolNumber
+	}
 	if network == "udp" {
-		conn, err = gonet.DialUDP(g.stack, nil, &to, ipv4.ProtocolNumber)
+		conn, err = gonet.DialUDP(g.stack, nil, &to, family)
 	} else {
-		conn, err = gonet.DialTCP(g.stack, to, ipv4.ProtocolNumber)
+		conn, err = gonet.DialTCP(g.stack, to, family)
 	}
 	if err != nil {
 		return nil, err

@@ -86,41 +86,6 @@ func TestRequestLimitAndAbandonedConnections(t *testing.T) {
 	w.allowed(fetch(t, w.client(1), "GET", "http://api.test/"))
 }
 
-func TestFlowLimit(t *testing.T) {
-	w := newWorld(t, openRules, nil)
-	addr, err := w.resolve("api.test")
-	check(t, err)
-	endpoint := addr.String() + ":80"
-	conns := make([]net.Conn, wire.MaxFlows)
-	for i := range conns {
-		conns[i] = w.dial(endpoint)
-	}
-	if _, err := w.dialContext(t.Context(), "tcp", endpoint); err == nil || !strings.Contains(err.Error(), "refused") {
-		t.Fatalf("one too many: %v", err)
-	}
-	equal(t, "process", w.expect(event.NetConnect, event.Deny, "gateway:limit: the sandbox has 2048 connections open").Process, curl)
-
-	// Every slot must come back, whichever end closes first.
-	for i, conn := range conns {
-		if i%8 == 0 {
-			speak(t, conn, "GET / HTTP/1.0\r\n\r\n")
-		}
-		drop(conn)
-	}
-	for range conns {
-		eventually(t, "a slot is free", func() bool {
-			conn, err := w.dialContext(t.Context(), "tcp", endpoint)
-			if err == nil {
-				t.Cleanup(func() { drop(conn) })
-			}
-			return err == nil
-		}, w.dump)
-	}
-	for _, e := range w.logged(event.NetClose, "", "") {
-		equal(t, "why a flow ended", e.Reason, "")
-	}
-}
-
 func TestBadPacketsAreCounted(t *testing.T) {
 	w := newWorld(t, openRules, nil)
 	for range 10 {

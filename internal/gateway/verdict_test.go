@@ -35,14 +35,14 @@ func TestDNSIsAnsweredLocally(t *testing.T) {
 		t.Fatalf("two names got %s and %s", first, second)
 	}
 	for _, network := range []string{"udp", "tcp"} {
-		for _, server := range []netip.Addr{wire.GatewayAddr, second} {
+		for _, server := range []netip.Addr{wire.GatewayAddr, wire.GatewayAddr6, second} {
 			for _, c := range []struct {
 				name           string
 				kind           uint16
 				rcode, answers int
 			}{
 				{"A.Wild.Test", dns.TypeA, dns.RcodeSuccess, 1},
-				{"a.wild.test", dns.TypeAAAA, dns.RcodeSuccess, 0},
+				{"a.wild.test", dns.TypeHTTPS, dns.RcodeSuccess, 0},
 				{"a.wild.test", dns.TypeTXT, dns.RcodeSuccess, 0},
 				{"unlisted.test", dns.TypeA, dns.RcodeNameError, 0},
 				{"bad.wild.test", dns.TypeA, dns.RcodeNameError, 0},
@@ -57,7 +57,7 @@ func TestDNSIsAnsweredLocally(t *testing.T) {
 		}
 	}
 	denied := w.logged(event.DNSQuery, event.Deny, "default: no rule allows unlisted.test")
-	equal(t, "denials", len(denied), 4)
+	equal(t, "denials", len(denied), 6)
 	equal(t, "details", *denied[0].DNS, event.DNS{Name: "unlisted.test", Type: "A"})
 	equal(t, "process", denied[0].Process, curl)
 	w.expect(event.DNSQuery, event.Deny, "the policy denies")
@@ -108,7 +108,7 @@ func TestFlowsAreCounted(t *testing.T) {
 	check(t, err)
 	drop(conn)
 	want := *w.expect(event.NetConnect, event.Allow, "").Net
-	want.Sent, want.Received = uint64(len(text)), uint64(len(reply))
+	want.Application, want.Sent, want.Received = "http", uint64(len(text)), uint64(len(reply))
 	equal(t, "net.close", *w.expect(event.NetClose, "", "").Net, want)
 	equal(t, "Host upstream", w.taken()[0].Host, "api.test:80")
 }
@@ -175,8 +175,8 @@ func TestDeniedFlows(t *testing.T) {
 
 func TestTunnelsAreRefused(t *testing.T) {
 	w := newWorld(t, openRules, nil)
-	w.refused(speak(t, w.dial("api.test:80"), "CONNECT api.test:443 HTTP/1.1\r\nHost: api.test:443\r\n\r\n"), "gateway:tunnel: CONNECT")
-	w.refused(fetch(t, w.client(1), "GET", "https://api.test/", "Connection", "Upgrade", "Upgrade", "websocket"), `gateway:tunnel: an upgrade to "websocket"`)
+	w.refused(speak(t, w.dial("api.test:80"), "CONNECT api.test:443 HTTP/1.1\r\nHost: api.test:443\r\n\r\n"), "only without CONNECT")
+	w.refused(fetch(t, w.client(1), "GET", "https://api.test/", "Connection", "Upgrade", "Upgrade", "websocket"), "websocket")
 	got := w.allowed(fetch(t, w.client(1), "GET", "http://api.test/",
 		"Connection", "Upgrade, HTTP2-Settings", "Upgrade", "h2c", "HTTP2-Settings", "AAMAAABk"))
 	equal(t, "headers upstream", len(got.Header), 0)
@@ -214,7 +214,7 @@ func TestOtherProtocolsAreRefused(t *testing.T) {
 		time.Sleep(time.Millisecond)
 		return err != nil && strings.Contains(err.Error(), "refused")
 	}, w.dump)
-	e := w.expect(event.NetConnect, event.Deny, "gateway:protocol: only HTTP and HTTPS are carried, and this is UDP")
+	e := w.expect(event.NetConnect, event.Deny, "default: no rule allows UDP")
 	equal(t, "flow", e.Net.Protocol+" "+e.Net.Host, "udp api.test")
 	equal(t, "process", e.Process, curl)
 	equal(t, "upstream connections", w.mockDialed.Load(), 0)

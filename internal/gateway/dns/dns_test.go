@@ -55,6 +55,31 @@ func TestFullTableKeepsItsBindings(t *testing.T) {
 	}
 }
 
+func TestBothFamiliesLeadBackToTheName(t *testing.T) {
+	s, _ := newServer(t)
+	ask := func(name string, kind uint16) (reply dns.Msg) {
+		packet, err := new(dns.Msg).SetQuestion(name, kind).Pack()
+		if err == nil {
+			err = reply.Unpack(s.Answer(packet, nil))
+		}
+		if err != nil {
+			t.Fatal(err)
+		}
+		return reply
+	}
+	for _, kind := range []uint16{dns.TypeAAAA, dns.TypeA} {
+		reverse, err := dns.ReverseAddr(dns.Field(ask("a.test.", kind).Answer[0], 1))
+		if reply := ask(reverse, dns.TypePTR); err != nil || len(reply.Answer) != 1 || dns.Field(reply.Answer[0], 1) != "a.test." {
+			t.Errorf("%s: %v %v", reverse, reply, err)
+		}
+	}
+	for _, name := range []string{"unlisted.example.", "2.0.19.198.in-addr.arpa."} {
+		if reply := ask(name, dns.TypePTR); reply.Rcode != dns.RcodeNameError || len(reply.Ns) > 0 {
+			t.Errorf("want a refusal that may not be cached, got %v", reply)
+		}
+	}
+}
+
 func FuzzAnswer(f *testing.F) {
 	f.Add(query(f, "a.test."))
 	f.Add(query(f, "a.example."))
@@ -67,7 +92,7 @@ func FuzzAnswer(f *testing.F) {
 			t.Fatalf("%d events, %d bytes", len(*events), len(out))
 		}
 		var reply dns.Msg
-		if e := (*events)[0]; reply.Unpack(out) == nil && len(reply.Answer) > 0 && (e.Verdict != event.Allow || !policy.MatchHost("*.test", e.DNS.Name)) {
+		if e := (*events)[0]; reply.Unpack(out) == nil && len(reply.Answer) > 0 && (e.Verdict != event.Allow || !policy.MatchHost("*.test", e.DNS.Name) && !policy.MatchHost("*.test", e.DNS.Answer)) {
 			t.Fatalf("%v answers %+v", reply, e)
 		}
 	})

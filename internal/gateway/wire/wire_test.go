@@ -14,9 +14,10 @@ import (
 	"gvisor.dev/gvisor/pkg/tcpip"
 	"gvisor.dev/gvisor/pkg/tcpip/checksum"
 	"gvisor.dev/gvisor/pkg/tcpip/header"
+	"gvisor.dev/gvisor/pkg/waiter"
 )
 
-var remote = netip.MustParseAddr("198.19.0.1")
+var remote, remote6 = netip.MustParseAddr("198.19.0.1"), netip.MustParseAddr("2001:2::c613:1")
 
 // spy accepts every flow, echoes UDP on port 7 and rejects the rest.
 type spy struct {
@@ -77,7 +78,7 @@ func newBench(t testing.TB) *bench {
 	timeout := unix.NsecToTimeval(int64(time.Minute))
 	must(t, unix.SetsockoptTimeval(int(far.Fd()), unix.SOL_SOCKET, unix.SO_RCVTIMEO, &timeout))
 	b := &bench{t: t, far: far}
-	b.wire, err = Start(near, &b.spy)
+	b.wire, err = Start(near, &b.spy, nil)
 	must(t, err)
 	t.Cleanup(func() {
 		b.wire.Close()
@@ -117,9 +118,11 @@ func (b *bench) alive() {
 }
 
 func packet(protocol tcpip.TransportProtocolNumber, body []byte) header.IPv4 {
-	ip := header.IPv4(append(ipHeader(GuestAddr, protocol, len(body)), body...))
-	ip.SetDestinationAddress(tcpip.AddrFrom4(remote.As4()))
-	return ip
+	return append(ipHeader(GuestAddr, remote, protocol, len(body)), body...)
+}
+
+func packet6(protocol tcpip.TransportProtocolNumber, body []byte) []byte {
+	return append(ipHeader(GuestAddr6, remote6, protocol, len(body)), body...)
 }
 
 func udpPacket(port uint16, text string) header.IPv4 {
@@ -145,8 +148,18 @@ var badPackets = []struct {
 	reason string
 	packet []byte
 }{
-	{"not IPv4", nil},
-	{"not IPv4", edited(syn(1), 0, 0x60)},
+	{"neither IPv4 nor IPv6", nil},
+	{"malformed IP header", packet6(6, syn(1).Payload())[:50]},
+	{"forged source address", edited(packet6(6, syn(1).Payload()), 23, 9)},
+	{"IP fragment", packet6(44, ping)},
+	{"IPv6 extension header", packet6(0, ping)},
+	{"IPv6 extension header", packet6(43, ping)},
+	{"IPv4-mapped address in an IPv6 packet", append(ipHeader(GuestAddr6, netip.AddrFrom16(remote.As16()), 6, 20), syn(1).Payload()...)},
+	{"IP protocol 47", packet(47, nil)},
+	{"IP protocol 1", packet6(1, ping)},
+	{"IP protocol 58", packet(58, ping)},
+	{"ICMP other than an echo request", packet(1, make([]byte, 8))},
+	{"ICMP other than an echo request", packet6(58, ping)},
 	{"larger than the MTU", make([]byte, MTU+100)},
 	{"malformed IP header", syn(1)[:30]},
 	{"IP options", edited(syn(1), 0, 0x46)},
@@ -181,7 +194,7 @@ func TestOtherProtocolsAreRejected(t *testing.T) {
 	for _, c := range []struct {
 		packet header.IPv4
 		code   header.ICMPv4Code
-	}{{udpPacket(443, "x"), 3}, {packet(1, ping), 13}, {packet(47, nil), 2}} {
+	}{{udpPacket(443, "x"), 3}, {packet(1, ping), 13}} {
 		b.send(c.packet)
 		icmp := header.ICMPv4(b.next().Payload())
 		if icmp.Type() != header.ICMPv4DstUnreachable || icmp.Code() != c.code || checksum.Checksum(icmp, 0) != 0xffff {
@@ -190,9 +203,50 @@ func TestOtherProtocolsAreRejected(t *testing.T) {
 	}
 	b.wire.Close()
 	bare := netip.AddrPortFrom(remote, 0)
-	if want := []Flow{{"udp", 1234, netip.AddrPortFrom(remote, 443)}, {"icmp", 42, bare}, {"ip:47", 0, bare}}; !slices.Equal(b.flows, want) {
+	if want := []Flow{{"udp", 1234, netip.AddrPortFrom(remote, 443)}, {"icmp", 42, bare}}; !slices.Equal(b.flows, want) {
 		t.Errorf("got %v, want %v", b.flows, want)
 	}
+}
+
+func TestIPv6RepliesHaveChecksums(t *testing.T) {
+	b := newBench(t)
+	for _, c := range []struct {
+		packet []byte
+		start  string
+	}{
+		{packet6(17, udpPacket(7, "odd").Payload()), "\x00\x07"},
+		{packet6(17, udpPacket(443, "x").Payload()), "\x01\x04"},
+		{packet6(58, edited(slices.Clone(ping), 0, 128)), "\x01\x01"},
+	} {
+		b.send(c.packet)
+		ip := header.IPv6(b.next())
+		sum := header.PseudoHeaderChecksum(ip.TransportProtocol(), ip.SourceAddress(), ip.DestinationAddress(), ip.PayloadLength())
+		if string(ip.Payload()[:2]) != c.start || checksum.Checksum(ip.Payload(), sum) != 0xffff {
+			t.Errorf("got % x", ip)
+		}
+	}
+}
+
+func FuzzCheck(f *testing.F) {
+	for _, c := range badPackets {
+		f.Add(c.packet[:min(len(c.packet), 100)])
+	}
+	f.Add([]byte(udpPacket(53, "x")))
+	f.Add(packet6(17, udpPacket(53, "x").Payload()))
+	f.Add([]byte(packet(1, ping)))
+	f.Fuzz(func(t *testing.T, raw []byte) {
+		p, problem := check(raw)
+		if problem != "" {
+			return
+		}
+		own, at := guestOf(p.dst).AsSlice(), map[bool]int{true: 12, false: 8}[p.dst.Is4()]
+		if !slices.Equal(raw[at:at+len(own)], own) {
+			t.Fatalf("a forged source passed: % x", raw)
+		}
+		if p.protocol != header.TCPProtocolNumber && newDatagram(nil, raw, p).Dst.Addr() != p.dst {
+			t.Fatalf("the destination changed: % x", raw)
+		}
+	})
 }
 
 func TestHalfOpenFlowsAreBoundedAndExpire(t *testing.T) {
@@ -263,4 +317,29 @@ func FuzzWire(f *testing.F) {
 		b.send(second[:min(len(second), MTU+1)])
 		b.alive()
 	})
+}
+
+func TestLargeBuffersAreRationed(t *testing.T) {
+	b := newBench(t)
+	conns := make([]*Conn, MaxLargeFlows+1)
+	for i := range conns {
+		queue := new(waiter.Queue)
+		endpoint, err := b.wire.stack.NewEndpoint(header.TCPProtocolNumber, header.IPv4ProtocolNumber, queue)
+		if err != nil {
+			t.Fatal(err)
+		}
+		conns[i] = b.wire.newConn(queue, endpoint)
+		conns[i].enlarge()
+		defer endpoint.Close()
+	}
+	size := func(c *Conn) int64 { return c.endpoint.SocketOptions().GetSendBufferSize() }
+	last := conns[MaxLargeFlows]
+	if size(conns[0]) != largeBuffer || size(last) != smallBuffer {
+		t.Fatalf("the first has %d bytes, the last %d", size(conns[0]), size(last))
+	}
+	conns[0].cancel()
+	conns[0].finish()
+	if last.enlarge(); size(last) != largeBuffer {
+		t.Error("an ended flow kept its share")
+	}
 }

@@ -1,0 +1,69 @@
+package gateway_test
+
+import (
+	"io"
+	"net"
+	"runtime"
+	"strings"
+	"testing"
+
+	"github.com/zariba-sandbox/zariba/internal/event"
+	"github.com/zariba-sandbox/zariba/internal/gateway/wire"
+)
+
+// heldBytes counts live heap and stacks. That includes the guest's end, and the test's copy of the log.
+func heldBytes() int {
+	runtime.GC()
+	var stats runtime.MemStats
+	runtime.ReadMemStats(&stats)
+	return int(stats.HeapAlloc + stats.StackInuse)
+}
+
+func TestFlowsStayWithinTheMemoryLimit(t *testing.T) {
+	const flows, limit = 10_000, 384 << 20
+	w := newWorld(t, openRules, nil)
+	addr, err := w.resolve("api.test")
+	check(t, err)
+	endpoint, before, descriptors := addr.String()+":80", heldBytes(), countDescriptors(t)
+	conns := make([]net.Conn, wire.MaxFlows)
+	for i := range conns {
+		if conns[i] = w.dial(endpoint); i+1 == flows {
+			held := heldBytes() - before
+			t.Logf("%d open flows hold %d MiB", flows, held>>20)
+			equal(t, "within the limit", held < limit, true)
+		}
+	}
+	equal(t, "flows that have ended", len(w.logged(event.NetClose, "", "")), 0)
+	equal(t, "no descriptor for a silent flow", countDescriptors(t) <= descriptors, true)
+	if _, err := w.dialContext(t.Context(), "tcp", endpoint); err == nil || !strings.Contains(err.Error(), "refused") {
+		t.Fatalf("one too many: %v", err)
+	}
+	equal(t, "process", w.expect(event.NetConnect, event.Deny, "gateway:limit: the sandbox has 12288 connections open").Process, curl)
+
+	// Every flow must end, whichever side closes first.
+	for i, conn := range conns {
+		if i%128 == 0 {
+			w.allowed(speak(t, conn, "GET / HTTP/1.0\r\n\r\n"))
+		}
+		drop(conn)
+	}
+	eventually(t, "all have ended", func() bool { return len(w.logged(event.NetClose, "", "")) == len(conns) }, w.dump)
+	w.allowed(fetch(t, w.client(1), "GET", "http://api.test/"))
+}
+
+func TestAbandonedHalfClosedFlowsAreReleased(t *testing.T) {
+	const flows = 500
+	w := newWorld(t, rawRule("tcp"), nil)
+	m := w.rawMock(func(conn net.Conn) {
+		_, _ = io.Copy(io.Discard, conn)
+		_, _ = io.WriteString(conn, "never read")
+	})
+	baseline := countDescriptors(t)
+	for range flows {
+		check(t, w.dial(rawEndpoint).(interface{ CloseWrite() error }).CloseWrite())
+	}
+	eventually(t, "all is released", func() bool {
+		return len(w.logged(event.NetClose, "", "")) == flows && countDescriptors(t) <= baseline
+	}, w.dump)
+	equal(t, "connections upstream", m.dialled.Load(), flows)
+}

@@ -102,7 +102,8 @@ func (x *exchange) judge(network *policy.Network) policy.Decision {
 	d := x.decide(network, x.question)
 	if d.Allowed && x.question.Method == http.MethodConnect {
 		// The server dials the far end, so that needs no allow rule; but a deny rule holds.
-		if far := network.DecideConnect(x.target.far); !far.Allowed && far.Rule != policy.DefaultRule {
+		far := network.DecideConnect(policy.Target{Host: x.target.farHost, Port: x.target.farPort, Caller: x.flow.Target.Caller})
+		if !far.Allowed && far.Rule != policy.DefaultRule {
 			return denial(far.Rule, "the tunnel would lead to %s, and %s", x.target.path, far.Reason)
 		}
 	}

@@ -18,7 +18,8 @@ type target struct {
 	path     string
 	query    string
 	hasQuery bool
-	far      policy.Target // where CONNECT asks to go; path then holds it as it was sent
+	farHost  string // where CONNECT asks to go; path then holds that as it was sent
+	farPort  uint16
 }
 
 // parseTarget refuses whatever a server might cut up differently.
@@ -49,7 +50,7 @@ func parseAuthority(raw string) (target, error) {
 	if hostErr != nil || portErr != nil || !httpguts.ValidHostHeader(raw) {
 		return target{}, errors.New("the target of CONNECT is not a host and a port")
 	}
-	return target{path: raw, far: policy.Target{Host: host, Port: uint16(port)}}, nil
+	return target{path: raw, farHost: host, farPort: uint16(port)}, nil
 }
 
 // url returns a URL that net/http writes out as exactly t. It dials endpoint.

@@ -7,11 +7,9 @@
 #
 # That flag turns off Codex's own sandbox, which cannot start inside this one.
 #
-# Codex tries a WebSocket first. Zariba refuses it, and after about 7 s Codex falls back to HTTPS.
-# Its calls to chatgpt.com are denied too, which delays its start. These flags for codex skip both:
+# Codex's calls to chatgpt.com are denied, which delays its start. These flags for codex skip them:
 #
-#   --disable api_key_model_discovery --disable plugins -c analytics.enabled=false -c 'model_provider="https"'
-#   -c 'model_providers.https={name="OpenAI",base_url="https://api.openai.com/v1",env_key="CODEX_API_KEY"}'
+#   --disable api_key_model_discovery --disable plugins -c analytics.enabled=false
 #
 # For an agent that calls Anthropic's models, extend builtin:anthropic instead of builtin:openai,
 # and bind ANTHROPIC_API_KEY to api.anthropic.com.

@@ -17,9 +17,9 @@ import (
 
 // policyQuestion is what explain is asked about.
 type policyQuestion struct {
-	destination, method string
-	binaries            []string
-	file, exec          string
+	destination, method, protocol string
+	binaries, headers, upgrades   []string
+	file, exec                    string
 }
 
 func policyExplainCommand() *cobra.Command {
@@ -32,6 +32,8 @@ func policyExplainCommand() *cobra.Command {
 			"--file or --exec, it prints the verdict, the rule and the reason instead. It sends nothing.",
 		Example: "  zariba policy explain agent.yaml\n" +
 			"  zariba policy explain agent.yaml https://api.github.com/user --method POST --binary gh\n" +
+			"  zariba policy explain agent.yaml ssh://git.example.com\n" +
+			"  zariba policy explain agent.yaml tcp://cache.example.com:6379 --protocol tls\n" +
 			"  zariba policy explain --file .env",
 		Args: cobra.MaximumNArgs(2),
 		RunE: func(cmd *cobra.Command, args []string) error {
@@ -46,8 +48,8 @@ func policyExplainCommand() *cobra.Command {
 			}
 			if len(args) == 1 {
 				q.destination = args[0]
-			} else if q.method != "" || q.binaries != nil {
-				return errors.New("--method and --binary need a URL or a host")
+			} else if q.method != "" || q.protocol != "" || q.binaries != nil || q.headers != nil || q.upgrades != nil {
+				return errors.New("--method, --header, --upgrade, --protocol and --binary need a URL or a host")
 			}
 			workspace, err := os.Getwd()
 			if err != nil {
@@ -74,6 +76,9 @@ func policyExplainCommand() *cobra.Command {
 	flags.StringArrayVar(&opts.Allow, "allow", nil, "also allow `HOST[:PORT]`, as run does")
 	flags.StringArrayVar(&opts.Secrets, "secret", nil, "also bind `VAR@HOST`, as run does")
 	flags.StringVar(&q.method, "method", "", "the request's `METHOD` (default GET)")
+	flags.StringArrayVar(&q.headers, "header", nil, "a `HEADER` of the request, as \"NAME: VALUE\"; repeat it for more")
+	flags.StringSliceVar(&q.upgrades, "upgrade", nil, "the `PROTOCOL` that the request asks to switch to")
+	flags.StringVar(&q.protocol, "protocol", "", "the `PROTOCOL` that the bytes of a tcp:// or udp:// flow are (default unknown)")
 	flags.StringArrayVar(&q.binaries, "binary", nil, "the `PROGRAM` that makes the request; repeat it for ancestors")
 	flags.StringVar(&q.file, "file", "", "judge reading and writing `PATH`")
 	flags.StringVar(&q.exec, "exec", "", "judge running `PROGRAM`")
@@ -108,7 +113,7 @@ func describePolicy(p *policy.Policy) string {
 func (q policyQuestion) answer(p *policy.Policy, workspace string) (string, error) {
 	var verdicts []policyVerdict
 	if q.destination != "" {
-		v, err := explainRequest(p.Network, q)
+		v, err := explainNetwork(p.Network, q)
 		if err != nil {
 			return "", err
 		}

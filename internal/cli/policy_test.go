@@ -40,6 +40,18 @@ network:
     - {host: "*.test", methods: [GET], paths: ["/v1/**"], binaries: [good]}
   deny: [{cidr: 10.0.0.0/8}]
   hosts: {inner.test: 10.0.0.1}`,
+		"work/flows.yaml": `version: 1
+limits: {egress: 10kB}
+capture: {size: 8MiB, opaque: true}
+network:
+  proxy: http://user:hunter2@proxy.test:3128
+  allow:
+    - {host: a.test, headers: {X-Team: "blue-*"}, upgrade: [websocket], rate: 10/s}
+    - {host: a.test, protocol: tcp, port: [1-100, 6379]}
+    - {host: a.test, protocol: icmp}
+    - {host: "*.pinned.test", protocol: tls}
+    - {host: db.test, protocol: postgres}
+  deny: [{protocol: ssh}, {host: api.pinned.test, methods: [DELETE]}]`,
 		"work/only.yaml":   "version: 1\nprocesses: {allow: [good]}",
 		"work/faulty.yaml": "version: 1\nnetwokr: {}\n\"\\e[2J\": 1\nmode: learn",
 		"work/docs/a":      "", "work/.git/config": "", "work/copy": "bad", "work/good": "other", "work/hashed": "hashed",
@@ -70,37 +82,55 @@ network:
 		"explain --policy p.yaml http://inner.test/v1 --binary good": "deny: … network.deny[0] … leads to 10.0.0.1",
 		"explain a.test:80 --allow a.test":                           "allow: GET http://a.test:80/\n  rule:   --allow",
 		"explain ::1 --allow [0::1]":                                 "allow: GET https://[::1]:443/",
-		"explain a.test":                                             "deny: … rule:   default",
-		"explain p.yaml --file main.go":                              "allow: read … allow: write",
-		"explain p.yaml --file docs/a":                               "allow: read … deny: write … files.read",
-		"explain p.yaml --file .git/config":                          "allow: read … deny: write … builtin:git",
-		"explain p.yaml --file .env":                                 "deny: read … builtin:secrets … files.except",
-		"explain p.yaml --file private/a":                            "deny: read … files.deny[0]",
-		"explain p.yaml --file p.yaml":                               "deny: read … its own policy",
-		"explain p.yaml --file ../workshop":                          "deny: read … does not share it",
-		"explain p.yaml --exec good":                                 "allow: run " + dir + "/bin/good",
-		"explain p.yaml --exec bad":                                  "deny: … processes.deny[0]",
-		"explain p.yaml --exec ./copy":                               "deny: … processes.deny[0]",
-		"explain p.yaml --exec ./hashed":                             "deny: … processes.deny[1]",
-		"explain p.yaml --exec private/a":                            "deny: … files.deny[0]",
-		"explain only.yaml --exec good":                              "allow: … processes.allow[0]",
-		"explain only.yaml --exec ./good":                            "deny: … not among the allowed programs",
+		"explain flows.yaml": "egress: at most 10kB … header x-team is like \"blue-*\", upgrades to websocket, at most 10/s … ports 1-100 6379 (but not 53" +
+			" … the proxy http://proxy.test:3128  [network.proxy] … up to 8MiB, with the payload",
+		"explain flows.yaml wss://a.test --header x-team:blue-1":          "allow: GET https://a.test:443/ with an upgrade to websocket … at most 10/s",
+		"explain flows.yaml a.test --header x-team:red":                   "deny: … only if the header x-team",
+		"explain flows.yaml a.test --header x-team:blue-1 --upgrade spdy": "deny: … only with upgrades to websocket",
+		"explain flows.yaml a.test --method connect":                      "deny: CONNECT … without CONNECT",
+		"explain flows.yaml tcp://a.test:6379":                            "allow: tcp://a.test:6379 … network.allow[1] … uninspected",
+		"explain flows.yaml tcp://a.test:6379 --protocol SSH":             "deny: … network.deny[0]",
+		"explain flows.yaml tcp://a.test:53":                              "deny: … own resolver",
+		"explain flows.yaml udp://a.test:6379":                            "deny: … no rule allows UDP",
+		"explain flows.yaml icmp://a.test":                                "allow: icmp://a.test\n",
+		"explain flows.yaml postgresql://me@db.test/app":                  "allow: postgres://db.test:5432",
+		"explain flows.yaml tls://db.test:5432":                           "deny: … only over PostgreSQL",
+		"explain flows.yaml www.pinned.test":                              "allow: … uninspected",
+		"explain flows.yaml api.pinned.test":                              "deny: … network.deny[1] … not inspected",
+		"explain a.test":                                                  "deny: … rule:   default",
+		"explain p.yaml --file main.go":                                   "allow: read … allow: write",
+		"explain p.yaml --file docs/a":                                    "allow: read … deny: write … files.read",
+		"explain p.yaml --file .git/config":                               "allow: read … deny: write … builtin:git",
+		"explain p.yaml --file .env":                                      "deny: read … builtin:secrets … files.except",
+		"explain p.yaml --file private/a":                                 "deny: read … files.deny[0]",
+		"explain p.yaml --file p.yaml":                                    "deny: read … its own policy",
+		"explain p.yaml --file ../workshop":                               "deny: read … does not share it",
+		"explain p.yaml --exec good":                                      "allow: run " + dir + "/bin/good",
+		"explain p.yaml --exec bad":                                       "deny: … processes.deny[0]",
+		"explain p.yaml --exec ./copy":                                    "deny: … processes.deny[0]",
+		"explain p.yaml --exec ./hashed":                                  "deny: … processes.deny[1]",
+		"explain p.yaml --exec private/a":                                 "deny: … files.deny[0]",
+		"explain only.yaml --exec good":                                   "allow: … processes.allow[0]",
+		"explain only.yaml --exec ./good":                                 "deny: … not among the allowed programs",
 	}
 	fail := map[string]string{
-		"check faulty.yaml p.yaml": "p.yaml: ok … faulty.yaml:2:1: unknown key \"netwokr\"\n  hint: did you mean \"network\"? … faulty.yaml:3:1 … faulty.yaml:4:7",
-		"check none.yaml":          "none.yaml: no such file",
-		"explain none.yaml":        "none.yaml: no such file",
-		"explain ssh://a.test":     "http or https",
-		"explain a.test:99999":     "not a port",
-		"explain --method PUT":     "need a URL",
-		"explain --policy=":        "empty",
-		"chekc p.yaml":             "unknown command",
+		"check faulty.yaml p.yaml":          "p.yaml: ok … faulty.yaml:2:1: unknown key \"netwokr\"\n  hint: did you mean \"network\"? … faulty.yaml:3:1 … faulty.yaml:4:7",
+		"check none.yaml":                   "none.yaml: no such file",
+		"explain none.yaml":                 "none.yaml: no such file",
+		"explain ftp://a.test":              "unknown scheme",
+		"explain tcp://a.test":              "needs a port",
+		"explain ssh://a.test --method GET": "need an HTTP request",
+		"explain a.test --header hunter2":   "NAME: VALUE",
+		"explain a.test:99999":              "not a port",
+		"explain --method PUT":              "need a URL",
+		"explain --policy=":                 "empty",
+		"chekc p.yaml":                      "unknown command",
 	}
 	for wantOK, table := range map[bool]map[string]string{true: succeed, false: fail} {
 		for args, want := range table {
 			got, ok := runPolicyCommand(args)
 			for part := range strings.SplitSeq(want, " … ") {
-				if ok != wantOK || !strings.Contains(got, part) || strings.Contains(got, "\x1b") {
+				if ok != wantOK || !strings.Contains(got, part) || strings.Contains(got, "\x1b") || strings.Contains(got, "hunter2") {
 					t.Errorf("policy %s: success is %v, want %v and %q in\n%s", args, ok, wantOK, part, got)
 				}
 			}

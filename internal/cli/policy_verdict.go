@@ -4,16 +4,11 @@ import (
 	"cmp"
 	"crypto/sha256"
 	"encoding/hex"
-	"fmt"
 	"io"
-	"net"
-	"net/netip"
-	"net/url"
 	"os"
 	"os/exec"
 	"path/filepath"
 	"slices"
-	"strconv"
 	"strings"
 
 	"github.com/zariba-sandbox/zariba/internal/policy"
@@ -24,66 +19,6 @@ import (
 type policyVerdict struct {
 	action string
 	policy.Decision
-}
-
-// explainRequest takes a request through the gateway's steps, as far as they need no look-up.
-func explainRequest(n *policy.Network, q policyQuestion) (policyVerdict, error) {
-	req, err := requestFor(q.destination)
-	if err != nil {
-		return policyVerdict{}, err
-	}
-	req.Method = strings.ToUpper(cmp.Or(q.method, "GET"))
-	for _, binary := range q.binaries {
-		exe, _ := findProgram(binary) // one that is not installed still has its name
-		req.Caller = append(req.Caller, policy.Program{Exe: exe, Name: filepath.Base(binary)})
-	}
-	v := policyVerdict{Decision: n.DecideConnect(req.Target)}
-	if v.Allowed {
-		v.Decision = n.DecideRequest(req)
-	}
-	addr, pinned := n.Hosts[req.Host]
-	if !pinned {
-		addr, _ = netip.ParseAddr(req.Host) // the zero Addr for a name
-	}
-	if v.Allowed && !addr.IsValid() {
-		v.Reason += "; its address is checked once it is looked up"
-	} else if d := n.DecideAddress(req.Target, addr, pinned); v.Allowed && !d.Allowed {
-		v.Decision = d
-	}
-	scheme := "http"
-	if req.TLS {
-		scheme = "https"
-	}
-	v.action = fmt.Sprintf("%s %s://%s%s", req.Method, scheme, net.JoinHostPort(req.Host, strconv.Itoa(int(req.Port))), req.Path)
-	return v, nil
-}
-
-// requestFor reads a URL. Without a scheme it is HTTPS, unless the port is 80.
-func requestFor(destination string) (req policy.Request, err error) {
-	scheme, rest, hasScheme := strings.Cut(destination, "://")
-	if !hasScheme {
-		scheme, rest = "https", destination
-	}
-	// The path is cut out by hand, since url.Parse would re-encode it.
-	authority, path := rest, "/"
-	if i := strings.IndexAny(rest, "/?#"); i >= 0 {
-		authority, path = rest[:i], rest[i:]
-		path = cmp.Or(path[:strings.IndexAny(path+"?", "?#")], "/")
-	}
-	if addr, err := netip.ParseAddr(authority); err == nil && addr.Is6() {
-		authority = "[" + authority + "]"
-	}
-	u, err := url.Parse(scheme + "://" + authority)
-	if err != nil || u.Scheme != "http" && u.Scheme != "https" {
-		return req, fmt.Errorf("%q is not a host, or an http or https URL", destination)
-	}
-	port, err := strconv.ParseUint(cmp.Or(u.Port(), map[string]string{"http": "80", "https": "443"}[u.Scheme]), 10, 16)
-	if err != nil || port == 0 {
-		return req, fmt.Errorf("%q is not a port from 1 to 65535", u.Port())
-	}
-	req.Port, req.Path, req.TLS = uint16(port), path, u.Scheme == "https" && (hasScheme || port != 80)
-	req.Host, err = policy.NormalizeHost(u.Hostname())
-	return req, err
 }
 
 // explainFile judges reading and writing a file of the host.

@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"maps"
 	"slices"
-	"strings"
 
 	"github.com/zariba-sandbox/zariba/internal/policy/access"
 )
@@ -25,6 +24,7 @@ func (p *Policy) Describe() []Statement {
 	d.files()
 	d.processes()
 	d.network()
+	d.capture()
 	d.environment()
 	return d.statements
 }
@@ -56,6 +56,7 @@ func (d *description) limits() {
 		{"disk", sizeWords(d.Limits.Disk)},
 		{"processes", fmt.Sprint(d.Limits.Processes)},
 		{"time", d.Limits.Time.String()},
+		{"egress", sizeWords(d.Limits.Egress)},
 	} {
 		if origin := d.origins["limits."+limit[0]]; origin != "" {
 			d.say(origin, "%s: at most %s", limit[0], limit[1])
@@ -64,12 +65,12 @@ func (d *description) limits() {
 }
 
 func sizeWords(n int64) string {
-	for _, unit := range []string{"TiB", "TB", "GiB", "GB", "MiB", "MB"} {
+	for _, unit := range []string{"TiB", "TB", "GiB", "GB", "MiB", "MB", "KiB", "kB"} {
 		if size := int64(sizeUnits[unit]); n%size == 0 {
 			return fmt.Sprint(n/size, unit)
 		}
 	}
-	return fmt.Sprint(n, " bytes")
+	return fmt.Sprint(n, "B")
 }
 
 func (d *description) files() {
@@ -134,7 +135,11 @@ func (d *description) network() {
 		d.say(r.id, "deny %s", r)
 	}
 	for _, r := range n.allow {
-		d.say(r.id, "allow %s", r)
+		if r.rate == (Rate{}) {
+			d.say(r.id, "allow %s", r)
+		} else {
+			d.say(r.id, "allow %s, at most %s", r, r.rate)
+		}
 	}
 	d.say(DefaultRule, "deny everything else")
 	for _, name := range slices.Sorted(maps.Keys(n.Hosts)) {
@@ -146,16 +151,46 @@ func (d *description) network() {
 	for _, root := range n.Trust {
 		d.say(d.origins["trust "+string(root.Raw)], "trust the root %s (sha256:%x)", root.Subject, sha256.Sum256(root.Raw))
 	}
+	d.proxy()
+}
+
+// proxy leaves out the credentials.
+func (d *description) proxy() {
+	p, origin := d.Network.Proxy, cmp.Or(d.origins[proxyOrigin], "environment")
+	if p.HTTPS != nil {
+		d.say(origin, "send HTTPS and other TCP through the proxy %s://%s", p.HTTPS.Scheme, p.HTTPS.Host)
+	}
+	if p.HTTP != nil {
+		d.say(origin, "send HTTP through the proxy %s://%s", p.HTTP.Scheme, p.HTTP.Host)
+	}
+	if p.Err != nil {
+		d.say(origin, "%v", p.Err)
+	}
+	if p.NoProxy != "" {
+		d.say("environment", "use no proxy for %s", p.NoProxy)
+	}
+	if p == (Proxy{}) && d.origins[proxyOrigin] != "" {
+		d.say(origin, "use no proxy, whatever the host's variables say")
+	}
+}
+
+func (d *description) capture() {
+	d.section = "capture"
+	c := d.Capture
+	words := map[CaptureMode]string{CaptureRing: "keep the latest packets", CaptureFull: "keep all packets", CaptureOff: "keep no packets"}[c.Mode]
+	if c.Size != 0 {
+		words += ", up to " + sizeWords(c.Size)
+	}
+	if c.Opaque {
+		words += ", with the payload of flows that cannot be decrypted"
+	}
+	d.say(d.origins["capture"], "%s", words)
 }
 
 func (d *description) environment() {
 	d.section = "secrets"
 	for _, s := range d.Secrets {
-		source := "env:" + s.Env
-		if s.File != "" {
-			source = "file:" + s.File
-		}
-		d.say(d.origins["secret "+s.Name], "%s comes from %s and goes only to %s", s.Name, source, strings.Join(s.Hosts, ", "))
+		d.say(d.origins["secret "+s.Name], "%s", s.Describe())
 	}
 	d.section = "env"
 	for _, v := range d.Env {

@@ -18,7 +18,7 @@ var shapeFaults = map[string]string{
 	"netwokr: {}":                       `policy:2:1: unknown key "netwokr" | did you mean "network"?`,
 	"network:\n  alow: []":              `policy:3:3: network: unknown key "alow" | did you mean "allow"?`,
 	"Limits: {}":                        `did you mean "limits"?`,
-	"zzz: 1":                            "the choices are dev, env, extends",
+	"zzz: 1":                            "the choices are capture, dev, env, extends",
 	"network: []":                       "expected a mapping, found a list",
 	"network: {allow: a.test}":          "network.allow: expected a list, found text",
 	"network: {allow: [a.test]}":        "{host: example.com}",
@@ -56,6 +56,42 @@ var shapeFaults = map[string]string{
 	inRule("port: '80'"):                                    "without quotes",
 	inRule("protocol: htps"):                                "unknown value",
 
+	inRule("port: []"):                                "empty",
+	inRule("port: 80-"):                               "not a range of ports",
+	inRule("port: 0-80"):                              "not a range of ports",
+	inRule("port: '80,443'"):                          "[80, 443]",
+	inRule("port: [[80]]"):                            "found a list",
+	inRule("protocol: tcp"):                           "a tcp rule needs a port",
+	inRule("protocol: udp, port: 53"):                 "always the gateway's own resolver … network.resolvers",
+	inRule("protocol: icmp, port: 7"):                 "icmp has no ports",
+	inRule("protocol: tls, methods: [GET]"):           "apply only to HTTP",
+	inRule("protocol: ssh, upgrade: [websocket]"):     "apply only to HTTP",
+	inRule("upgrade: websocket"):                      "expected a list",
+	inRule("upgrade: ['*']"):                          "not a protocol's name",
+	inRule("headers: {}"):                             "1 to 32 conditions",
+	inRule("headers: {Host: a.test}"):                 "use the rule's host",
+	inRule("headers: {'X-*': a}"):                     "not a header's name",
+	inRule("headers: {A: true}"):                      "{present: true}",
+	inRule("headers: {A: {regexp: a}}"):               `did you mean "regex"?`,
+	inRule("headers: {A: {regex: a, present: true}}"): "one condition",
+	inRule("rate: 10"):                                "10/s",
+	inRule("rate: 10/d"):                              "not a rate",
+	inRule("rate: 0/s"):                               "out of range",
+
+	"network: {deny: [{host: a.test, rate: 1/s}]}":         "a deny rule has no rate",
+	"network: {deny: [{cidr: 10.0.0.0/8, protocol: ssh}]}": "a denied range cannot depend",
+	"network: {proxy: 'socks5://u:hunter2@a.test'}":        "only http:// and https://",
+	"network: {proxy: 'http://u:hunter2#@a.test'}":         "percent-encoding",
+	"capture: false":                    "write ring, full or off",
+	"capture: {mode: full, size: 1GiB}": "size bounds the ring",
+	"limits: {egress: 100}":             "unit",
+
+	"secrets: {A: {from: 'cmd:', hosts: [a.test]}}":                              "unknown source",
+	inOAuth("token_url: 'http://a.test', client_id: a"):                          "an https URL",
+	inOAuth("token_url: 'https://u:hunter2@a.test', client_id: a"):               "without credentials",
+	inOAuth("token_url: 'https://a.test'"):                                       "both token_url and client_id",
+	inOAuth("token_url: 'https://a.test', client_id: a, client_secret: hunter2"): "unknown source",
+
 	"extends: builtin:npm":          "expected a list",
 	"extends: [builtin:pip]":        `unknown preset "builtin:pip"`,
 	"extends: [builtin:gihtub]":     `did you mean "builtin:github"?`,
@@ -90,22 +126,15 @@ var shapeFaults = map[string]string{
 	"secrets: {a-b: {from: 'env:A', hosts: [a.b]}}":  "variable's name",
 
 	"mode: learn":                `"learn" is not enforced`,
-	"limits: {egress: 1MiB}":     "limits.egress is not enforced",
 	"limits: {tokens: 1}":        "limits.tokens is not enforced",
 	"files: {workspace: review}": `"review" is not enforced`,
 	"files: {sensitive: [a]}":    "files.sensitive is not enforced",
 	"network: {ask: []}":         "network.ask is not enforced",
 	"require: [tripwire]":        "require is not enforced",
-	"capture: full":              "capture is not enforced",
 	"rego: [a.rego]":             "rego is not enforced",
 	"detections: [a.yaml]":       "detections is not enforced",
 	"respond: {high: isolate}":   "respond is not enforced",
 	inRule("trusted: true"):      "network.allow[0].trusted is not enforced",
-	inRule("protocol: postgres"): `"postgres" is not enforced`,
-	inRule("protocol: tcp"):      `"tcp" is not enforced`,
-	inRule("methods: [CONNECT]"): "CONNECT is not enforced",
-
-	"secrets: {A: {from: 'cmd:pass a', hosts: [a.test]}}": "cmd: is not enforced",
 }
 
 // deepFaults lie in the YAML, the meaning or the file system, where a schema does not see.
@@ -156,6 +185,22 @@ var deepFaults = map[string]string{
 	inRule("paths: [/a/../b]"):              "write /b",
 	inRule("paths: [/100%]"):                "%25",
 
+	inRule("port: 90-80"):                               "write 80-90",
+	inRule("port: 1-65536"):                             "not a range of ports",
+	inRule("port: [53, 53-53], protocol: tcp"):          "own resolver",
+	inRule("upgrade: [h2c]"):                            "requests that no rule sees",
+	inRule("upgrade: [websockets]"):                     `did you mean "websocket"?`,
+	inRule("methods: [CONNECT], paths: [/a]"):           "CONNECT has no path",
+	inRule("headers: {A-B: a, a_b: b}"):                 "already tests",
+	inRule("headers: {Content-Length: '0'}"):            "cannot test",
+	inRule("headers: {A: {regex: 'a)|(b'}}"):            "RE2",
+	inRule("headers: {A: {regex: '.{999}.{999}.{9}'}}"): "too complex",
+
+	"secrets: {A: {from: 'env:A', hosts: [a.b], refresh: 5m}}":                                  "cannot be refreshed",
+	"secrets: {A: {from: 'cmd:a', hosts: [a.b], refresh: 5ms}}":                                 "too often",
+	inRule("protocol: tls") + "\nsecrets: {A: {from: 'env:A', hosts: [a.test]}}":                "A cannot reach a.test: network.allow[0] … does not inspect",
+	"env: [B]\n" + inOAuth("token_url: 'https://a.test', client_id: a, client_secret: 'env:B'"): "B would carry the real value",
+
 	"network: {hosts: {a.b: 10.0.0.1, A.b: 10.0.0.2}}":       "already sends a.b to 10.0.0.1",
 	"secrets: {A: {from: 'file:a', hosts: [a.b]}}":           "no such file",
 	"env: [A=1]\nsecrets: {A: {from: env:B, hosts: [a.b]}}":  "policy:2:7: env[0]: A is also a secret",
@@ -170,6 +215,10 @@ var deepFaults = map[string]string{
 }
 
 func inRule(text string) string { return "network: {allow: [{host: a.test, " + text + "}]}" }
+
+func inOAuth(text string) string {
+	return "secrets: {A: {from: 'env:A', hosts: [a.test], oauth: {" + text + "}}}"
+}
 
 func aliasBomb() string {
 	text := "a0: &a0 [x]\n"

@@ -36,6 +36,10 @@ type Options struct {
 	Secrets   []string // --secret VAR@HOST[:PORT]
 	// Getenv reads the host's proxy variables. Nil means os.Getenv.
 	Getenv func(string) string
+	// Running is the policy in force, when the new one is to replace it. The workload may have
+	// changed the shared folders by then, so they are not looked at: Files and Secrets are those
+	// of Running, and the result is fit for use only if Running.FixedChanges finds nothing.
+	Running *Policy
 }
 
 // Load reads opts.File with the files and presets that it extends, and adds the flags.
@@ -132,6 +136,7 @@ func load(opts Options, read func(*loader)) (*Policy, error) {
 			Files:   Files{Workspace: WorkspaceWrite},
 			Network: &Network{Hosts: map[string]netip.Addr{}},
 			Capture: Capture{Mode: CaptureRing},
+			written: map[string][]string{},
 			origins: map[string]string{},
 		},
 	}
@@ -139,10 +144,14 @@ func load(opts Options, read func(*loader)) (*Policy, error) {
 		read(l)
 	}
 	l.readFlags()
-	l.checkSecretsStayOut()
 	l.checkSecretsAreInspected()
 	l.finishProxy()
-	l.finishFiles()
+	if opts.Running == nil {
+		l.checkSecretsStayOut()
+		l.finishFiles()
+	} else {
+		l.keepFiles(opts.Running)
+	}
 	if len(l.errs) > 0 {
 		return nil, errors.Join(l.errs...)
 	}

@@ -46,7 +46,7 @@ func check(t fataler, err error) {
 }
 
 // nowhere loads policies that need no files.
-var nowhere = Options{Workspace: "/nonexistent/work", Home: "/nonexistent/home"}
+var nowhere = Options{Workspace: "/nonexistent/work", Home: "/nonexistent/home", Getenv: func(string) string { return "" }}
 
 // parse loads a policy from the text that follows its version.
 func parse(t fataler, text string, opts Options) *Policy {

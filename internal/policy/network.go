@@ -24,6 +24,7 @@ type Network struct {
 	Proxy Proxy
 
 	allow, deny []*netRule // allow has the tightest rates first, so that no other rule lifts them
+	secretHosts []string   // patterns
 }
 
 // Decision is a verdict with its grounds. The zero value denies.

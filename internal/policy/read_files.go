@@ -3,6 +3,7 @@ package policy
 import (
 	"os"
 	"slices"
+	"strings"
 
 	"github.com/zariba-sandbox/zariba/internal/policy/access"
 )
@@ -34,11 +35,13 @@ func (l *loader) readFiles(f field) {
 		"write":     each(func(f field) { l.readShare(f, true) }),
 		"deny": each(func(f field) {
 			if base, rest, ok := f.pattern(l.workspace); ok {
+				f.wrote(joinPattern(base, rest))
 				l.addFileRule(access.FileRule{ID: f.ruleID(), Effect: access.Denied}, bothForms(base, rest)...)
 			}
 		}),
 		"except": each(func(f field) {
 			if base, rest, ok := f.pattern(l.workspace); ok {
+				f.wrote(joinPattern(base, rest))
 				l.excepts = append(l.excepts, exception{base, rest, f})
 			}
 		}),
@@ -51,7 +54,9 @@ func (l *loader) readShare(f field, writable bool) {
 	if !ok {
 		return
 	}
+	f.wrote(p)
 	switch info, err := os.Stat(p); {
+	case l.opts.Running != nil:
 	case err != nil:
 		f.fail(fileError(relativeToWorkspace, p, err))
 	case !info.IsDir() && !info.Mode().IsRegular():
@@ -127,6 +132,21 @@ func (l *loader) finishFiles() {
 	if files.Workspace != WorkspaceNone {
 		l.protectSecretsIn(l.workspace)
 		l.protectRepository()
+	}
+}
+
+// keepFiles stands in for finishFiles. The workspace's mode stays as read, for FixedChanges.
+func (l *loader) keepFiles(running *Policy) {
+	mode := l.policy.Files.Workspace
+	l.policy.Files = running.Files
+	l.policy.Files.Workspace = mode
+	if running.FixedChanges(l.policy) == nil {
+		l.policy.Secrets = running.Secrets
+	}
+	for key, origin := range running.origins {
+		if kind, _, _ := strings.Cut(key, " "); kind == "read" || kind == "write" || kind == "except" {
+			l.policy.origins[key] = origin
+		}
 	}
 }
 

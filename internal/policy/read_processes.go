@@ -17,6 +17,7 @@ func (l *loader) readProcesses(f field) {
 	f.object(readers{
 		"allow": func(f field) {
 			rules.Restricted, l.policy.origins[f.name] = true, f.ruleID()
+			f.wrote("") // even an empty list counts
 			each(func(f field) { readProcessRule(f, &rules.Allow) })(f)
 		},
 		"deny": each(func(f field) { readProcessRule(f, &rules.Deny) }),
@@ -44,17 +45,20 @@ func readProcessRule(f field, to *[]access.ProcessRule) {
 		f.failf("use path patterns", "more than %d programs in all", maxProcessRules)
 	case strings.Contains(s, "/"):
 		if base, rest, ok := f.pattern(f.doc.dir); ok {
+			f.wrote(joinPattern(base, rest))
 			for _, pattern := range bothForms(base, rest) {
 				*to = append(*to, access.ProcessRule{ID: f.ruleID(), Path: pattern})
 			}
 		}
 	case scheme == "sha256" && sha256Digest.MatchString(digest):
+		f.wrote(strings.ToLower(s))
 		*to = append(*to, access.ProcessRule{ID: f.ruleID(), SHA256: strings.ToLower(digest)})
 	case hasScheme || sha256Digest.MatchString(s):
 		f.failf(`write "sha256:" and the 64 hex digits that sha256sum prints`, "%q is not a digest", s)
 	case strings.ContainsAny(s, "*?{") || strings.Contains(s, "]"):
 		f.failf(`write a path pattern, as in "/**/`+s+`"`, "a name takes no wildcards")
 	default:
+		f.wrote(s)
 		*to = append(*to, access.ProcessRule{ID: f.ruleID(), Name: s})
 	}
 }

@@ -194,6 +194,7 @@ func (l *loader) readSource(f field, secret *Secret, ruleID string) {
 			f.fail(fileError(relativeToPolicy, p, err))
 			return
 		}
+		f.wrote(p)
 		r := resolve(p)
 		if secret.File = r.path; len(r.links) > 0 {
 			secret.Link = p
@@ -289,6 +290,9 @@ func (l *loader) placeSource(s *Secret, origin string) error {
 	// A link is followed anew only outside the shares, since just its present target is hidden.
 	if s.Link != "" && shared.Around(s.Link) != "" {
 		s.Link = ""
+	}
+	if s.Link == "" && s.Writable.Around(s.File) == "" {
+		s.Writable = nil
 	}
 	if s.OAuth == nil || s.OAuth.Grant != GrantRefreshToken {
 		return nil

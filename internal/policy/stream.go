@@ -8,7 +8,7 @@ import (
 
 // Protocols returns the protocols that allow rules name at the target for its caller.
 // A rule that names none gives http, https or both. It is no verdict: deny rules do not count,
-// except that tls and tcp give way where a deny rule needs inspection and a rule offers it.
+// except that tls and tcp give way to inspection where a deny rule or a secret needs it.
 func (n *Network) Protocols(t Target) []string {
 	host, err := NormalizeHost(t.Host)
 	if err != nil {
@@ -33,7 +33,11 @@ func (n *Network) Protocols(t Target) []string {
 			names = appendNew(names, ProtocolHTTPS)
 		}
 	}
-	if inspected && slices.ContainsFunc(names, carriesHTTP) && n.needsInspection(host, t) != nil {
+	if !inspected || !slices.ContainsFunc(names, carriesHTTP) {
+		return names
+	}
+	getsSecret := slices.ContainsFunc(n.secretHosts, func(pattern string) bool { return MatchHost(pattern, host) })
+	if getsSecret && slices.Contains(names, ProtocolHTTPS) || n.needsInspection(host, t) != nil {
 		names = slices.DeleteFunc(names, carriesHTTP)
 	}
 	return names
@@ -116,7 +120,12 @@ func (n *Network) DecideStream(t Target, protocol string) Decision {
 // checkSecretsAreInspected refuses a secret that the gateway could never put into a request.
 func (l *loader) checkSecretsAreInspected() {
 	for _, s := range l.policy.Secrets {
-		for _, host := range s.Hosts {
+		hosts := s.Hosts
+		if s.OAuth != nil && !s.HasSource() { // the login is made from the sandbox, and its tokens must not reach it
+			hosts = append(slices.Clone(hosts), s.OAuth.Host)
+		}
+		l.policy.Network.secretHosts = append(l.policy.Network.secretHosts, hosts...)
+		for _, host := range hosts {
 			if r := l.policy.Network.onlyUninspected(host); r != nil {
 				l.report(at(position{file: l.policy.origins["secret "+s.Name]}, "", hinted(
 					"allow the host with the protocol https, or remove it from the secret's hosts",

@@ -7,3 +7,5 @@ network:
       methods: [POST]
       paths: ["/v1/responses/**", /v1/chat/completions, /v1/embeddings]
     - {host: api.openai.com, protocol: https, methods: [GET], paths: ["/v1/models/**", "/v1/responses/**"]}
+    # The Responses API also runs over a WebSocket, which Codex tries first.
+    - {host: api.openai.com, protocol: https, methods: [GET], paths: [/v1/responses], upgrade: [websocket]}

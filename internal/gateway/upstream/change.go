@@ -86,11 +86,7 @@ func (c *Client) follow(network *policy.Network) policy.Decision {
 		case refusal == nil:
 		case ownerSees(network, socket.route, refusal):
 			// The hold of the flow or request closes it and records why. Were it to end here first, nothing would.
-			time.AfterFunc(ownerGrace, func() {
-				if c.config.Rules.Current() == network {
-					socket.revoke(refusal)
-				}
-			})
+			time.AfterFunc(ownerGrace, func() { socket.revoke(refusal) })
 		default:
 			socket.revoke(refusal)
 		}

@@ -83,10 +83,8 @@ func (c *conn) Close() error {
 // revoke closes the socket and drops what the host has not sent yet.
 func (c *conn) revoke(denial *Error) {
 	c.revoked.CompareAndSwap(nil, denial)
-	if tcp, ok := c.Conn.(*net.TCPConn); ok {
-		_ = tcp.SetLinger(0) // it may be closed already
-	}
-	_ = c.Close() // likewise
+	_ = c.SetLinger(0) // it may be closed already
+	_ = c.Close()      // likewise
 }
 
 func (r route) datagrams() bool { return r.target.Transport != policy.ProtocolTCP }

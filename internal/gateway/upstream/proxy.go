@@ -3,6 +3,7 @@ package upstream
 import (
 	"bytes"
 	"context"
+	"crypto/tls"
 	"encoding/base64"
 	"errors"
 	"fmt"
@@ -125,6 +126,7 @@ func (c *Client) tunnel(ctx context.Context, pools *pools, proxy *url.URL, r rou
 		if stream, err = c.handshake(ctx, pools, socket, socket, proxy.Hostname(), nil); err != nil {
 			return nil, nil, 0, err
 		}
+		stream = secureTunnel{stream.(*tls.Conn), socket}
 	}
 	stop := context.AfterFunc(ctx, func() { _ = socket.Close() }) // to end the wait
 	status, err = askForTunnel(stream, proxy.User, destination)
@@ -145,6 +147,16 @@ func (c *Client) tunnel(ctx context.Context, pools *pools, proxy *url.URL, r rou
 	}
 	return nil, nil, status, refusal
 }
+
+// secureTunnel is a tunnel within TLS to the proxy. It closes without TLS's farewell, which would wait for the gate.
+type secureTunnel struct {
+	*tls.Conn
+	socket *conn
+}
+
+func (t secureTunnel) Close() error { return t.socket.Close() }
+
+func (t secureTunnel) SetLinger(seconds int) error { return t.socket.SetLinger(seconds) }
 
 // dialProxy does not vet the proxy's address: the user chose it, and it is usually private.
 func (c *Client) dialProxy(ctx context.Context, network *policy.Network, proxy *url.URL) (net.Conn, netip.AddrPort, error) {

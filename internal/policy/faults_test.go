@@ -82,9 +82,9 @@ var shapeFaults = map[string]string{
 	"network: {deny: [{cidr: 10.0.0.0/8, protocol: ssh}]}": "a denied range cannot depend",
 	"network: {proxy: 'socks5://u:hunter2@a.test'}":        "only http:// and https://",
 	"network: {proxy: 'http://u:hunter2#@a.test'}":         "percent-encoding",
-	"capture: false":                    "write ring, full or off",
-	"capture: {mode: full, size: 1GiB}": "size bounds the ring",
-	"limits: {egress: 100}":             "unit",
+	"capture: false":                   "write ring, full or off",
+	"capture: {mode: off, size: 1GiB}": "nothing is kept",
+	"limits: {egress: 100}":            "unit",
 
 	"secrets: {A: {from: 'cmd:', hosts: [a.test]}}":                              "unknown source",
 	inOAuth("token_url: 'http://a.test', client_id: a"):                          "an https URL",

@@ -13,7 +13,7 @@ const (
 // Capture says what is kept of the sandbox's packets.
 type Capture struct {
 	Mode CaptureMode
-	// Size bounds the ring, in bytes. Zero means that the policy sets no size.
+	// Size bounds the ring or the full capture, in bytes. Zero means that the policy sets no size.
 	Size int64
 	// Opaque keeps the payload of flows that cannot be decrypted, not just their headers.
 	Opaque bool
@@ -38,11 +38,8 @@ func (l *loader) readCapture(f field) {
 			"opaque": func(f field) { c.Opaque = f.boolean() },
 		})
 	}
-	switch {
-	case c.Size != 0 && c.Mode != CaptureRing:
-		f.failf("remove size, or use the mode ring", "size bounds the ring, and the mode is %s", c.Mode)
-	case c.Opaque && c.Mode == CaptureOff:
-		f.failf("remove opaque, or use the mode ring or full", "nothing is kept when the mode is off")
+	if c.Mode == CaptureOff && (c.Size != 0 || c.Opaque) {
+		f.failf("remove size and opaque, or use the mode ring or full", "nothing is kept when the mode is off")
 	}
 	l.policy.Capture, l.policy.origins[f.name] = c, f.ruleID()
 }

@@ -151,7 +151,7 @@ func TestMatching(t *testing.T) {
 		{ask("GET", "/cached", ""), "since the client had a copy then"},
 		{ask("GET", "/count", "", "Upgrade", "WebSocket"), "holds no WebSockets or other tunnels"},
 	} {
-		if got := answer(p, c.r).body; got != c.want && !(strings.Contains(c.want, " ") && strings.HasSuffix(got, c.want)) {
+		if got := answer(p, c.r).body; got != c.want && (!strings.Contains(c.want, " ") || !strings.HasSuffix(got, c.want)) {
 			t.Errorf("%s %s: got %q, want %q", c.r.Method, c.r.URL, got, c.want)
 		}
 	}

@@ -173,6 +173,7 @@ func TestManyRequestsAtOnce(t *testing.T) {
 }
 
 func BenchmarkRequests(b *testing.B) {
+	b.ReportAllocs()
 	w := newWorld(b, openRules, func(rw http.ResponseWriter, _ *http.Request) { _, _ = io.WriteString(rw, "ok") })
 	client := w.client(1)
 	b.SetParallelism(8)

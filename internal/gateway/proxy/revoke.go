@@ -45,12 +45,16 @@ func (x *exchange) stop(why *refusal) {
 	}
 	x.stopping.Lock()
 	defer x.stopping.Unlock()
-	switch x.stage.Swap(stopped) {
-	case relaying:
-		_ = x.control.SetWriteDeadline(longAgo) // fails only once the client has left
-		x.cancel()
-	case waiting:
-		x.cancel()
+	was := x.stage.Swap(stopped)
+	if was == finished {
+		return
+	}
+	x.cancel()
+	if x.body != nil {
+		_ = x.control.SetReadDeadline(longAgo) // fails only once the client has left
+	}
+	if was == relaying {
+		_ = x.control.SetWriteDeadline(longAgo) // likewise
 	}
 }
 

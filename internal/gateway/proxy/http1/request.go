@@ -57,9 +57,8 @@ func appendLine(buf []byte, src *bufio.Reader, limit int) ([]byte, error) {
 
 // readBlock reads lines up to an empty one, which it drops.
 func readBlock(src *bufio.Reader) (block string, lines int, err error) {
-	pooled := buffers.Get().(*[]byte)
-	defer buffers.Put(pooled)
-	for buf := (*pooled)[:0]; lines <= MaxFields; lines++ {
+	// On the stack, so that a connection that stalls in its head holds little more than it sent.
+	for buf := make([]byte, 0, 1024); lines <= MaxFields; lines++ {
 		start := len(buf)
 		if buf, err = appendLine(buf, src, MaxHeaderBytes); err != nil {
 			return "", 0, err

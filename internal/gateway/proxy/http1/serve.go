@@ -28,6 +28,8 @@ const (
 
 	// watchAfter spares a quick request the goroutine that notices a client leaving.
 	watchAfter = 100 * time.Millisecond
+
+	usualFields = 64
 )
 
 // Handler answers requests, one at a time. A panic breaks the response off.
@@ -106,11 +108,16 @@ func Serve(ctx context.Context, stream net.Conn, handler Handler, sent func()) (
 			break
 		}
 		c.enter(heading)
-		clear(header)
 		w := &Response{conn: c, header: header, request: new(*c.template)}
 		whole, more := c.exchange(w, handler)
 		if sent(); !more {
 			return whole || w.chunked || w.left >= 0
+		}
+		// An idle connection keeps nothing of its last exchange.
+		clear(header)
+		clear(c.spellings)
+		if c.spellings = c.spellings[:0]; cap(c.spellings) > usualFields {
+			c.spellings = nil
 		}
 	}
 	return true
@@ -123,7 +130,6 @@ func (c *conn) exchange(w *Response, handler Handler) (whole, more bool) {
 		}
 	}()
 	r := w.request
-	c.spellings = c.spellings[:0]
 	err := readRequest(c.src, r, &c.spellings)
 	if err == nil && r.ContentLength < 0 {
 		err = checkBuffered(c.src)

@@ -13,6 +13,8 @@ import (
 	"strings"
 	"testing"
 
+	"golang.org/x/net/websocket"
+
 	"github.com/zariba-sandbox/zariba/internal/testneed"
 )
 
@@ -20,24 +22,17 @@ import (
 // A call is JavaScript for Codex's exec tool.
 func scriptedModel(calls []string) http.HandlerFunc {
 	return func(rw http.ResponseWriter, r *http.Request) {
+		if r.Header.Get("Upgrade") != "" {
+			socketModel(calls)(rw, r)
+			return
+		}
 		var request modelRequest
 		if r.URL.Path != "/v1/responses" || json.NewDecoder(r.Body).Decode(&request) != nil {
 			http.NotFound(rw, r)
 			return
 		}
-		type object = map[string]any
-		step := len(request.results())
-		item := object{"type": "message", "role": "assistant", "content": []object{{"type": "output_text", "text": "The tests pass."}}}
-		if step < len(calls) {
-			item = object{"type": "custom_tool_call", "call_id": fmt.Sprint("call_", step), "name": "exec", "input": calls[step]}
-		}
-		response := object{"id": fmt.Sprint("resp_", step)}
 		rw.Header().Set("Content-Type", "text/event-stream")
-		for _, e := range []object{
-			{"type": "response.created", "response": response},
-			{"type": "response.output_item.done", "item": item},
-			{"type": "response.completed", "response": response},
-		} {
+		for _, e := range modelEvents(calls, len(request.results())) {
 			data, _ := json.Marshal(e) // it holds only strings
 			fmt.Fprintf(rw, "event: %s\ndata: %s\n\n", e["type"], data)
 			rw.(http.Flusher).Flush()
@@ -45,8 +40,44 @@ func scriptedModel(calls []string) http.HandlerFunc {
 	}
 }
 
+// modelEvents returns the answer that follows the results of so many calls.
+func modelEvents(calls []string, step int) []map[string]any {
+	type object = map[string]any
+	item := object{"type": "message", "role": "assistant", "content": []object{{"type": "output_text", "text": "The tests pass."}}}
+	if step < len(calls) {
+		item = object{"type": "custom_tool_call", "call_id": fmt.Sprint("call_", step), "name": "exec", "input": calls[step]}
+	}
+	response := object{"id": fmt.Sprint("resp_", step)}
+	return []object{
+		{"type": "response.created", "response": response},
+		{"type": "response.output_item.done", "item": item},
+		{"type": "response.completed", "response": response},
+	}
+}
+
+// socketModel is scriptedModel over a WebSocket, where a request holds only what is new.
+func socketModel(calls []string) http.HandlerFunc {
+	return socketHandler(func(ws *websocket.Conn) {
+		for step := 0; ; {
+			var request modelRequest
+			if websocket.JSON.Receive(ws, &request) != nil {
+				return
+			}
+			step += len(request.results())
+			events := modelEvents(calls, step)
+			if request.Generate != nil && !*request.Generate { // it only warms the connection up
+				events = slices.Delete(events, 1, 2)
+			}
+			for _, e := range events {
+				_ = websocket.JSON.Send(ws, e) // the next Receive fails too
+			}
+		}
+	})
+}
+
 type modelRequest struct {
-	Input []struct {
+	Generate *bool
+	Input    []struct {
 		Type   string
 		Output json.RawMessage
 	}
@@ -184,11 +215,13 @@ func TestCodexWorksInside(t *testing.T) {
 	})
 }
 
-func TestCodexFallsBackFromWebSocket(t *testing.T) {
+func TestCodexTalksOverAWebSocket(t *testing.T) {
 	t.Parallel()
 	c := newCodexWorld(newUserWorld(t), shellCall("echo made > file"))
-	c.codex().says("Falling back from WebSockets")
-	c.conversation(1)
-	c.logged(`rule == "gateway:tunnel" && http.path == "/v1/responses" && http.status == 403`)
+	c.codex().neverSays("Falling back from WebSockets")
+	if got := c.model.got("GET /v1/responses")[0].Header.Get("Authorization"); got != "Bearer "+dummyKey {
+		t.Errorf("the handshake had the credentials %q", got)
+	}
+	c.logged(`rule == "builtin:openai" && http.path == "/v1/responses" && http.status == 101`)
 	c.hostSh("cat file").prints("made\n")
 }

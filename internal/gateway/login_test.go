@@ -244,6 +244,29 @@ func TestUnreadableTokenRepliesAreWithheld(t *testing.T) {
 	}
 }
 
+func TestOnlyAGrantAddsTokens(t *testing.T) {
+	l := newLoginWorld(t, openRules, "file:refresh")
+	for _, c := range []struct {
+		target, extra string
+		status        int
+		works         bool
+	}{
+		{"https://other.test/echo", "", 200, false},
+		{tokenURL, "", 400, false},
+		{tokenURL, `,"error":"slow_down"`, 200, false},
+		{tokenURL, `,"error":null`, 200, true},
+	} {
+		l.answerWith(func(rw http.ResponseWriter, _ *http.Request, _ string) {
+			rw.WriteHeader(c.status)
+			say(rw, `{"access_token":"dummy-chosen","refresh_token":"dummy-successor"`+c.extra+"}")
+		})
+		_, reply := l.post(t, 1, c.target, "grant_type=refresh_token&refresh_token="+l.refresh)
+		equal(t, "the placeholder works", l.keyFor(t, "api.test", reply["access_token"]) == "dummy-chosen", c.works)
+		equal(t, "the text is masked", l.set.Redact("dummy-chosen") != "dummy-chosen", c.works)
+		equal(t, "the file is replaced", l.saved(t) == "dummy-successor", c.works)
+	}
+}
+
 func TestARotationOutlastsItsClient(t *testing.T) {
 	l := newLoginWorld(t, openRules, "file:refresh")
 	ctx, leave := context.WithCancel(t.Context())
@@ -274,7 +297,7 @@ func TestAnOpenResponseMasksANewToken(t *testing.T) {
 	})
 	resp, err := l.client(1).Get("https://other.test/feed")
 	check(t, err)
-	defer drop(resp.Body)
+	defer func() { check(t, resp.Body.Close()) }()
 	lines := bufio.NewScanner(resp.Body)
 	lines.Scan()
 	equal(t, "access token", l.keyFor(t, "api.test", l.access), "dummy-access-2")

@@ -28,7 +28,7 @@ func (f Field) Token() string {
 	if !f.Text && f.Value == "null" || f.Value == "" {
 		return ""
 	}
-	switch strings.ToLower(strings.NewReplacer("_", "", "-", "").Replace(f.Name)) {
+	switch strings.ToLower(strings.ReplaceAll(strings.ReplaceAll(f.Name, "_", ""), "-", "")) {
 	case "accesstoken":
 		return AccessToken
 	case "refreshtoken":
@@ -57,6 +57,12 @@ func (m *Message) Expiry(f Field, now time.Time) time.Time {
 		}
 	}
 	return time.Time{}
+}
+
+// Refuses reports whether a reply is an error. Some servers send one with status 200.
+func (m *Message) Refuses() bool {
+	i := m.Only("error")
+	return i >= 0 && m.Fields[i].Text && m.Fields[i].Value != ""
 }
 
 // errorCodes are those of RFC 6749, section 5.2.

@@ -56,7 +56,7 @@ func (x *exchange) inspect(resp *http.Response) (codings []string, problem *refu
 	if resp.StatusCode < 200 || resp.StatusCode > 999 {
 		return nil, &refusal{http.StatusBadGateway, record.RuleUpstream, "the server switched protocols or sent an invalid status"}
 	}
-	if resp.StatusCode == http.StatusUnauthorized && x.flow.secure {
+	if resp.StatusCode == http.StatusUnauthorized && x.flow.secure && x.flow.proxy.config.Replay == nil {
 		x.scope.Rejected(x.r.Header, x.target.query)
 	}
 	if x.masker == nil || !hasBody(x.r.Method, resp) {

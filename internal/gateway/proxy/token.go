@@ -16,7 +16,7 @@ import (
 
 // asksForTokens reports whether a login's credentials may go into the request.
 func (x *exchange) asksForTokens() bool {
-	if !x.scope.Entrusted() || !x.flow.secure || x.r.Method != http.MethodPost || x.body == nil {
+	if !x.scope.Entrusted() || !x.flow.secure || x.r.Method != http.MethodPost || x.body == nil || x.isTunnel() {
 		return false
 	}
 	return x.scope.IsTokenURL(x.flow.Target.Port, x.pathAndQuery())
@@ -46,7 +46,7 @@ func (x *exchange) trade(out *http.Request) (*secrets.Trade, error) {
 func (x *exchange) takeTokens(resp *http.Response, codings []string) ([]string, *refusal) {
 	watch := x.scope.Watch(x.target.path)
 	switch {
-	case watch == secrets.Unwatched:
+	case watch == secrets.Unwatched, x.flow.proxy.config.Replay != nil: // a tape holds placeholders already
 		return codings, nil
 	case watch == secrets.TokenPath:
 	case oauth.MediaType(resp.Header.Get("Content-Type")) == "", resp.ContentLength > oauth.MaxReply,
@@ -73,7 +73,7 @@ func (x *exchange) takeTokens(resp *http.Response, codings []string) ([]string, 
 	}
 	edited, whole := body, len(body) <= oauth.MaxReply
 	if whole && len(body) > 0 {
-		edited, err = x.scope.Absorb(trade, x.target.path, body)
+		edited, err = x.scope.Absorb(trade, x.target.path, resp.StatusCode, body)
 	}
 	// An error page, or another path's answer, need not be a token reply at all.
 	strict := watch == secrets.TokenPath && resp.StatusCode/100 == 2

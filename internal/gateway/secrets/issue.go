@@ -1,7 +1,6 @@
 package secrets
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
 	"slices"
@@ -64,13 +63,16 @@ var ErrUnreadable = errors.New("it is neither a form nor a JSON object")
 // Absorb takes the tokens out of a watched response's decoded body, and returns the
 // body with placeholders for them. trade is nil unless the request was one. After any
 // error but ErrUnreadable, the body is known to hold a token.
-func (s *Scope) Absorb(trade *Trade, path string, body []byte) ([]byte, error) {
+func (s *Scope) Absorb(trade *Trade, path string, status int, body []byte) ([]byte, error) {
 	defer trade.End()
 	reply, err := oauth.ParseReply(body)
 	if err != nil {
 		return nil, ErrUnreadable
 	}
-	l, values := cmp.Or(s.loginLike(path), s.logins[0]), map[int]string{}
+	l, values := s.loginLike(path), map[int]string{}
+	if l == nil || status/100 != 2 || reply.Refuses() {
+		return s.discard(reply, body), nil
+	}
 	if trade != nil {
 		// Only the successor of a token takes its place. Were a login that the workload
 		// made to do so, it could leave the user logged in to an account of its choice.
@@ -88,6 +90,27 @@ func (s *Scope) Absorb(trade *Trade, path string, body []byte) ([]byte, error) {
 	}
 	l.set.report(&secret{name: l.name, login: l}, "oauth", false, fmt.Sprintf("tokens in a reply to the sandbox became placeholders: %d", len(values)))
 	return reply.With(values), nil
+}
+
+// discard replaces the tokens of a reply that is no grant with placeholders for nothing.
+// Such a reply may echo the workload, which must not choose what is masked: it could
+// test guesses at a part of a secret, or blot words out of the log.
+func (s *Scope) discard(reply *oauth.Message, body []byte) []byte {
+	values, all := map[int]string{}, s.set.now().all
+	for i, f := range reply.Fields {
+		if f.Token() == "" || !f.Text {
+			continue
+		}
+		if at := slices.IndexFunc(all, func(h held) bool { return h.value == f.Value || h.placeholder == f.Value }); at >= 0 {
+			values[i] = all[at].placeholder
+		} else {
+			values[i] = accessPlaceholder("")
+		}
+	}
+	if len(values) == 0 {
+		return body
+	}
+	return reply.With(values)
 }
 
 // issue adds to placeholders one for each token of the reply that has none.

@@ -113,7 +113,7 @@ func (l *login) fetch(ctx context.Context) (next time.Duration, err error) {
 	}
 	i := slices.IndexFunc(reply.Fields, func(f oauth.Field) bool { return f.Token() == accessToken && f.Text && !f.Nested })
 	if i < 0 {
-		return 0, errors.New(strings.TrimSpace("the token endpoint sent no access token " + reply.ErrorCode()))
+		return 0, errors.New("the token endpoint sent no access token")
 	}
 	token := reply.Fields[i]
 	if err := checkValue("the access token", token.Value); err != nil {
@@ -145,7 +145,7 @@ func (l *login) ask(ctx context.Context) (*oauth.Message, error) {
 		return nil, errors.New("the token endpoint's reply broke off, or is too long")
 	}
 	reply, err := oauth.ParseReply(body)
-	switch failed := resp.StatusCode/100 != 2; {
+	switch failed := resp.StatusCode/100 != 2 || err == nil && reply.Refuses(); {
 	case failed && err == nil && reply.ErrorCode() != "":
 		return nil, fmt.Errorf("the token endpoint answered %d %s", resp.StatusCode, reply.ErrorCode())
 	case failed:

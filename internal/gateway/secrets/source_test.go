@@ -187,7 +187,7 @@ func TestTheTableOfTokensIsBounded(t *testing.T) {
 	for i := range maxIssued {
 		tokens = append(tokens, fmt.Sprintf(`{"access_token":"dummy-token-%03d"}`, i))
 	}
-	_, err := scope.Absorb(nil, "/token", []byte(`{"all":[`+strings.Join(tokens, ",")+`]}`))
+	_, err := scope.Absorb(nil, "/token", http.StatusOK, []byte(`{"all":[`+strings.Join(tokens, ",")+`]}`))
 	must(t, err)
 	trade := func() error { _, err := scope.Trade(t.Context(), 443, "/token", http.Header{}, nil); return err }
 	if err := trade(); err == nil || set.Redact("dummy-token-000") != set.Named()["KEY.access_token.1"] {

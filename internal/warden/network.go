@@ -115,12 +115,14 @@ func (w *warden) gatewayConfig() (config gateway.Config, err error) {
 			Full: c.Mode == policy.CaptureFull, Size: c.Size, Payloads: c.Opaque, OnLoss: w.reportLoss("capture"),
 		})
 	}
-	options := tape.Options{Placeholders: w.secrets.Named, OnLoss: func(reason string) { w.reportLoss("record")(reason, 1) }}
+	options := tape.Options{TempDir: w.record.Dir, Placeholders: w.secrets.Named, OnLoss: func(reason string) { w.reportLoss("record")(reason, 1) }}
 	switch {
 	case w.Record != "":
 		w.recorder, err = tape.Create(w.Record, options)
 	case w.Replay != "":
-		w.player, err = tape.Open(w.Replay, options)
+		if w.player, err = tape.Open(w.Replay, options); err == nil && w.player.Warning() != "" {
+			w.Warn(w.player.Warning())
+		}
 	}
 	return gateway.Config{
 		Network: w.Policy.Network, Secrets: w.secrets, Egress: w.Policy.Limits.Egress,

@@ -3,7 +3,9 @@
 package secrets
 
 import (
+	"cmp"
 	"context"
+	"crypto/rand"
 	"fmt"
 	"net/http"
 	"slices"
@@ -88,6 +90,20 @@ func Load(specs []policy.Secret, getenv func(string) string) (*Set, error) {
 	}
 	s.state.Store(newState(all))
 	return s, nil
+}
+
+// LoadStandIns is Load for a replay, in which no request leaves. It gives the same
+// variables and names, but reads no file, runs no command and needs no variable.
+func LoadStandIns(specs []policy.Secret, getenv func(string) string) (*Set, error) {
+	standIns, values := slices.Clone(specs), map[string]string{}
+	for i, spec := range specs {
+		if spec.HasSource() {
+			// A real value that is at hand gives the placeholder its usual shape.
+			values[spec.Name] = cmp.Or(getenv(spec.Env), rand.Text())
+			standIns[i] = policy.Secret{Name: spec.Name, Env: spec.Name, Hosts: spec.Hosts, OAuth: spec.OAuth, ClientOf: spec.ClientOf}
+		}
+	}
+	return Load(standIns, func(name string) string { return values[name] })
 }
 
 // open reads a secret's first value, and arranges for the later ones.

@@ -99,7 +99,8 @@ func asSet(list []string) []string { return slices.Compact(slices.Sorted(slices.
 
 // fixed returns the entries of each field that cannot change.
 func (p *Policy) fixed() map[string][]string {
-	fields := maps.Clone(p.written)
+	fields := map[string][]string{}
+	maps.Copy(fields, p.written)
 	for name, value := range map[string]any{
 		"limits.cpu": p.Limits.CPU, "limits.memory": p.Limits.Memory, "limits.disk": p.Limits.Disk,
 		"limits.processes": p.Limits.Processes, "limits.time": p.Limits.Time,

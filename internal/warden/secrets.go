@@ -1,12 +1,10 @@
 package warden
 
 import (
-	"crypto/rand"
 	"fmt"
 	"os"
 
 	"github.com/zariba-sandbox/zariba/internal/gateway/secrets"
-	"github.com/zariba-sandbox/zariba/internal/policy"
 )
 
 // loadSecrets needs no real value for a replay, in which no request leaves.
@@ -14,19 +12,7 @@ func (w *warden) loadSecrets() (*secrets.Set, error) {
 	if w.Replay == "" {
 		return secrets.Load(w.Policy.Secrets, os.Getenv)
 	}
-	var standIns []policy.Secret
-	values := map[string]string{}
-	for _, s := range w.Policy.Secrets {
-		if s.ClientOf != "" {
-			continue // the sandbox never has that one
-		}
-		// A real value that is at hand gives the placeholder its usual shape.
-		if values[s.Name] = os.Getenv(s.Env); values[s.Name] == "" {
-			values[s.Name] = rand.Text()
-		}
-		standIns = append(standIns, policy.Secret{Name: s.Name, Env: s.Name, Hosts: s.Hosts})
-	}
-	return secrets.Load(standIns, func(name string) string { return values[name] })
+	return secrets.LoadStandIns(w.Policy.Secrets, os.Getenv)
 }
 
 // checkEnv refuses to let a real value in by way of another variable that happens to hold it.

@@ -38,7 +38,7 @@ func (a *api) SetPolicy(ctx context.Context, r *zaribav1.SetPolicyRequest) (*zar
 		}
 		// The file replaces each --allow too. A secret cannot change, so --secret stays.
 		options := a.Options
-		options.File, options.Allow = r.GetPath(), nil
+		options.File, options.Allow, options.Running = r.GetPath(), nil, now
 		next, err := policy.Parse(r.GetPolicy(), options)
 		if err != nil {
 			return nil, nil, err

@@ -192,17 +192,19 @@ func BenchmarkBulk(b *testing.B) {
 			_, _ = rw.Write(block)
 		}
 	})
-	client := w.client(1)
-	for name, upload := range map[string][]byte{"down": nil, "up": block} {
-		b.Run(name, func(b *testing.B) {
-			b.SetBytes(int64(len(block)))
-			for b.Loop() {
-				resp, err := client.Post("https://other.test/", "", bytes.NewReader(upload))
-				check(b, err)
-				_, err = io.Copy(io.Discard, resp.Body)
-				check(b, err)
-				_ = resp.Body.Close()
-			}
-		})
+	for version := 1; version <= 2; version++ {
+		client := w.client(version)
+		for name, upload := range map[string][]byte{"down": nil, "up": block} {
+			b.Run(fmt.Sprint(name, "-", version), func(b *testing.B) {
+				b.SetBytes(int64(len(block)))
+				for b.Loop() {
+					resp, err := client.Post("https://other.test/", "", bytes.NewReader(upload))
+					check(b, err)
+					_, err = io.Copy(io.Discard, resp.Body)
+					check(b, err)
+					_ = resp.Body.Close()
+				}
+			})
+		}
 	}
 }

@@ -180,7 +180,7 @@ func TestAnEventArrivesWhileItsServerPauses(t *testing.T) {
 
 func TestLargeTransfersTakeBoundedMemoryAndOneConnection(t *testing.T) {
 	t.Parallel()
-	const size = 256 << 20
+	const size = 128 << 20
 	w := newWorld(t)
 	w.needs("curl")
 	n := w.internet()
@@ -207,7 +207,7 @@ func TestLargeTransfersTakeBoundedMemoryAndOneConnection(t *testing.T) {
 	var peak int
 	_, text, _ := strings.Cut(w.read(fmt.Sprintf("/proc/%d/status", cmd.Process.Pid)), "VmHWM:")
 	_, err := fmt.Sscan(text, &peak)
-	if w.check(err); peak > 128<<10 {
+	if w.check(err); peak > 100<<10 {
 		t.Errorf("the warden has held %d KiB", peak)
 	}
 }

@@ -127,7 +127,7 @@ func (x *exchange) forward() {
 		out.GetBody = func() (io.ReadCloser, error) { return io.NopCloser(bytes.NewReader(content)), nil }
 		out.Body, _ = out.GetBody()
 	}
-	if resp := x.send(out); resp != nil {
+	if resp := x.send(out); resp != nil { //nolint:bodyclose // answer closes it
 		x.answer(resp)
 	}
 }

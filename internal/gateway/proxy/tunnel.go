@@ -82,7 +82,7 @@ func (x *exchange) tunnel(out *http.Request) {
 		x.dropExtensions(out.Header)
 		out.Header["Connection"], out.Header["Upgrade"] = []string{"Upgrade"}, []string{x.offer()}
 	}
-	resp := x.send(out)
+	resp := x.send(out) //nolint:bodyclose // as server, or by answer
 	if resp == nil {
 		return
 	}

@@ -104,7 +104,7 @@ func sendBody(dst io.Writer, req *http.Request) (readErr, writeErr error) {
 	buf, chunked, left := (*pooled)[:room+32<<10], isChunked(req), req.ContentLength
 	for {
 		n, err := req.Body.Read(buf[room:])
-		ended := err == io.EOF //nolint:errorlint // only a bare EOF ends a body
+		ended := err == io.EOF
 		if left -= int64(n); !chunked && (left < 0 || ended && left > 0) {
 			return errors.New("the body does not have its declared length"), nil
 		} else if err != nil && !ended {

@@ -152,6 +152,8 @@ func containerSpec(p *plan.Plan) *specs.Spec {
 			Env:          []string{"HOME=/", "GOMAXPROCS=1"},
 			User:         specs.User{UID: p.UID, GID: p.GID, AdditionalGids: p.Groups},
 			Capabilities: caps,
+			// See letPingStart.
+			NoNewPrivileges: true,
 		},
 		Mounts: []specs.Mount{{Type: "tmpfs", Destination: "/dev/shm", Options: []string{"mode=1777"}}},
 	}

@@ -28,6 +28,7 @@ func runKernel() error {
 	var running atomic.Pointer[gvisor.Kernel]
 	err = guard.Install(p, events, func(t *gvisor.Task) error {
 		running.Store(t.Kernel())
+		letPingStart(t)
 		return errors.Join(bridgeLoopback(t, p), furnish(t, p, events))
 	})
 	if err != nil {

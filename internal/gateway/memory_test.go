@@ -51,6 +51,37 @@ func TestFlowsStayWithinTheMemoryLimit(t *testing.T) {
 	w.allowed(fetch(t, w.client(1), "GET", "http://api.test/"))
 }
 
+func TestFlowsBeyondTheLargeBuffersStillCarryBulk(t *testing.T) {
+	w := newWorld(t, rawRule("tcp"), nil)
+	w.rawMock(echoBytes)
+	text := strings.Repeat("x", 16<<10)
+	for range wire.MaxLargeFlows {
+		conn := w.dial(rawEndpoint)
+		_, err := io.WriteString(conn, text)
+		check(t, err)
+		expectBytes(t, conn, text)
+	}
+	text = strings.Repeat(text, 512)
+	equal(t, "echo", sendAndEnd(w.dial(rawEndpoint), text) == text, true)
+}
+
+// Idle connections that have carried a request hold the proxy's buffers as well.
+func TestIdleHTTPSConnectionsStayWithinTheirShare(t *testing.T) {
+	const flows, share = 300, 128 << 10
+	w := newWorld(t, openRules, nil)
+	visit := func() {
+		w.allowed(speak(t, w.dialTLS("api.test:443", "api.test"), "GET / HTTP/1.1\r\nHost: api.test\r\n\r\n"))
+	}
+	visit()
+	before := heldBytes()
+	for range flows {
+		visit()
+	}
+	each := (heldBytes() - before) / flows
+	t.Logf("each holds %d KiB", each>>10)
+	equal(t, "within its share", each < share, true)
+}
+
 func TestAbandonedHalfClosedFlowsAreReleased(t *testing.T) {
 	const flows = 500
 	w := newWorld(t, rawRule("tcp"), nil)

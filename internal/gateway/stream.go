@@ -22,6 +22,7 @@ const (
 	tcpPause     = 250 * time.Millisecond // then a tcp rule lets the server speak first
 	sshPause     = time.Second            // then an ssh rule does
 	deniedWait   = 2 * time.Second        // on a flow that can only be refused
+	prefixWait   = 5 * time.Second        // from the first byte to the one that tells the protocol
 	openWait     = 30 * time.Second
 	preconnected = 5 * time.Minute // on a web port, where clients connect ahead of need
 )
@@ -139,9 +140,12 @@ func (s *stream) serve(onWeb bool) string {
 	case onWeb:
 		wait = preconnected
 	}
-	seen, timedOut := s.peek(wait, classified)
-	if timedOut && len(seen) > 0 && wait == sshPause {
-		seen, timedOut = s.peek(openWait, classified)
+	seen, timedOut := s.peek(wait, func([]byte) bool { return true })
+	if len(seen) > 0 && !classified(seen) {
+		if wait != tcpPause {
+			wait = prefixWait
+		}
+		seen, timedOut = s.peek(wait, classified)
 	}
 	protocol, _ := sniff.Classify(seen)
 	s.Net.Application = protocol.Name()

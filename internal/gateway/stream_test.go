@@ -160,6 +160,8 @@ func TestAnOpeningAloneBuysNoTunnel(t *testing.T) {
 		"ssh":                 {"ssh", "hi\r\n" + sshBanner, sshBanner + sshKexInit + cargo, sshBanner + sshKexInit + cargo, ""},
 		"ssh with no KEXINIT": {"ssh", sshBanner, sshBanner + cargo, sshBanner, "not an SSH key exchange"},
 		"ssh to version 1":    {"ssh", "SSH-1.5-old\n", sshBanner + sshKexInit, sshBanner, "from the server"},
+		"ssh to HTTP":         {"ssh", "HTTP/1.1 400\r\n" + strings.Repeat("x\n", 16<<10), sshBanner + sshKexInit, sshBanner, "the server has sent"},
+		"ssh cut short":       {"ssh", sshBanner, sshBanner + "abc", sshBanner, "the client has sent 3 bytes"},
 		"postgres":            {"postgres", pgWelcome, pgStartup + query, pgStartup + query, ""},
 		"postgres unframed":   {"postgres", pgWelcome, pgStartup + cargo, pgStartup, "from the client"},
 		"postgres to HTTP":    {"postgres", "HTTP/1.1 400\r\n", pgStartup + query, pgStartup, "from the server"},

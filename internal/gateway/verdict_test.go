@@ -190,7 +190,7 @@ func TestOtherProtocolsAreRefused(t *testing.T) {
 		text string
 	}{
 		"this is SSH":                 {w.dial("api.test:443"), "SSH-2.0-mock\r\n"},
-		"this is an unknown protocol": {w.dial("api.test:80"), "\x00\x00\x00\x08"},
+		"this is an unknown protocol": {w.dial("api.test:80"), "\x01\x00\x00\x08"},
 		"this is SSH inside TLS":      {w.dialTLS("api.test:443", "api.test"), "SSH-2.0-mock\r\n"},
 		"not a query":                 {w.dial("api.test:53"), "SSH-2.0-mock\r\n"},
 	} {
@@ -214,7 +214,7 @@ func TestOtherProtocolsAreRefused(t *testing.T) {
 		time.Sleep(time.Millisecond)
 		return err != nil && strings.Contains(err.Error(), "refused")
 	}, w.dump)
-	e := w.expect(event.NetConnect, event.Deny, "default: no rule allows UDP")
+	e := w.expect(event.NetConnect, event.Deny, "default: no rule allows UDP to port 443")
 	equal(t, "flow", e.Net.Protocol+" "+e.Net.Host, "udp api.test")
 	equal(t, "process", e.Process, curl)
 	equal(t, "upstream connections", w.mockDialed.Load(), 0)

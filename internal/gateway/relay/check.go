@@ -51,9 +51,18 @@ func (s *side) pass(to *side, parse func([]byte) (size int, err error)) error {
 		s.held = slices.Grow(s.held, 512)
 		n, err := s.conn.Read(s.held[len(s.held):min(cap(s.held), maxHeld)])
 		if s.held = s.held[:len(s.held)+n]; n == 0 && err != nil {
-			return fmt.Errorf("%s did not finish opening the connection: %w", s.who, err)
+			return s.unfinished(err)
 		}
 	}
+}
+
+// unfinished returns the error of a side that has stopped before the message that is due.
+// One that has said nothing was refused nothing.
+func (s *side) unfinished(cause error) error {
+	if len(s.held) > 0 && (cause == io.EOF || isTransport(cause)) {
+		return &Mismatch{fmt.Sprintf("%s has sent %d bytes that are not the message that is due", s.who, len(s.held))}
+	}
+	return fmt.Errorf("%s did not finish opening the connection: %w", s.who, cause)
 }
 
 // check passes on the messages that open the flow, and returns the filter for the client's later bytes.

@@ -192,8 +192,9 @@ func TestLargeTransfersTakeBoundedMemoryAndOneConnection(t *testing.T) {
 			_, _ = rw.Write(block)
 		}
 	})
-	cmd := w.command("run", "-q", n.policy(""), "--allow=api.example.test", "--", "sh", "-c", fmt.Sprintf(`for version in --http1.1 --http2; do
-			head -c %d /dev/zero | curl -sS $version -D /tmp/first -T - https://api.example.test/ | wc -c
+	cmd := w.command("run", "-q", n.policy(""), "--allow=api.example.test", "--", "sh", "-c", fmt.Sprintf(`truncate -s %d large
+		for version in --http1.1 --http2; do
+			curl -sS $version -D /tmp/first -T large -o /dev/null -w '%%{size_download}\n' https://api.example.test/
 			curl -sS $version -D /tmp/second https://api.example.test/
 			grep -hi x-peer /tmp/first /tmp/second | uniq | wc -l
 		done | xargs; read -r _`, size))

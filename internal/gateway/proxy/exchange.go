@@ -95,7 +95,7 @@ func (x *exchange) forward() {
 	config := &x.flow.proxy.config
 	// A body that came with its head can leave with it.
 	atHand := x.http1 != nil && x.r.ContentLength > 0 && x.r.ContentLength <= int64(x.http1.Buffered()) && x.r.Header["Expect"] == nil
-	if config.Record != nil && !x.isTunnel() {
+	if config.Record != nil {
 		var done func(complete bool)
 		x.w, x.r, done = config.Record.Wrap(x.w, x.r, x.origin())
 		defer func() { done(x.relayed) }()

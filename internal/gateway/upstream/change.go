@@ -20,15 +20,15 @@ const ownerGrace = time.Second
 // pools holds all that is reused under one version of the rules. Connections are pooled by
 // host and port alone, and a resumed TLS session skips verification, so none of it outlives a change.
 type pools struct {
-	network           *policy.Network
-	roots             func() *x509.CertPool // loaded at the first use, since it takes tens of milliseconds
-	sessions          tls.ClientSessionCache
-	http1, http2, h2c *http.Transport
+	network    *policy.Network
+	roots      func() *x509.CertPool // loaded at the first use, since it takes tens of milliseconds
+	sessions   tls.ClientSessionCache
+	http1      *http1First
+	http2, h2c *http.Transport
 }
 
 func (c *Client) newPools(network *policy.Network) *pools {
-	var http1, http2, h2c http.Protocols
-	http1.SetHTTP1(true)
+	var http2, h2c http.Protocols
 	http2.SetHTTP1(true)
 	http2.SetHTTP2(true)
 	h2c.SetUnencryptedHTTP2(true)
@@ -36,7 +36,7 @@ func (c *Client) newPools(network *policy.Network) *pools {
 		network:  network,
 		roots:    sync.OnceValue(func() *x509.CertPool { return loadRoots(network.Trust) }),
 		sessions: tls.NewLRUClientSessionCache(128),
-		http1:    c.transport(http1, "http/1.1"), http2: c.transport(http2, "h2", "http/1.1"), h2c: c.transport(h2c),
+		http1:    c.newHTTP1(), http2: c.transport(http2, "h2", "http/1.1"), h2c: c.transport(h2c),
 	}
 }
 
@@ -52,7 +52,8 @@ func loadRoots(extra []*x509.Certificate) *x509.CertPool {
 }
 
 func (p *pools) closeIdle() {
-	for _, transport := range []*http.Transport{p.http1, p.http2, p.h2c} {
+	p.http1.CloseIdleConnections()
+	for _, transport := range []*http.Transport{p.http2, p.h2c} {
 		transport.CloseIdleConnections()
 	}
 }

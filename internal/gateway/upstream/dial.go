@@ -104,7 +104,11 @@ func (c *Client) handshake(ctx context.Context, pools *pools, stream net.Conn, s
 	}
 	if err != nil {
 		_ = socket.Close() // the handshake's error says more
-		return nil, wrap(err, socket.peer, "TLS with "+host+" failed")
+		failed := wrap(err, socket.peer, "TLS with "+host+" failed")
+		if refusesProtocol(err) {
+			failed.noProtocol = true
+		}
+		return nil, failed
 	}
 	return verified, nil
 }

@@ -60,6 +60,8 @@ type Error struct {
 	Denied       bool           // a refusal of ours, not a failure of the server
 	Addr         netip.AddrPort // what was dialled, if anything
 	RetryAfter   time.Duration  // in whole seconds; set only by a rate limit
+
+	noProtocol bool // the server turned down every version of HTTP that it was offered
 }
 
 func (e *Error) Error() string { return e.Reason }
@@ -137,9 +139,7 @@ func (c *Client) Send(req *http.Request) (*http.Response, *Error) {
 	var resp *http.Response
 	var err error
 	switch pools := c.current(); {
-	case req.Method == http.MethodConnect:
-		resp, err = c.sendConnect(req)
-	case req.ProtoMajor != 2 || req.Header["Upgrade"] != nil:
+	case req.Method == http.MethodConnect || req.ProtoMajor != 2 || req.Header["Upgrade"] != nil:
 		resp, err = pools.http1.RoundTrip(req)
 	case req.URL.Scheme == "http":
 		resp, err = pools.h2c.RoundTrip(req)

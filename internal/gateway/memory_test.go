@@ -6,6 +6,10 @@ import (
 	"runtime"
 	"strings"
 	"testing"
+	"time"
+
+	"gvisor.dev/gvisor/pkg/tcpip"
+	"gvisor.dev/gvisor/pkg/tcpip/transport/tcp"
 
 	"github.com/zariba-sandbox/zariba/internal/event"
 	"github.com/zariba-sandbox/zariba/internal/gateway/wire"
@@ -82,16 +86,18 @@ func TestIdleHTTPSConnectionsStayWithinTheirShare(t *testing.T) {
 	equal(t, "within its share", each < share, true)
 }
 
+// Neither end closes these flows for good: the server holds on, and the guest's kernel forgets them.
 func TestAbandonedHalfClosedFlowsAreReleased(t *testing.T) {
 	const flows = 500
 	w := newWorld(t, rawRule("tcp"), nil)
-	m := w.rawMock(func(conn net.Conn) {
-		_, _ = io.Copy(io.Discard, conn)
-		_, _ = io.WriteString(conn, "never read")
-	})
-	baseline := countDescriptors(t)
+	forgetAfter := tcpip.TCPLingerTimeoutOption(100 * time.Millisecond)
+	if err := w.stack.SetTransportProtocolOption(tcp.ProtocolNumber, &forgetAfter); err != nil {
+		t.Fatal(err)
+	}
+	m := w.rawMock(func(net.Conn) { <-t.Context().Done() })
+	baseline := countDescriptors(t) + flows // the server's
 	for range flows {
-		check(t, w.dial(rawEndpoint).(interface{ CloseWrite() error }).CloseWrite())
+		drop(w.dial(rawEndpoint))
 	}
 	eventually(t, "all is released", func() bool {
 		return len(w.logged(event.NetClose, "", "")) == flows && countDescriptors(t) <= baseline

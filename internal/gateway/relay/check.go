@@ -59,7 +59,7 @@ func (s *side) pass(to *side, parse func([]byte) (size int, err error)) error {
 // unfinished returns the error of a side that has stopped before the message that is due.
 // One that has said nothing was refused nothing.
 func (s *side) unfinished(cause error) error {
-	if len(s.held) > 0 && (cause == io.EOF || isTransport(cause)) {
+	if len(s.held) > 0 && (errors.Is(cause, io.EOF) || isTransport(cause)) {
 		return &Mismatch{fmt.Sprintf("%s has sent %d bytes that are not the message that is due", s.who, len(s.held))}
 	}
 	return fmt.Errorf("%s did not finish opening the connection: %w", s.who, cause)

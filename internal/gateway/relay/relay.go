@@ -180,7 +180,7 @@ func (r *Relay) pump(to net.Conn, from io.Reader, check filter) error {
 			default:
 			}
 		}
-		if err == io.EOF {
+		if errors.Is(err, io.EOF) {
 			if half, ok := to.(interface{ CloseWrite() error }); ok {
 				_ = half.CloseWrite() // if that end has gone, the other direction finds out
 			}

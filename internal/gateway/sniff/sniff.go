@@ -43,7 +43,9 @@ func Classify(prefix []byte) (Protocol, bool) {
 	if len(prefix) == 0 {
 		return Unknown, false
 	}
-	protocol, need, matches := Unknown, 1, func() bool { return false }
+	var protocol Protocol
+	var need int
+	var matches func() bool
 	switch prefix[0] {
 	case 0: // the length of a start-up message
 		protocol, need, matches = Postgres, 8, func() bool { return isPostgres(prefix) }

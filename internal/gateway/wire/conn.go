@@ -2,6 +2,7 @@ package wire
 
 import (
 	"context"
+	"errors"
 	"io"
 	"slices"
 	"sync"
@@ -95,7 +96,7 @@ func (c *Conn) read(p []byte) (int, error) {
 	if c.sent.Add(uint64(n)) >= smallBuffer {
 		c.enlarge()
 	}
-	if err == io.EOF {
+	if errors.Is(err, io.EOF) {
 		c.probe()
 	}
 	return n, err

@@ -3,7 +3,6 @@ package kernel
 import (
 	"flag"
 	"fmt"
-	"net"
 	"os"
 	"strconv"
 
@@ -14,7 +13,6 @@ import (
 	"gvisor.dev/gvisor/pkg/cpuid"
 	"gvisor.dev/gvisor/pkg/fd"
 	"gvisor.dev/gvisor/pkg/metric"
-	"gvisor.dev/gvisor/pkg/urpc"
 	"gvisor.dev/gvisor/runsc/boot"
 	"gvisor.dev/gvisor/runsc/config"
 
@@ -49,9 +47,6 @@ func bootAndRun(p *plan.Plan, failed chan<- error) error {
 	control, err := client.ConnectTo(controlAddress)
 	if err != nil {
 		return err
-	}
-	if err := connectWire(control, p); err != nil {
-		return fmt.Errorf("connecting the wire: %w", err)
 	}
 	if err := signalPeer(early.FDGofer); err != nil {
 		return err
@@ -165,37 +160,4 @@ func containerSpec(p *plan.Plan) *specs.Spec {
 		spec.Mounts = append(spec.Mounts, specs.Mount{Type: boot.Bind, Source: s.Path, Destination: s.Path, Options: options})
 	}
 	return spec
-}
-
-// connectWire gives the sandbox loopback and the socket pair, its only other link.
-func connectWire(control *urpc.Client, p *plan.Plan) error {
-	wire := os.NewFile(plan.FDWire, "wire")
-	defer wire.Close()
-	const link = "eth0"
-	args := &boot.CreateLinksAndRoutesArgs{
-		FilePayload:   urpc.FilePayload{Files: []*os.File{wire}},
-		LoopbackLinks: []boot.LoopbackLink{boot.DefaultLoopbackLink},
-		FDBasedLinks: []boot.FDBasedLink{{
-			Name:                 link,
-			MTU:                  p.MTU,
-			Addresses:            []boot.IPWithPrefix{{Address: p.Address.AsSlice(), PrefixLen: p.Address.BitLen()}},
-			TXChecksumOffload:    true,
-			RXChecksumOffload:    true,
-			NumChannels:          1,
-			ProcessorsPerChannel: 1,
-		}},
-		Defaultv4Gateway: boot.DefaultRoute{
-			Name:  link,
-			Route: boot.Route{Destination: net.IPNet{IP: net.IPv4zero.To4(), Mask: net.CIDRMask(0, 32)}},
-		},
-	}
-	if p.Address6.IsValid() {
-		addresses := &args.FDBasedLinks[0].Addresses
-		*addresses = append(*addresses, boot.IPWithPrefix{Address: p.Address6.AsSlice(), PrefixLen: p.Address6.BitLen()})
-		args.Defaultv6Gateway = boot.DefaultRoute{
-			Name:  link,
-			Route: boot.Route{Destination: net.IPNet{IP: net.IPv6zero, Mask: net.CIDRMask(0, 128)}},
-		}
-	}
-	return control.Call(boot.NetworkCreateLinksAndRoutes, args, nil)
 }

@@ -3,7 +3,6 @@ package kernel
 import (
 	"errors"
 	"fmt"
-	"os"
 	"path"
 	"strings"
 
@@ -44,9 +43,6 @@ func furnish(t *gvisor.Task, p *plan.Plan, events *ring.Writer) error {
 	}
 	if p.Terminal && err == nil {
 		err = addTerminal(g, events)
-	}
-	if err != nil {
-		fmt.Fprintln(os.Stderr, err)
 	}
 	return err
 }

@@ -1,8 +1,9 @@
 package kernel
 
 import (
-	"errors"
 	"bufio"
+	"errors"
+	"fmt"
 	"os"
 	"sync/atomic"
 
@@ -24,12 +25,20 @@ func runKernel() error {
 	if err != nil {
 		return err
 	}
+	wire, err := openWire(p)
+	if err != nil {
+		return err
+	}
 	raiseSIGPIPE()
 	var running atomic.Pointer[gvisor.Kernel]
 	err = guard.Install(p, events, func(t *gvisor.Task) error {
 		running.Store(t.Kernel())
 		letPingStart(t)
-		return errors.Join(bridgeLoopback(t, p), furnish(t, p, events))
+		err := errors.Join(connectWire(t, p, wire), furnish(t, p, events))
+		if err != nil {
+			fmt.Fprintln(os.Stderr, err) // pid 1 learns only that it failed
+		}
+		return err
 	})
 	if err != nil {
 		return err

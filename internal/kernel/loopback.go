@@ -1,12 +1,9 @@
 package kernel
 
 import (
-	"errors"
 	"io"
 	"sync"
 
-	gvisor "gvisor.dev/gvisor/pkg/sentry/kernel"
-	"gvisor.dev/gvisor/pkg/sentry/socket/netstack"
 	"gvisor.dev/gvisor/pkg/tcpip"
 	"gvisor.dev/gvisor/pkg/tcpip/adapters/gonet"
 	"gvisor.dev/gvisor/pkg/tcpip/header"
@@ -23,18 +20,13 @@ const maxBridging = 1024
 // bridgeLoopback lets a published port reach a server that listens on loopback only, as
 // development servers do. It takes the connections that come over the wire and find no
 // listener, so it occupies no port. The gateway opens those for published ports alone.
-func bridgeLoopback(t *gvisor.Task, p *plan.Plan) error {
-	network, ok := t.NetworkContext().(*netstack.Stack)
-	if !ok {
-		return errors.New("the sandbox does not have gVisor's network stack")
-	}
-	s, own := network.Stack, tcpip.AddrFromSlice(p.Address.AsSlice())
+func bridgeLoopback(s *stack.Stack, p *plan.Plan) {
+	own := tcpip.AddrFromSlice(p.Address.AsSlice())
 	forwarder := tcp.NewForwarder(s, 0, maxBridging, func(r *tcp.ForwarderRequest) { bridge(s, r) })
 	s.SetTransportProtocolHandler(tcp.ProtocolNumber, func(id stack.TransportEndpointID, pkt *stack.PacketBuffer) bool {
 		fromWire := id.LocalAddress == own && id.RemoteAddress != own && !header.IsV4LoopbackAddress(id.RemoteAddress)
 		return fromWire && forwarder.HandlePacket(id, pkt)
 	})
-	return nil
 }
 
 func bridge(s *stack.Stack, r *tcp.ForwarderRequest) {

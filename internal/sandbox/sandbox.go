@@ -29,6 +29,10 @@ const maxDiagnostics = 8 << 10
 
 const pauseTimeout = 5 * time.Second
 
+// timerSlack, which the kernel inherits, lets Linux merge the Go runtime's polling timers.
+// In a virtual machine they cost a good part of a core. The workload's may be late by as much.
+const timerSlack = 500 * time.Microsecond
+
 // Config is what Launch needs. Launch takes over none of the files.
 type Config struct {
 	Kernel   string // the path of zariba-kernel
@@ -139,10 +143,9 @@ func (s *Sandbox) openChannels(files []*os.File) (err error) {
 func (s *Sandbox) spawn(cmd *exec.Cmd) error {
 	started := make(chan error)
 	s.workers.Go(func() {
-		runtime.LockOSThread()
-		defer runtime.UnlockOSThread()
+		runtime.LockOSThread() // and never unlocked, as the thread's timer slack changes
 		defer close(s.exited)
-		err := keepDescriptorsOut()
+		err := errors.Join(keepDescriptorsOut(), unix.Prctl(unix.PR_SET_TIMERSLACK, uintptr(timerSlack), 0, 0, 0))
 		if err == nil {
 			err = cmd.Start()
 		}

@@ -75,6 +75,9 @@ func TestKernelAndGoferHoldNoPathToTheWarden(t *testing.T) {
 	eachUser(t, func(w *world) {
 		w.write(w.home+"/private", fileSecret)
 		w.converse(w.exposeOwnFiles())
+		if sockets, _ := filepath.Glob(w.state + "/sandboxes/*/warden.sock"); len(sockets) != 1 {
+			w.Fatal("the warden has no socket to hide")
+		}
 		gofer, kernel := hostProcesses(w)
 		for _, process := range []string{gofer, kernel} {
 			checkTree(w, process+"/root")

@@ -182,6 +182,10 @@ func (x *exchange) relayBody(out io.Writer, resp *http.Response, codings []strin
 	defer done()
 	kind := resp.Header.Get("Content-Type")
 	eager := strings.HasPrefix(kind, "application/grpc") || strings.HasPrefix(kind, "application/connect+")
+	if x.r.ProtoMajor == 2 && resp.ContentLength > 4*fullRecord { // a stream has no length
+		frames := &framer{next: out}
+		return errors.Join(x.masker.Copy(frames, body, eager), frames.flush())
+	}
 	return x.masker.Copy(out, body, eager)
 }
 

@@ -21,6 +21,8 @@ import (
 	"gvisor.dev/gvisor/pkg/tcpip/network/ipv6"
 	"gvisor.dev/gvisor/pkg/tcpip/stack"
 	"gvisor.dev/gvisor/pkg/tcpip/transport/tcp"
+
+	"github.com/zariba-sandbox/zariba/internal/kernel/acks"
 )
 
 // What the guest's end of the link is configured with.
@@ -175,7 +177,7 @@ func (w *Wire) configure() tcpip.Error {
 	}
 	w.forwarder = tcp.NewForwarder(w.stack, 2*smallBuffer, MaxHalfOpen, w.serveFlow)
 	w.stack.SetTransportProtocolHandler(tcp.ProtocolNumber, w.admit)
-	if err := w.stack.CreateNIC(nic, w.link); err != nil {
+	if err := w.stack.CreateNIC(nic, acks.Delay(w.link)); err != nil {
 		return err
 	}
 	w.stack.SetRouteTable([]tcpip.Route{{Destination: header.IPv4EmptySubnet, NIC: nic}, {Destination: header.IPv6EmptySubnet, NIC: nic}})

@@ -92,7 +92,7 @@ func Launch(config *Config) (_ *Sandbox, err error) {
 	cmd := &exec.Cmd{
 		Path:       config.Kernel,
 		Args:       []string{"zariba-kernel", "gofer", plan.Revision},
-		Env:        []string{"GOTRACEBACK=single", "GODEBUG=containermaxprocs=0,updatemaxprocs=0"},
+		Env:        []string{"GOTRACEBACK=single", "GOGC=" + plan.BootGC, "GODEBUG=containermaxprocs=0,updatemaxprocs=0"},
 		Dir:        "/",
 		Stdin:      files[0],
 		Stdout:     firstBytes{&s.diagnostics}, // not /dev/null: it is a file of the host's

@@ -46,6 +46,9 @@ const (
 	Resume = 'r'
 )
 
+// BootGC is the GOGC that kernel and gofer start with, so that booting needs no collection.
+const BootGC = "800"
+
 // SysReady is the system call by which pid 1 has the guard take up its post.
 const SysReady = 1000
 

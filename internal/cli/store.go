@@ -1,13 +1,16 @@
 package cli
 
 import (
+	"errors"
 	"maps"
 	"os"
+	"path/filepath"
 	"slices"
 	"strings"
 
 	"github.com/spf13/cobra"
 
+	"github.com/zariba-sandbox/zariba/client"
 	"github.com/zariba-sandbox/zariba/internal/cgroup"
 	"github.com/zariba-sandbox/zariba/internal/state"
 )
@@ -28,7 +31,10 @@ func openStore() (*state.Store, error) {
 
 // sweep only reports what it could not do: one old sandbox must not block every command.
 func sweep(store *state.Store) {
-	if err := store.Sweep(func(r *state.Record) error { return cgroup.Remove(r.Cgroups) }); err != nil {
+	cleanUp := func(r *state.Record) error {
+		return errors.Join(cgroup.Remove(r.Cgroups), os.RemoveAll(filepath.Join(store.Dir(r.ID), client.Socket)))
+	}
+	if err := store.Sweep(cleanUp); err != nil {
 		printError(os.Stderr, err)
 	}
 }

@@ -123,6 +123,7 @@ func TestKillingTheWarden(t *testing.T) {
 		w.zariba("verify", "job").exits(0)
 		w.logged(`kind == "gap"`)
 		w.zariba("ls").says("lost")
+		w.hostSh(`find "$ZARIBA_HOME" -type s`).prints("")
 		w.sh("echo again", "--name=job").exits(0).prints("again\n")
 		if w.liveSandbox() {
 			w.Fatal("a sandbox still awaits clearing")

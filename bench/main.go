@@ -63,7 +63,7 @@ func measureAll() int {
 	}()
 	fmt.Printf("%d cores, %s; medians, with the quartiles in brackets\n\n", runtime.NumCPU(), runtime.Version())
 	table := tabwriter.NewWriter(os.Stdout, 0, 0, 2, ' ', 0)
-	defer table.Flush()
+	defer func() { _ = table.Flush() }() // it goes to stdout
 	fmt.Fprintln(table, "Work\tZariba\tBaseline\t\tRatio\tTarget")
 	for _, m := range r.measurements() {
 		wanted := func(prefix string) bool { return strings.HasPrefix(m.name, prefix) }

@@ -108,7 +108,7 @@ func (c call) link(from, to pathArg, flags uint32) outcome {
 	}
 	defer o.DecRef(c.t)
 	// A second name for a read-only file would be a way to write to it.
-	n := &newEntry{op: "link", to: o.place.path, isLink: isType(&o.stat, linux.S_IFLNK), source: c.judgeFile(o.place, &o.stat, changing)}
+	n := &newEntry{op: "link", to: o.path, isLink: isType(&o.stat, linux.S_IFLNK), source: c.judgeFile(o.place, &o.stat, changing)}
 	return c.addEntryAt(to, n, func(e *entry) error {
 		if err := c.disk.copyUp(c.t, o); err != nil {
 			return err

@@ -124,7 +124,7 @@ func (c call) execRecord(file *program, argv []string) *ring.Record {
 	return &ring.Record{
 		Type: ring.Exec, Process: c.processes.lastID.Add(1), Parent: c.proc.id.Load(),
 		Num: uint64(c.t.TGIDInRoot()), Num2: uidOf(c.t),
-		Op: file.name, Path: file.place.path, To: cwd.path, Args: argv,
+		Op: file.name, Path: file.path, To: cwd.path, Args: argv,
 	}
 }
 
@@ -147,7 +147,7 @@ func (e *execution) start(file *program, loaderPath, name string, argv, env []st
 		}
 		e.judged = append(e.judged, idOf(&loader.stat))
 	} else {
-		base := path.Base(file.place.path)
+		base := path.Base(file.path)
 		e.loader = strings.HasPrefix(base, "ld") && strings.Contains(base, ".so")
 	}
 	e.t.RegisterWork(e)
@@ -194,7 +194,7 @@ func (c call) mmap() outcome {
 	if !isType(&file.stat, linux.S_IFREG) || !f.IsReadable() {
 		return c.proceed()
 	}
-	file.name = path.Base(file.place.path)
+	file.name = path.Base(file.path)
 	judge := c.programs.judgeDenials // libraries need no allowance
 	if c.proc.viaLoader.Load() {
 		judge = c.programs.judge

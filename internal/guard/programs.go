@@ -126,7 +126,7 @@ func (p *programs) judge(ctx context.Context, file *program) *denial {
 	if d := p.judgeDenials(ctx, file); d != nil || !p.restricted {
 		return d
 	}
-	if p.allow.versions[versionOf(&file.stat)] || p.allow.paths.Match(file.place.path, false) != nil {
+	if p.allow.versions[versionOf(&file.stat)] || p.allow.paths.Match(file.path, false) != nil {
 		return nil
 	}
 	if p.allow.anySize {
@@ -134,16 +134,16 @@ func (p *programs) judge(ctx context.Context, file *program) *denial {
 			return nil
 		}
 	}
-	return &denial{"processes.allow", file.place.path + " is not among the allowed programs"}
+	return &denial{"processes.allow", file.path + " is not among the allowed programs"}
 }
 
 func (p *programs) judgeDenials(ctx context.Context, file *program) *denial {
-	denied := func(id string) *denial { return &denial{id, file.place.path + " is a denied program"} }
-	names := []string{file.name, path.Base(file.place.path)}
+	denied := func(id string) *denial { return &denial{id, file.path + " is a denied program"} }
+	names := []string{file.name, path.Base(file.path)}
 	if i := slices.IndexFunc(names, func(name string) bool { return p.deny.names[name] != "" }); i >= 0 {
 		return denied(p.deny.names[names[i]])
 	}
-	if rule := p.deny.paths.Match(file.place.path, false); rule != nil {
+	if rule := p.deny.paths.Match(file.path, false); rule != nil {
 		return denied(rule.ID)
 	}
 	if !p.deny.anySize && !p.deny.sizes[file.stat.Size] {
@@ -151,10 +151,10 @@ func (p *programs) judgeDenials(ctx context.Context, file *program) *denial {
 	}
 	hash, err := p.hash(ctx, file)
 	if err != nil {
-		return &denial{"guard:hash", "cannot hash " + file.place.path + ": " + err.Error()}
+		return &denial{"guard:hash", "cannot hash " + file.path + ": " + err.Error()}
 	}
 	if id := p.deny.hashes[hash]; id != "" {
-		return &denial{id, file.place.path + " has the contents of a denied program"}
+		return &denial{id, file.path + " has the contents of a denied program"}
 	}
 	return nil
 }

@@ -55,11 +55,11 @@ func (c call) move(fromPath, toPath *lookup, flags uint32) (*ring.Record, *denia
 	defer o.DecRef(c.t)
 
 	record := fileRecord(ring.FileRename, "rename", from.place)
-	record.To = to.place.path
+	record.To = to.path
 	isDir := isType(&o.stat, linux.S_IFDIR)
 	d := cmp.Or(c.judgeName(from.place, isDir, changing), c.judgeNewName(to, isDir, isType(&o.stat, linux.S_IFLNK)))
 	if d == nil && isDir {
-		d = cmp.Or(c.judgeMountsBelow(from.place), c.judgeContents(o.VirtualDentry, move{c.files.Folder(from.place.path), c.files.Folder(to.place.path)}))
+		d = cmp.Or(c.judgeMountsBelow(from.place), c.judgeContents(o.VirtualDentry, move{c.files.Folder(from.path), c.files.Folder(to.path)}))
 	}
 	if d != nil {
 		return record, d, nil

@@ -131,7 +131,7 @@ func (r *Run) Execute() (Result, error) {
 	}
 	end := failure(err)
 	if err == nil {
-		tune() // only now, while the kernel boots
+		defer runtime.KeepAlive(tune()) // only now, while the kernel boots
 		end = w.supervise(signals)
 	}
 	// A second Ctrl-C must not cut the log short, but if the user's output is blocked,

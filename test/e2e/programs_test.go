@@ -20,9 +20,8 @@ func resolved(w *world, program string) string {
 }
 
 func dynamicLoader(w *world) string {
-	loaders, _ := filepath.Glob("/lib*/ld-*.so.[0-9]")
-	loaders = slices.DeleteFunc(loaders, func(p string) bool { return !strings.Contains(p, "64") })
-	testneed.Unless(w, len(loaders) > 0, "needs a dynamic loader in /lib")
+	loaders, _ := filepath.Glob("/lib*/ld-linux-*64.so.[0-9]")
+	testneed.Unless(w, len(loaders) > 0, "needs glibc's dynamic loader in /lib")
 	return loaders[0]
 }
 

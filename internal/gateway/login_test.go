@@ -274,7 +274,7 @@ func TestARotationOutlastsItsClient(t *testing.T) {
 	l.answerWith(func(rw http.ResponseWriter, _ *http.Request, reply string) { leave(); <-left; say(rw, reply) })
 	req := request(t, "POST", tokenURL, strings.NewReader("grant_type=refresh_token&refresh_token="+l.refresh), "Content-Type", formType)
 	if resp, err := l.client(1).Do(req.WithContext(ctx)); err == nil {
-		drop(resp.Body)
+		_ = resp.Body.Close()
 		t.Error("the request was answered")
 	}
 	l.expect(event.HTTPRequest, event.Allow, "") // it is overdue, long after the client has gone

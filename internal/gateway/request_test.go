@@ -180,7 +180,7 @@ func TestAChangeEndsOnlyTheRequestsThatItDenies(t *testing.T) {
 		go func() {
 			defer close(status)
 			if resp, err := client.Post("https://other.test/upload", "", upload); err == nil {
-				drop(resp.Body)
+				_ = resp.Body.Close()
 				status <- resp.StatusCode
 			}
 		}()
@@ -207,10 +207,10 @@ func TestAChangeEndsTunnelsAndIdleFlows(t *testing.T) {
 	idle := w.dialTLS("api.test:443", "api.test")
 	check(t, idle.Handshake())
 	equal(t, "revoked", changeRules(t, w, `allow: [{host: other.test}]`), 2)
-	_, _ = io.WriteString(conn, clientFrame(0x81, "late"))
+	_, lateErr := io.WriteString(conn, clientFrame(0x81, "late")) // a socket reports a reset once, perhaps here
 	equal(t, "bytes upstream", <-got, "")
-	for _, ended := range []io.Reader{src, idle} {
-		if _, err := io.ReadAll(ended); err == nil || os.IsTimeout(err) {
+	for ended, earlier := range map[io.Reader]error{src: lateErr, idle: nil} {
+		if _, err := io.ReadAll(ended); err == nil && earlier == nil || os.IsTimeout(err) {
 			t.Errorf("got %v, want a reset", err)
 		}
 	}

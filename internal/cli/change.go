@@ -35,7 +35,7 @@ func allowCommand() *cobra.Command {
 		Args:              twoArgs("allow takes a sandbox and a destination"),
 		ValidArgsFunction: completeName,
 		RunE: func(cmd *cobra.Command, args []string) error {
-			return changePolicy(cmd, args[0], "may now reach "+args[1], func(ctx context.Context, warden zaribav1connect.WardenServiceClient) (*zaribav1.PolicyChange, error) {
+			return changePolicy(cmd, args[0], "may now reach "+args[1]+" over HTTP and HTTPS", func(ctx context.Context, warden zaribav1connect.WardenServiceClient) (*zaribav1.PolicyChange, error) {
 				response, err := warden.Allow(ctx, &zaribav1.AllowRequest{Destination: args[1]})
 				return response.GetChange(), err
 			})

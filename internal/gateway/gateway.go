@@ -167,7 +167,8 @@ func (g *Gateway) Serve(socket *os.File) error {
 // SetNetwork puts other rules in force. When it returns, all that they deny is closed,
 // and it says how many flows and requests that was.
 func (g *Gateway) SetNetwork(network *policy.Network) (revoked int) {
-	return g.router.rules.Set(network)
+	revoked = g.router.rules.Set(network)
+	return revoked + g.upstream.TakeCut()
 }
 
 // SetEgress changes how many bytes may leave in all, those that have left included.

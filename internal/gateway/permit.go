@@ -30,6 +30,7 @@ type permit struct {
 	details event.Net
 	server  net.Conn
 	denied  bool
+	bucket  string // the rate that the flow last counted against
 }
 
 // permit judges f, which is to pass uninspected. It logs nothing, and returns nil with a denial.
@@ -41,15 +42,34 @@ func (r *router) permit(f *proxy.Flow, checked sniff.Protocol) (*permit, policy.
 	if d.Allowed && r.replaying {
 		d = policy.Decision{Rule: record.RuleReplay, Reason: "a recording stands in for the network, and it holds only HTTP"}
 	} else if d.Allowed {
-		if err := r.upstream.Admit(d); err != nil {
-			d = policy.Decision{Rule: err.Rule, Reason: err.Reason}
-		}
+		d = p.admit(d)
 	}
 	if !d.Allowed {
 		p.release()
 		return nil, d
 	}
 	return p, d
+}
+
+// bucketOf names the rate that d counts against, if it has one.
+func bucketOf(d policy.Decision) string {
+	if d.Rate.Count == 0 {
+		return ""
+	}
+	return d.Bucket
+}
+
+// admit counts the flow against the rate of d, unless it has done so, and returns d or a denial.
+func (p *permit) admit(d policy.Decision) policy.Decision {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if bucket := bucketOf(d); bucket != "" && bucket != p.bucket {
+		if err := p.router.upstream.Admit(d); err != nil {
+			return policy.Decision{Rule: err.Rule, Reason: err.Reason}
+		}
+		p.bucket = bucket
+	}
+	return d
 }
 
 func (p *permit) judge(rules *policy.Network) policy.Decision {
@@ -121,7 +141,7 @@ func (p *permit) name(protocol sniff.Protocol) error {
 	if !news {
 		return nil
 	}
-	if d := p.judge(p.router.rules.Current()); !d.Allowed {
+	if d := p.admit(p.judge(p.router.rules.Current())); !d.Allowed {
 		p.deny(d)
 	} else {
 		p.announce(d, "")

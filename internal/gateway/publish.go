@@ -101,22 +101,25 @@ func (p *published) serveStreams(listener net.Listener) {
 			abort(peer)
 			continue
 		}
+		sent := p.awaitSending()
 		p.workers.Go(func() {
+			defer sent()
 			defer p.inbound.streams.Add(-1)
-			p.serveStream(peer, details)
+			p.serveStream(peer, details, sent)
 		})
 	}
 }
 
-func (p *published) serveStream(peer net.Conn, details event.Net) {
+func (p *published) serveStream(peer net.Conn, details event.Net, sent func()) {
 	err := p.wire.Connect(p.guestPort, func(conn *wire.Conn) {
 		from, _ := conn.LocalAddr().(*net.TCPAddr)
 		if from != nil {
 			defer p.label(p.flowOf("tcp", uint16(from.Port)), details, nil).Close()
 		}
-		err := p.relay.Carry(p.ctx, relay.Stream{Guest: conn, Server: &metered{peer, p.upstream}})
+		err := p.relay.Carry(p.ctx, relay.Stream{Guest: conn, Server: &metered{peer, p.upstream}, Sent: sent})
 		details.Sent, details.Received = conn.Counts()
 		p.leave(details, err)
+		sent()
 	})
 	if err != nil {
 		abort(peer)
@@ -127,7 +130,9 @@ func (p *published) serveStream(peer net.Conn, details event.Net) {
 // leave logs the end of an inbound flow.
 func (p *published) leave(details event.Net, err error) {
 	var reason string
-	if err != nil && !errors.Is(err, context.Canceled) {
+	if err != nil && details.Protocol == "tcp" && p.ctx.Err() != nil {
+		reason = reasonEnded
+	} else if err != nil && !errors.Is(err, context.Canceled) {
 		reason = err.Error()
 	}
 	p.recordClose(details, reason, nil)

@@ -31,6 +31,7 @@ type router struct {
 	upstream  *upstream.Client
 	replaying bool
 	lastConn  atomic.Uint64
+	sending   atomic.Int32 // the flows that Drain waits for
 
 	ctx       context.Context // ends when the gateway closes
 	workers   sync.WaitGroup  // the goroutines that the wire does not wait for

@@ -38,19 +38,22 @@ type stream struct {
 	request *wire.Request
 	conn    *wire.Conn // once accepted
 	offered []string   // the protocols that allow rules name for it
+	sent    func()     // tells Drain not to wait for it
 }
 
 // Stream implements wire.Handler.
 func (r *router) Stream(req *wire.Request) {
 	f, reachable := r.describe(req.Flow, r.owner(req.Flow))
-	s, rules := &stream{Flow: f, router: r, request: req}, r.rules.Current()
+	s, rules := &stream{Flow: f, router: r, request: req, sent: func() {}}, r.rules.Current()
 	isDNS, onWeb := f.Net.Port == dns.Port, slices.Contains(webPorts, f.Net.Port)
 	if isDNS {
 		f.Net.Host = "" // no host is reached
 		f.Verdict = policy.Decision{Allowed: true, Rule: record.RuleDNS, Reason: "the gateway answers DNS by itself"}
 	} else if reachable {
 		if f.Verdict = rules.DecideConnect(f.Target); f.Verdict.Allowed {
-			s.offered = rules.Protocols(f.Target)
+			if s.offered = rules.Protocols(f.Target); len(s.offered) == 0 {
+				f.Verdict = rules.DecideCaller(f.Target)
+			}
 		}
 	}
 	f.Capture = r.label(req.Flow, f.Net, f.Process)
@@ -64,6 +67,10 @@ func (r *router) Stream(req *wire.Request) {
 		return
 	}
 
+	if slices.ContainsFunc(s.offered, func(p string) bool { return p != policy.ProtocolHTTP && p != policy.ProtocolHTTPS }) {
+		s.sent = r.awaitSending()
+		defer s.sent()
+	}
 	var note string
 	if s.anyBytesPass(rules) {
 		note = s.carry(sniff.Unknown, relay.Stream{}, "")
@@ -94,11 +101,16 @@ func (s *stream) inspects() bool {
 	return s.offers(policy.ProtocolHTTP) || s.offers(policy.ProtocolHTTPS)
 }
 
-// anyBytesPass reports whether the flow is carried as it is, whatever it holds.
+// anyBytesPass reports whether the flow is carried as it is, and at the same rate, whatever it holds.
 func (s *stream) anyBytesPass(rules *policy.Network) bool {
-	denied := func(p sniff.Protocol) bool { return !rules.DecideStream(s.Target, p.Name()).Allowed }
-	return s.offers(policy.ProtocolTCP) && !s.inspects() &&
-		!slices.ContainsFunc([]sniff.Protocol{sniff.Unknown, sniff.HTTP, sniff.TLS, sniff.SSH, sniff.Postgres}, denied)
+	if !s.offers(policy.ProtocolTCP) || s.inspects() {
+		return false
+	}
+	blind := rules.DecideStream(s.Target, sniff.Unknown.Name())
+	return blind.Allowed && !slices.ContainsFunc([]sniff.Protocol{sniff.HTTP, sniff.TLS, sniff.SSH, sniff.Postgres}, func(p sniff.Protocol) bool {
+		d := rules.DecideStream(s.Target, p.Name())
+		return !d.Allowed || bucketOf(d) != bucketOf(blind)
+	})
 }
 
 // guess names a flow that shows no bytes, and returns the words that say how.
@@ -185,6 +197,7 @@ func (s *stream) inspect(protocol sniff.Protocol) string {
 		s.Verdict = s.mismatch(protocol)
 		s.router.recordConnect(s.Net, s.Verdict, s.Process)
 	}
+	s.sent()
 	return s.router.proxy.Serve(s.conn, *s.Flow)
 }
 
@@ -193,7 +206,7 @@ func (s *stream) serveTLS() string {
 	switch {
 	case blind && (s.offers(policy.ProtocolTLS) || !s.offers(policy.ProtocolHTTPS)):
 		return s.carry(sniff.Unknown, relay.Stream{}, "")
-	case !s.offers(policy.ProtocolTLS) && !s.offers(policy.ProtocolPostgres):
+	case !s.offers(policy.ProtocolTLS):
 		return s.inspect(sniff.TLS)
 	}
 	var hello sniff.Hello
@@ -201,12 +214,6 @@ func (s *stream) serveTLS() string {
 		hello, err = sniff.ClientHello(data)
 		return err
 	})
-	protocol := sniff.TLS
-	if hello.Postgres && s.offers(policy.ProtocolPostgres) {
-		protocol, s.Net.Application = sniff.Postgres, sniff.Postgres.Name()
-	} else if !s.offers(policy.ProtocolTLS) {
-		return s.inspect(sniff.TLS)
-	}
 	if err != nil {
 		return s.refuse(policy.Decision{Rule: record.RuleProtocol, Reason: err.Error()})
 	}
@@ -217,7 +224,7 @@ func (s *stream) serveTLS() string {
 	if hello.ECH {
 		remark = "; the hello has an encrypted part, which may be a decoy or name another server"
 	}
-	return s.carry(protocol, relay.Stream{Check: sniff.TLS, Hello: func(h sniff.Hello) error { return s.agree(h, true) }}, remark)
+	return s.carry(sniff.TLS, relay.Stream{Hello: func(h sniff.Hello) error { return s.agree(h, true) }}, remark)
 }
 
 // agree checks that a hello asks for the host that the flow goes to. A flow to an address needs no name.
@@ -310,7 +317,7 @@ func (s *stream) carry(checked sniff.Protocol, raw relay.Stream, remark string) 
 	if s.Net.Application != "" {
 		p.announce(d, remark)
 	}
-	raw.Guest, raw.Server = s.conn, server
+	raw.Guest, raw.Server, raw.Sent = s.conn, server, s.sent
 	if checked == sniff.Unknown {
 		raw.Named = p.name
 		raw.Greeted = func(greeting []byte) {
@@ -318,12 +325,15 @@ func (s *stream) carry(checked sniff.Protocol, raw relay.Stream, remark string) 
 				_ = p.name(sniff.Greeting(greeting, s.Net.Port)) // a denial ends the flow by itself
 			}
 		}
-	} else if raw.Check == "" {
+	} else {
 		raw.Check = checked
 	}
 	err = s.router.relay.Carry(p.ctx, raw)
 	if mismatch, ok := errors.AsType[*relay.Mismatch](err); ok {
 		p.deny(policy.Decision{Rule: record.RuleProtocol, Reason: fmt.Sprintf("the flow does not go on as %s: %s", checked, mismatch.Reason)})
+	}
+	if err != nil && s.router.ctx.Err() != nil {
+		return reasonEnded
 	}
 	return p.explain(err)
 }

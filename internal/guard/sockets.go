@@ -83,6 +83,7 @@ func (c call) localRecord(recordType ring.Type, s socket.Socket) *ring.Record {
 }
 
 // localPort binds the socket if need be, so that its port is known before its first packet.
+// It returns 0 if no port is free. The call must then fail, or its flow would have no owner.
 func (c call) localPort(s socket.Socket) uint64 {
 	if port := c.localRecord(ring.Socket, s).Num; port != 0 {
 		return port
@@ -90,8 +91,7 @@ func (c call) localPort(s socket.Socket) uint64 {
 	family, _, _ := s.Type()
 	anyAddress := make([]byte, (*linux.SockAddrInet6)(nil).SizeBytes())
 	anyAddress[0] = byte(family)
-	// If this fails, so will the call that needed the port.
-	_ = s.Bind(c.t, anyAddress)
+	_ = s.Bind(c.t, anyAddress) // another thread may have bound it
 	return c.localRecord(ring.Socket, s).Num
 }
 
@@ -105,7 +105,10 @@ func (c call) connect() outcome {
 		leaves := addr.IsValid() && !addr.IsLoopback() && !addr.IsUnspecified() && addr != c.plan.Address && addr != c.plan.Address6
 		if leaves {
 			owner := *r
-			if owner.Type, owner.Num2 = ring.Socket, c.localPort(s); r.Op == "udp" {
+			if owner.Type, owner.Num2 = ring.Socket, c.localPort(s); owner.Num2 == 0 && r.Op != "" && r.Op != "unix" {
+				return failure(linuxerr.EADDRNOTAVAIL)
+			}
+			if r.Op == "udp" {
 				c.senders[owner.Num2].Store(c.proc.id.Load())
 			}
 			c.report(&owner, nil)
@@ -127,6 +130,9 @@ func (c call) send() outcome {
 	return c.withSocket(c.args[0].Int(), func(s socket.Socket, _ bool) outcome {
 		if protocol := protocolOf(s); protocol == "udp" || protocol == "icmp" {
 			port, id := c.localPort(s), c.proc.id.Load()
+			if port == 0 {
+				return failure(linuxerr.EAGAIN)
+			}
 			// A ping socket's port is the identifier that gVisor writes into each echo
 			// request. Those are numbered apart from UDP's ports, which senders holds.
 			if protocol == "icmp" || c.senders[port].Load() != id {

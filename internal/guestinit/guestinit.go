@@ -20,7 +20,7 @@ const (
 	tiocsig  = 0x40045436
 )
 
-// Main serves the warden until the command has ended.
+// Main serves the warden until the warden kills the sandbox or goes away.
 func Main(args []string) error {
 	if os.Getpid() != 1 || len(args) != 1 {
 		return errors.New("this program runs only inside a sandbox")
@@ -53,8 +53,17 @@ func Main(args []string) error {
 	if err := (Message{Kind: Started}).Write(warden); err != nil {
 		return err
 	}
-	go obey(warden, pid, terminal)
-	return supervise(warden, pid)
+	gone := make(chan struct{})
+	go func() {
+		obey(warden, pid, terminal)
+		close(gone)
+	}()
+	if err := supervise(warden, pid); err != nil {
+		return err
+	}
+	// The kernel ends with pid 1, and its sockets may still hold bytes to send.
+	<-gone
+	return nil
 }
 
 func readCommand(warden io.Reader) (*Command, error) {

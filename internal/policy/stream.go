@@ -43,6 +43,27 @@ func (n *Network) Protocols(t Target) []string {
 	return names
 }
 
+// DecideCaller is DecideConnect, but also denies a caller that the binaries of every rule for
+// the target leave out. If one of those rules inspects, that is left to DecideRequest.
+func (n *Network) DecideCaller(t Target) Decision {
+	d := n.DecideConnect(t)
+	host, err := NormalizeHost(t.Host)
+	if err != nil || !d.Allowed {
+		return d
+	}
+	addr, denial := literalAddr(host), d
+	for _, r := range n.allow {
+		if !r.coversHost(host, addr) || !r.reaches(t) {
+			continue
+		}
+		if r.inspects() || r.coversCaller(t.Caller) {
+			return d
+		}
+		denial = byDefault("no rule allows this flow: %s allows %s only %s", r.id, host, r.callerWords(t.Caller))
+	}
+	return denial
+}
+
 // carriesHTTP reports whether requests could pass unseen under an allow rule for protocol.
 func carriesHTTP(protocol string) bool { return protocol == ProtocolTCP || protocol == ProtocolTLS }
 

@@ -2,6 +2,7 @@ package warden
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"fmt"
 	"os"
@@ -90,9 +91,36 @@ func (w *warden) supervise(signals caughtSignals) (end ending) {
 			end = failure(fmt.Errorf("the sandbox was stopped because it cannot be logged: %w", err))
 		}
 	}
+	if s.started && end.how == event.EndExited && w.gateway.Sending() {
+		s.drain(signals)
+	}
 	end.started = s.started
 	end.abrupt = end.abrupt || s.started && end.how == event.EndFailed
 	return end
+}
+
+// drain lets out what the command sent before it ended. A signal or a limit cuts that short.
+func (s *supervision) drain(signals caughtSignals) {
+	ctx, cancel := context.WithCancel(context.Background())
+	defer cancel()
+	drained := make(chan struct{})
+	go func() {
+		s.gateway.Drain(ctx)
+		close(drained)
+	}()
+	for {
+		select {
+		case sig := <-signals:
+			if sig == unix.SIGWINCH || sig == unix.SIGCONT {
+				continue
+			}
+		case <-drained:
+		case <-s.timer.C:
+		case <-s.group.OOM():
+		case <-s.record.Log.Failed():
+		}
+		return
+	}
 }
 
 func (s *supervision) onReport(report guestinit.Message) ending {

@@ -229,6 +229,9 @@ func groups() []uint32 {
 // finish stops the workload, then what confines it, and records the end.
 func (w *warden) finish(end ending) (Result, error) {
 	var errs []error
+	if w.gateway != nil {
+		w.gateway.Ending()
+	}
 	if w.kernel != nil {
 		w.kernel.Kill()
 		errs = append(errs, w.kernel.Barrier())

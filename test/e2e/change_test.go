@@ -18,7 +18,7 @@ func TestAllowOpensOneDestinationInMidRun(t *testing.T) {
 		if reached := ask(fetch); reached != "" {
 			w.Fatalf("reached %q", reached)
 		}
-		w.zariba("allow", "agent", "API.example.test").exits(0).says("may now reach")
+		w.zariba("allow", "agent", "API.example.test").exits(0).says("may now reach API.example.test over HTTP and HTTPS")
 		w.zariba("allow", "agent", "banned.example.test").exits(125).says("network.deny[0]", "stays in force")
 		w.zariba("allow", "agent", "https://other.example.test/").exits(125).says("hint")
 		if reached := ask(fetch); reached != "api\n" {

@@ -8,6 +8,7 @@ import (
 	"io"
 	"net"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/zariba-sandbox/zariba/internal/gateway/sniff"
@@ -49,6 +50,8 @@ type Stream struct {
 	Named func(sniff.Protocol) error
 	// Greeted, if set, sees the server's first bytes.
 	Greeted func([]byte)
+	// Sent, if set, is called once all that the guest sends is written out.
+	Sent func()
 }
 
 // Mismatch is the error of a flow whose bytes are not the protocol that was allowed.
@@ -64,12 +67,16 @@ type filter func(piece []byte) error
 type Relay struct {
 	large   chan struct{} // a semaphore
 	buffers sync.Pool
+	moved   atomic.Bool
 }
 
 // New returns a Relay.
 func New() *Relay {
 	return &Relay{large: make(chan struct{}, MaxLarge), buffers: sync.Pool{New: func() any { return new([largeBuffer]byte) }}}
 }
+
+// Moved reports whether a guest's bytes were written out since the last call.
+func (r *Relay) Moved() bool { return r.moved.Swap(false) }
 
 // session is a Stream that is being carried.
 type session struct {
@@ -79,14 +86,17 @@ type session struct {
 	replying       sync.WaitGroup
 	open           bool // the server's bytes flow freely
 
+	ctx     context.Context
+	sent    atomic.Bool // the guest's direction has ended in good order
 	failing sync.Once
 	err     error
 }
 
 // Carry relays both ways until each has ended, one has failed, or ctx ends. It closes
 // the server's end, and returns the first failure, after which the guest's end is reset.
+// A plain cancellation is no failure once all that the guest sends is written out.
 func (r *Relay) Carry(ctx context.Context, stream Stream) error {
-	s := &session{Stream: stream, relay: r, client: side{conn: stream.Guest, who: "the client"}, server: side{conn: stream.Server, who: "the server"}}
+	s := &session{Stream: stream, relay: r, ctx: ctx, client: side{conn: stream.Guest, who: "the client"}, server: side{conn: stream.Server, who: "the server"}}
 	defer stream.Server.Close()
 	defer context.AfterFunc(ctx, func() { s.fail(context.Cause(ctx)) })()
 	// Setting a deadline fails only on a closed connection, which the next read reports.
@@ -103,6 +113,8 @@ func (r *Relay) Carry(ctx context.Context, stream Stream) error {
 	}
 	if err != nil {
 		s.fail(err)
+	} else if s.sent.Store(true); s.Sent != nil {
+		s.Sent()
 	}
 	s.replying.Wait()
 	s.failing.Do(func() {})
@@ -111,10 +123,13 @@ func (r *Relay) Carry(ctx context.Context, stream Stream) error {
 
 func (s *session) fail(err error) {
 	s.failing.Do(func() {
-		if s.Guest.Context().Err() == nil || !isTransport(err) {
+		cancelled := errors.Is(context.Cause(s.ctx), context.Canceled)
+		left := s.Guest.Context().Err() != nil && isTransport(err)
+		finished := s.sent.Load() && (cancelled || left)
+		if !finished && (cancelled || !left) {
 			s.err = err // the guest's own leaving is no failure
 		}
-		if tcp, ok := s.Server.(interface{ SetLinger(int) error }); ok {
+		if tcp, ok := s.Server.(interface{ SetLinger(int) error }); ok && !finished {
 			_ = tcp.SetLinger(0) // so that a flow that was cut does not look complete
 		}
 		_ = s.Server.Close() // err says more
@@ -154,6 +169,7 @@ func (s *session) openReplies() {
 // for as long as reads fill the small one, so an idle flow holds next to nothing.
 func (r *Relay) pump(to net.Conn, from io.Reader, check filter) error {
 	small := make([]byte, smallBuffer)
+	_, inbound := to.(Guest)
 	step := func(buf []byte) (busy bool, err error) {
 		n, err := from.Read(buf)
 		if n > 0 {
@@ -162,6 +178,9 @@ func (r *Relay) pump(to net.Conn, from io.Reader, check filter) error {
 			}
 			if _, err := to.Write(buf[:n]); err != nil {
 				return false, err
+			}
+			if !inbound && !r.moved.Load() {
+				r.moved.Store(true)
 			}
 		}
 		return n >= smallBuffer && err == nil, err

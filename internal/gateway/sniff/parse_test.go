@@ -43,7 +43,7 @@ func helloWith(extensions string) []byte {
 }
 
 func TestHelloIsReadHoweverItIsSplit(t *testing.T) {
-	message := realHello(t, &tls.Config{ServerName: "db.test", NextProtos: []string{"postgresql"}})[RecordHeader:]
+	message := realHello(t, &tls.Config{ServerName: "db.test"})[RecordHeader:]
 	for _, size := range []int{1, 3, 100, len(message)} {
 		data := records(message, size)
 		for cut := 0; cut < len(data); cut += 37 {
@@ -51,7 +51,7 @@ func TestHelloIsReadHoweverItIsSplit(t *testing.T) {
 				t.Fatalf("records of %d, cut at %d: %v", size, cut, err)
 			}
 		}
-		want := Hello{Size: len(data), ServerName: "db.test", Postgres: true}
+		want := Hello{Size: len(data), ServerName: "db.test"}
 		if got, err := ClientHello(append(data, "later"...)); got != want || err != nil {
 			t.Errorf("records of %d: %+v, %v", size, got, err)
 		}

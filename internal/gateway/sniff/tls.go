@@ -28,7 +28,6 @@ const (
 	serverHello = 2
 
 	extensionServerName = 0
-	extensionALPN       = 16
 	extensionECH        = 0xfe0d
 
 	// retryRandom marks a ServerHello as a HelloRetryRequest (RFC 8446, section 4.1.3).
@@ -41,7 +40,6 @@ var errHello = errors.New("the TLS ClientHello is malformed")
 type Hello struct {
 	Size       int    // of its records
 	ServerName string // empty if there is none
-	Postgres   bool   // it offers the ALPN protocol of PostgreSQL
 	// ECH says that it has an Encrypted Client Hello. A real one and the decoy
 	// that browsers send look the same, by design.
 	ECH bool
@@ -126,10 +124,6 @@ func (h *Hello) read(extension uint16, s cryptobyte.String) (ok bool) {
 			return false
 		}
 		h.ServerName = string(item)
-	case extensionALPN:
-		for s.ReadUint16LengthPrefixed(&list); list.ReadUint8LengthPrefixed(&item); {
-			h.Postgres = h.Postgres || string(item) == "postgresql"
-		}
 	case extensionECH:
 		h.ECH = true
 	}

@@ -89,12 +89,19 @@ func (c *Client) follow(network *policy.Network) policy.Decision {
 			// The hold of the flow or request closes it and records why. Were it to end here first, nothing would.
 			time.AfterFunc(ownerGrace, func() { socket.revoke(refusal) })
 		default:
+			if socket.raw {
+				c.cut.Add(1)
+			}
 			socket.revoke(refusal)
 		}
 	}
 	c.current()
 	return policy.Decision{Allowed: true}
 }
+
+// TakeCut returns how many raw flows changes have closed for their address or trust since the
+// last call. Their owners' holds know of neither, so live.Rules does not count them.
+func (c *Client) TakeCut() int { return int(c.cut.Swap(0)) }
 
 // ownerSees reports whether DecideRequest and DecideStream give this refusal too.
 // They know nothing of trust, of the proxy or of an address that came from DNS.

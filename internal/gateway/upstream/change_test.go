@@ -41,6 +41,9 @@ func TestAChangeClosesWhatItsAddressForbids(t *testing.T) {
 	}
 	pinned, denied, kept := w.flow("", "pinned.corp.test", 7), w.flow("", "a.corp.test", 7), w.flow("", "b.corp.test", 7)
 	w.rules.Set(w.network(allow + ", deny: [{cidr: 11.0.0.0/8}]"))
+	if cut := w.TakeCut(); cut != 2 {
+		t.Errorf("%d flows counted, want 2", cut)
+	}
 	_, err := denied.Write([]byte("late"))
 	w.want(ruleOf(err), "network.deny[0]")
 	_, err = pinned.Read(make([]byte, 1))

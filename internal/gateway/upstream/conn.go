@@ -14,6 +14,7 @@ import (
 type route struct {
 	target   policy.Target // with a normalised host and no caller
 	verified bool          // the gateway verifies the target's certificate
+	raw      bool          // it carries one flow, and is never pooled
 	addr     netip.Addr    // vetted; invalid if the proxy is given the name
 }
 

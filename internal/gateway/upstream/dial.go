@@ -34,7 +34,7 @@ func (c *Client) Dial(ctx context.Context, t policy.Target) (net.Conn, *Error) {
 		return nil, &Error{Rule: record.RuleAddress, Reason: err.Error(), Denied: true}
 	}
 	t = policy.Target{Host: host, Port: t.Port, Transport: cmp.Or(t.Transport, policy.ProtocolTCP)}
-	opened, err := c.open(ctx, route{target: t}, false, nil)
+	opened, err := c.open(ctx, route{target: t, raw: true}, false, nil)
 	if err != nil {
 		return nil, wrap(err, netip.AddrPort{}, "cannot connect")
 	}

@@ -86,6 +86,7 @@ type Client struct {
 	buckets        buckets
 	pools          atomic.Pointer[pools] // replaced under mu
 	following      *live.Hold
+	cut            atomic.Int64    // see TakeCut
 	ctx            context.Context // ends with Close
 	cancel         context.CancelFunc
 	work           sync.WaitGroup // dials, and the closing of old pools

@@ -56,7 +56,6 @@ when it is not found.`,
 	flags.StringArrayVar(&f.publish, "publish", nil, "open a port to this machine, as `[ADDR:]HOSTPORT[:GUESTPORT][/udp]`; loopback by default")
 	flags.StringVar(&f.record, "record", "", "save the HTTP exchanges, without secrets, in `FILE`")
 	flags.StringVar(&f.replay, "replay", "", "answer HTTP from `FILE`, with no network")
-	cmd.MarkFlagsMutuallyExclusive("record", "replay")
 	flags.StringVar(&f.name, "name", "", "call the sandbox `NAME`")
 	flags.StringVar(&f.task, "task", "", "put the task `ID` on every event")
 	flags.StringArrayVar(&f.labels, "label", nil, "label the sandbox with `KEY=VALUE`")
@@ -65,6 +64,9 @@ when it is not found.`,
 }
 
 func (f *runFlags) run(cmd *cobra.Command, args []string) error {
+	if f.record != "" && f.replay != "" {
+		return usageError(cmd, "--record and --replay cannot be used together")
+	}
 	r, err := f.prepare(args)
 	if err != nil {
 		return err

@@ -281,7 +281,7 @@ func (l *loader) placeSource(s *Secret, origin string) error {
 		}
 	}
 	if s.Command != "" {
-		err := s.CheckCommand(l.opts.Home, nil)
+		err := cmp.Or(s.CheckCommand(l.opts.Home, nil), s.checkShared(l.opts.Home, shared))
 		if s.Writable.Around(s.Dir) != "" {
 			s.Dir = "/"
 		}

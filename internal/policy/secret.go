@@ -165,6 +165,29 @@ func (s Secret) CheckCommand(home string, searchPath []string) error {
 	if path.IsAbs(home) && s.Writable.Around(home) != "" {
 		return hinted("start Zariba in a project's folder", "the sandbox can write the home folder, and so the settings of the command")
 	}
+	for _, p := range s.namedPaths(home, searchPath) {
+		for _, file := range append(interpreters(p, searchPath), p) {
+			if folder := s.Writable.Around(file); folder != "" {
+				return hinted(hint, "the command runs on the host and uses %s, but the sandbox can write %s", resolve(file).path, folder)
+			}
+		}
+	}
+	return nil
+}
+
+// checkShared refuses a Command that names a file of data in a folder that the sandbox can read.
+func (s Secret) checkShared(home string, shared Folders) error {
+	for _, p := range s.namedPaths(home, nil) {
+		file := resolve(p).path
+		if info, err := os.Stat(file); err == nil && info.Mode().IsRegular() && info.Mode()&0o111 == 0 && shared.Around(file) != "" {
+			return hinted("use file:, which hides the file, or move it out of the shared folders", "the command uses %s, which the sandbox can read too", file)
+		}
+	}
+	return nil
+}
+
+// namedPaths returns the paths that the words of the command may stand for.
+func (s Secret) namedPaths(home string, searchPath []string) (paths []string) {
 	words := Words(s.Command)
 	for _, quote := range []string{`"`, `'`} { // a path may hold spaces
 		words = append(words, strings.Split(s.Command, quote)...)
@@ -177,15 +200,9 @@ func (s Secret) CheckCommand(home string, searchPath []string) error {
 		if word = expand.Replace(word); strings.HasPrefix(word, "~/") {
 			word = home + word[1:]
 		}
-		for _, p := range s.meanings(word, dir, dirWritable, searchPath) {
-			for _, file := range append(interpreters(p, searchPath), p) {
-				if folder := s.Writable.Around(file); folder != "" {
-					return hinted(hint, "the command runs on the host and uses %s, but the sandbox can write %s", resolve(file).path, folder)
-				}
-			}
-		}
+		paths = append(paths, s.meanings(word, dir, dirWritable, searchPath)...)
 	}
-	return nil
+	return paths
 }
 
 // meanings returns the paths that a word of the command may stand for.

@@ -24,6 +24,9 @@ const (
 	shownRunes   = 100  // of one name, command or reason
 )
 
+// ruleSecret marks a secret.refresh that needs attention.
+const ruleSecret = "gateway:secret"
+
 // Summary gathers a sandbox's events in bounded memory. It is not safe for concurrent use.
 type Summary struct {
 	streams, inbound, changes tally
@@ -33,7 +36,8 @@ type Summary struct {
 	status                    *int
 	reason                    string
 
-	programs, hosts, secrets, limits, gaps tally
+	programs, hosts, secrets, limits, gaps, refreshes tally
+	replayed                                          bool
 
 	files   *changes
 	denials denials
@@ -47,10 +51,17 @@ func New(workspace string) *Summary {
 // Observe takes the next event, after the log has set its Sandbox. It keeps no reference to e.
 func (s *Summary) Observe(e *event.Event) {
 	switch {
+	case e.Kind == event.SecretRefresh && e.Rule == ruleSecret && e.Secret != nil:
+		s.refreshes.add(e.Secret.Name, 1).reason = clip(e.Reason, 2*shownRunes)
 	case e.Verdict != event.Deny && e.Kind != event.FileOpen:
 		s.observe(e)
 	case e.Verdict == event.Deny && e.Kind != event.PolicyChange: // whoever asked for that has been told
 		s.denials.observe(e)
+		if e.HTTP != nil && e.HTTP.Upstream != "" { // it had begun to leave, and was counted then
+			if c := s.hosts.names[hostPort(e.HTTP.Host, e.HTTP.Port)]; c != nil && c.stopped < c.n {
+				c.stopped++
+			}
+		}
 	}
 }
 
@@ -77,6 +88,7 @@ func (s *Summary) observe(e *event.Event) {
 		s.changes.add(cmp.Or(e.Policy.File, "allow "+e.Policy.Allow), 1)
 	case e.Kind == event.HTTPRequest && e.HTTP != nil:
 		c := s.hosts.add(hostPort(e.HTTP.Host, e.HTTP.Port), 0)
+		s.replayed = s.replayed || e.HTTP.Replayed
 		if e.Verdict == event.Allow { // a slow request's outcome follows without a verdict
 			c.n++
 		}
@@ -107,6 +119,9 @@ func (s *Summary) observeRun(e *event.Event) {
 	}
 }
 
+// Ran reports whether any program has started.
+func (s *Summary) Ran() bool { return s.programs.total() > 0 }
+
 // Write prints the summary.
 func (s *Summary) Write(w io.Writer) error {
 	var b strings.Builder
@@ -122,8 +137,15 @@ func (s *Summary) Write(w io.Writer) error {
 	b.WriteString(plain.Text(title+s.ending()) + "\n")
 	line("ran", s.ran())
 	s.files.write(line)
-	line("reached", s.hosts.list(shownNames, func(c *count) string {
+	label := "reached"
+	if s.replayed {
+		label = "replayed"
+	}
+	line(label, s.hosts.list(shownNames, func(c *count) string {
 		text := plural(c.n, "request")
+		if c.stopped > 0 {
+			text += fmt.Sprintf(", %d then denied", c.stopped)
+		}
 		if c.failed > 0 {
 			text += fmt.Sprintf(", %d failed: %s", c.failed, c.reason)
 		}
@@ -133,6 +155,7 @@ func (s *Summary) Write(w io.Writer) error {
 	line("reached", s.streams.list(shownNames, func(c *count) string { return counted(c) + " (not inspected)" }))
 	line("served", s.inbound.list(shownNames, counted))
 	line("secrets", s.secrets.list(shownNames, counted))
+	line("refresh", s.refreshes.list(2, func(c *count) string { return c.name + ": " + c.reason }))
 	line("policy", s.changes.list(shownNames, counted))
 	line("limit hit", s.limits.list(shownNames, func(c *count) string {
 		return c.name + " (limits." + c.name + " in the policy)"
@@ -198,6 +221,7 @@ func Duration(d time.Duration) string {
 type count struct {
 	name      string
 	n, failed uint64
+	stopped   uint64 // requests that were denied after they began to leave
 	reason    string // of the last failure
 }
 

@@ -139,6 +139,15 @@ func (w *warden) stopGateway() error {
 		errs = append(errs, w.gateway.Close())
 	}
 	if w.recorder != nil {
+		w.mu.Lock()
+		ran := w.summary.Ran()
+		w.mu.Unlock()
+		if !ran {
+			errs = append(errs, w.recorder.Restore())
+		}
+		if warning := w.recorder.Warning(); warning != "" {
+			w.Warn(warning)
+		}
 		errs = append(errs, w.recorder.Close())
 	}
 	if w.player != nil {

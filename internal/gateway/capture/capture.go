@@ -124,6 +124,8 @@ func (c *Capture) Packet(fromGuest bool, parts ...[]byte) {
 		}
 	}
 	switch {
+	case f.sealed:
+		c.keep(f, h.stripped(), parts...)
 	case c.journal == nil:
 		if f.state == opaque {
 			h = h.stripped()
@@ -242,6 +244,16 @@ func (s *Stream) Readable() {
 	s.c.mu.Lock()
 	defer s.c.mu.Unlock()
 	s.reveal()
+}
+
+// Seal says that the rest of a readable flow passes unread, so that only its headers are kept.
+func (s *Stream) Seal() {
+	if s == nil {
+		return
+	}
+	s.c.mu.Lock()
+	defer s.c.mu.Unlock()
+	s.f.sealed = !s.c.payloads
 }
 
 func (s *Stream) reveal() {

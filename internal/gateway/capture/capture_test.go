@@ -283,3 +283,19 @@ func TestFixtures(t *testing.T) {
 		}
 	})
 }
+
+func TestATunnelKeepsOnlyItsHeaders(t *testing.T) {
+	for _, payloads := range []bool{false, true} {
+		eachMode(t, Options{Payloads: payloads}, func(t *testing.T, r *rig) {
+			f := tcpFlow(1)
+			s := r.connect(f)
+			s.Readable()
+			r.send(f, true, "handshake")
+			s.Seal()
+			r.send(f, true, "private")
+			if blocks, _ := r.export(Filter{}); !bytes.Contains(r.stored(), []byte("handshake")) || bytes.Contains(r.stored(), []byte("private")) != payloads {
+				t.Errorf("got %q", story(blocks))
+			}
+		})
+	}
+}

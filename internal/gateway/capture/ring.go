@@ -24,6 +24,7 @@ type flow struct {
 	state        uint8
 	open, closed bool // by the gateway; neither for a flow that it never took
 	cut          bool // it takes no more records
+	sealed       bool // its later packets keep only their headers
 	label        []byte
 	undecided    int    // bytes of payload before there was a decision
 	keys         int    // bytes of key log

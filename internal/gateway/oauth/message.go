@@ -11,6 +11,7 @@ import (
 	"net/url"
 	"regexp"
 	"strings"
+	"unicode"
 )
 
 // Limits on a message.
@@ -153,11 +154,11 @@ func (m *Message) readMembers(d *json.Decoder, object bool, depth int) bool {
 }
 
 // Only returns the index of the outermost field with this name, or -1 unless there is
-// exactly one. Servers disagree on which of two counts, and on letter case.
+// exactly one. Servers disagree on which of two counts, on letter case and on punctuation.
 func (m *Message) Only(name string) int {
 	found := -1
 	for i, f := range m.Fields {
-		if !f.Nested && strings.EqualFold(f.Name, name) {
+		if !f.Nested && strings.EqualFold(bareName(f.Name), bareName(name)) {
 			if found >= 0 || f.Name != name {
 				return -1
 			}
@@ -165,6 +166,16 @@ func (m *Message) Only(name string) int {
 		}
 	}
 	return found
+}
+
+// bareName keeps a name's letters and digits.
+func bareName(name string) string {
+	return strings.Map(func(r rune) rune {
+		if unicode.IsLetter(r) || unicode.IsDigit(r) {
+			return r
+		}
+		return -1
+	}, name)
 }
 
 // Get returns the value of the field that Only finds, or "".

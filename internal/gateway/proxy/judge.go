@@ -14,6 +14,19 @@ import (
 // methodOverrides are headers that many servers obey in place of the method.
 var methodOverrides = []string{"X-Http-Method-Override", "X-Http-Method", "X-Method-Override"}
 
+// overridesIn returns the names of the methodOverrides in a header. CGI reads _ as -.
+func overridesIn(header http.Header) (found []string) {
+	for name := range header {
+		if strings.HasPrefix(name, "X") && slices.ContainsFunc(methodOverrides, func(override string) bool {
+			return len(name) == len(override) && strings.EqualFold(strings.ReplaceAll(name, "_", "-"), override)
+		}) {
+			found = append(found, name)
+		}
+	}
+	slices.Sort(found)
+	return found
+}
+
 func denial(rule, format string, args ...any) policy.Decision {
 	return policy.Decision{Rule: rule, Reason: fmt.Sprintf(format, args...)}
 }
@@ -112,7 +125,7 @@ func (x *exchange) judge(network *policy.Network) policy.Decision {
 
 func (x *exchange) decide(network *policy.Network, question policy.Request) policy.Decision {
 	d := x.decideMethod(network, question)
-	for _, name := range methodOverrides {
+	for _, name := range overridesIn(question.Header) {
 		for _, method := range tokens(question.Header, name) {
 			if !d.Allowed {
 				return d

@@ -52,6 +52,7 @@ func (x *exchange) outgoing() (*http.Request, error) {
 	}
 	if x.body != nil {
 		out.Body = x.body
+		out.Close = mayGoUnread(r.Method)
 		// The answer may begin before the body ends. HTTP/2 needs no leave for that.
 		if err := http.NewResponseController(x.w).EnableFullDuplex(); err != nil {
 			return nil, err
@@ -79,6 +80,12 @@ func (x *exchange) outgoing() (*http.Request, error) {
 		},
 		Got1xxResponse: x.relayInterim,
 	})), nil
+}
+
+// mayGoUnread reports whether servers tend to ignore a body with this method. On a
+// connection that is used again, they would take it for the start of the next request.
+func mayGoUnread(method string) bool {
+	return method != http.MethodPost && method != http.MethodPut && method != http.MethodPatch && method != http.MethodConnect
 }
 
 func (x *exchange) recordUses(uses []secrets.Use) {

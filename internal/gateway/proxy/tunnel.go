@@ -113,6 +113,9 @@ func (x *exchange) tunnel(out *http.Request) {
 	if !connect {
 		header["Connection"], header["Upgrade"] = []string{"Upgrade"}, []string{x.masker.String(upgrade)}
 	}
+	if !isWebSocket(protocol) {
+		x.flow.Capture.Seal() // before the client can know that the tunnel is open
+	}
 	x.w.WriteHeader(resp.StatusCode)
 	if x.control.Flush() != nil || !x.join(server, isWebSocket(protocol), resp.Header.Get(websocket.ExtensionsHeader) != "") {
 		panic(http.ErrAbortHandler)

@@ -25,6 +25,7 @@ const (
 	// outputGrace is how long a daemon that the command left may keep its output open.
 	outputGrace = time.Second
 	shell       = "/bin/sh"
+	notFound    = 127 // the shell's status
 )
 
 // runCommand runs a cmd: source on the host and returns what it prints. Its standard
@@ -84,6 +85,8 @@ func runCommand(ctx context.Context, spec policy.Secret, timeout time.Duration) 
 		return "", fmt.Errorf("the command prints more than %d bytes", MaxValue)
 	case late != nil:
 		return "", fmt.Errorf("the command did not end within %v", timeout)
+	case cmd.ProcessState.ExitCode() == notFound:
+		return "", errors.New("the command was not found on PATH, from which relative entries and those that the sandbox can write are removed (exit status 127)")
 	case err != nil:
 		return "", fmt.Errorf("the command failed (%w); run it yourself to see its messages", err)
 	}

@@ -19,9 +19,9 @@ var percentEscape = regexp.MustCompile(`%[0-9A-F]{2}`)
 func (sec *secret) forms(value string) []mask.Pair {
 	signed, signature, isJWT := oauth.SplitJWT(value)
 	if !isJWT {
-		return forms(value, sec.placeholder)
+		return append(forms(value, sec.placeholder), runs(value, sec.placeholder)...)
 	}
-	pairs := forms(signature, sec.randomPart())
+	pairs := append(forms(signature, sec.randomPart()), runs(signature, sec.randomPart())...)
 	if !strings.HasPrefix(sec.placeholder, signed) {
 		pairs = append(pairs, forms(value, sec.placeholder)...)
 	}
@@ -60,6 +60,10 @@ func forms(value, placeholder string) []mask.Pair {
 	add(strings.ReplaceAll(quoted, "/", `\/`), placeholder)
 	if text, err := json.Marshal(value); err == nil {
 		add(string(text[1:len(text)-1]), placeholder)
+	}
+
+	for _, pair := range escapedForms(value, placeholder) {
+		add(pair.Real, pair.Fake)
 	}
 
 	for _, encoding := range []*base64.Encoding{base64.RawStdEncoding, base64.RawURLEncoding} {

@@ -67,12 +67,7 @@ func accessPlaceholder(credential string) string {
 // the length of value, so that clients accept it and masking keeps Content-Length
 // true. A short value gets a longer one.
 func newPlaceholder(value string) (string, error) {
-	var prefix string
-	for _, p := range publicPrefixes {
-		if len(p) > len(prefix) && len(value) >= len(p)+minDistinct && strings.HasPrefix(value, p) {
-			prefix = p
-		}
-	}
+	prefix := publicPrefix(value)
 	rest := value[len(prefix):]
 	isUUID := uuid.MatchString(rest)
 	alphabet := alphabets[len(alphabets)-1]
@@ -96,6 +91,15 @@ func newPlaceholder(value string) (string, error) {
 		}
 	}
 	return "", errors.New("its value is too short to hide")
+}
+
+func publicPrefix(value string) (prefix string) {
+	for _, p := range publicPrefixes {
+		if len(p) > len(prefix) && len(value) >= len(p)+minDistinct && strings.HasPrefix(value, p) {
+			prefix = p
+		}
+	}
+	return prefix
 }
 
 func randomText(alphabet string, size int) []byte {

@@ -7,10 +7,12 @@ import (
 	"fmt"
 	"io"
 	"net/http"
+	"os"
 	"strconv"
 	"strings"
 	"sync"
 	"sync/atomic"
+	"syscall"
 
 	"github.com/zariba-sandbox/zariba/internal/ownfile"
 )
@@ -20,6 +22,9 @@ const ownAnswer = "Zariba-Rule"
 
 // errUnanswered is reported, but does not spoil a tape: there was nothing to save.
 var errUnanswered = errors.New("it got no answer from the server")
+
+// errTunnel does not spoil a tape either, as no tape holds tunnels.
+var errTunnel = errors.New("WebSockets and other tunnels cannot be recorded")
 
 // Recorder writes a tape. An exchange goes into it as a whole, when it ends.
 type Recorder struct {
@@ -33,6 +38,8 @@ type Recorder struct {
 	saved     int
 	lost      int
 	firstLoss string
+	tunnels   int
+	previous  *os.File // the file that was replaced, if any
 }
 
 // Create starts a tape at path, replacing any file there.
@@ -41,14 +48,16 @@ func Create(path string, options Options) (*Recorder, error) {
 	if err != nil {
 		return nil, err
 	}
+	previous, _ := os.OpenFile(path, os.O_RDONLY|syscall.O_NOFOLLOW|syscall.O_NONBLOCK, 0) // there may be none
 	size, err := file.Write(line{Version: new(version)}.encode())
 	if err == nil {
 		err = file.Publish()
 	}
 	if err != nil {
+		_ = previous.Close() // it was only read
 		return nil, errors.Join(err, file.Close())
 	}
-	return &Recorder{options: options, file: file, out: bufio.NewWriterSize(nil, 64<<10), size: int64(size)}, nil
+	return &Recorder{options: options, file: file, previous: previous, out: bufio.NewWriterSize(nil, 64<<10), size: int64(size)}, nil
 }
 
 // Wrap returns the writer and the request to use in place of w and r, before anything
@@ -179,7 +188,7 @@ func (x *exchange) isTunnel() bool {
 func (x *exchange) unfit(complete bool) error {
 	switch {
 	case x.isTunnel():
-		return errors.New("WebSockets and other tunnels cannot be recorded")
+		return errTunnel
 	case x.status < http.StatusOK || x.header.Get(ownAnswer) != "" && !complete:
 		return errUnanswered
 	}
@@ -200,7 +209,9 @@ func (t *Recorder) finish(x *exchange, complete bool) {
 	var reason string
 	if err != nil {
 		reason = fmt.Sprintf("%s was not recorded: %v", x.request, err)
-		if !errors.Is(err, errUnanswered) {
+		if errors.Is(err, errTunnel) {
+			t.tunnels++
+		} else if !errors.Is(err, errUnanswered) {
 			t.lost, t.firstLoss = t.lost+1, cmp.Or(t.firstLoss, reason)
 		}
 	}
@@ -258,6 +269,27 @@ func (x *exchange) lines(n *names, complete bool, put func(line) error) error {
 	return put(line{End: &end{Trailer: n.header(x.trailer()), Broken: !complete}})
 }
 
+// Warning says what the tape leaves out by design, or is empty.
+func (t *Recorder) Warning() string {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if t.tunnels == 0 {
+		return ""
+	}
+	return fmt.Sprintf("%v; the recording leaves out %d", errTunnel, t.tunnels)
+}
+
+// Restore puts back what Create replaced, unless an exchange has been saved. Only Close may follow.
+func (t *Recorder) Restore() error {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if t.file == nil || t.previous == nil || t.saved > 0 {
+		return nil
+	}
+	size, err := io.Copy(io.NewOffsetWriter(t.file, 0), t.previous)
+	return errors.Join(err, t.file.Truncate(size))
+}
+
 // Close ends the tape. Its error says how many answers are missing from it.
 func (t *Recorder) Close() error {
 	if t == nil {
@@ -268,6 +300,7 @@ func (t *Recorder) Close() error {
 	if t.file == nil {
 		return nil
 	}
+	_ = t.previous.Close() // it was only read, and may be nil
 	name, err := t.file.Name(), t.file.Close()
 	if t.file = nil; t.lost > 0 {
 		err = errors.Join(err, fmt.Errorf("%s lacks %d of %d exchanges, such as this: %s", name, t.lost, t.lost+t.saved, t.firstLoss))

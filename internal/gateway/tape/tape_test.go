@@ -262,7 +262,7 @@ func TestEachLossIsReported(t *testing.T) {
 			t.Fatalf("got %q, want %q", reasons, want)
 		}
 	}
-	if err := s.Close(); err == nil || !strings.Contains(err.Error(), "lacks 3 of 4 exchanges") || len(s.play(Options{}).entries) != 1 {
+	if err := s.Close(); err == nil || !strings.Contains(err.Error(), "lacks 2 of 3 exchanges") || s.Warning() == "" || len(s.play(Options{}).entries) != 1 {
 		t.Errorf("got %v", err)
 	}
 }
@@ -277,4 +277,19 @@ func TestATwoWayStreamIsRefused(t *testing.T) {
 			t.Errorf("got %q", got)
 		}
 	})
+}
+
+func TestRestorePutsBackTheEarlierFile(t *testing.T) {
+	path := t.TempDir() + "/tape.jsonl"
+	if err := os.WriteFile(path, []byte("earlier"), 0o600); err != nil {
+		t.Fatal(err)
+	}
+	recorder, err := Create(path, Options{})
+	if err != nil {
+		t.Fatal(err)
+	}
+	err = errors.Join(recorder.Restore(), recorder.Close())
+	if got, _ := os.ReadFile(path); err != nil || string(got) != "earlier" {
+		t.Errorf("got %q, %v", got, err)
+	}
 }

@@ -27,7 +27,8 @@ const (
 var ErrNotNegotiated = errors.New("the server did not agree to HTTP/1.1")
 
 // Client is an http.RoundTripper that works in its caller's goroutine, unless a body has
-// to stream. It adds no field but those of framing. If a request's context comes from Serve,
+// to stream. It adds no field but those of framing, and Connection for Close.
+// If a request's context comes from Serve,
 // the fields go out in the order and letter case in which they came.
 //
 // The Body of a 101, or of a 2xx to CONNECT, is a Tunnel. Errors may quote the answer.
@@ -87,7 +88,8 @@ func (c *Client) RoundTrip(req *http.Request) (*http.Response, error) {
 			return resp, nil
 		}
 		t.release(false)
-		if secure, ok := conn.Conn.(*tls.Conn); ok && !reused && whole && secure.ConnectionState().NegotiatedProtocol == "" {
+		if secure, ok := conn.Conn.(*tls.Conn); ok && !reused && whole && (t.http2 || isIdempotent(req)) &&
+			secure.ConnectionState().NegotiatedProtocol == "" {
 			return nil, errors.Join(err, ErrNotNegotiated)
 		}
 		// The server may have closed an idle connection just as it was taken.

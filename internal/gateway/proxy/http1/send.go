@@ -80,6 +80,9 @@ func appendRequest(b []byte, req *http.Request) (_ []byte, whole bool, err error
 			line(name, value)
 		}
 	}
+	if req.Close && req.Header["Connection"] == nil {
+		line("Connection", "close")
+	}
 	b = append(b, "\r\n"...)
 	switch {
 	case !valid:

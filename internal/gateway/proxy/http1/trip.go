@@ -31,6 +31,7 @@ type trip struct {
 	conn     *clientConn
 	unwatch  func() bool
 	answered bool // a byte has come
+	http2    bool // the answer began with a frame of HTTP/2
 	keep     bool // the server leaves the connection open
 	released atomic.Bool
 
@@ -131,6 +132,12 @@ func (t *trip) readHead() (*http.Response, error) {
 		return nil, err
 	}
 	t.answered = true
+	if first, _ := c.src.Peek(1); first[0] == 0 { // it is buffered
+		const settings, goAway = 4, 7
+		head, err := c.src.Peek(9)
+		t.http2 = err == nil && (head[3] == settings || head[3] == goAway) && string(head[5:]) == "\x00\x00\x00\x00"
+		return nil, errAnswer
+	}
 	line, err := c.text.ReadLine()
 	if err != nil {
 		return nil, err
@@ -157,6 +164,10 @@ func (t *trip) frame(resp *http.Response) error {
 	connection, lengths, codings := header["Connection"], header["Content-Length"], header["Transfer-Encoding"]
 	t.keep = !httpguts.HeaderValuesContainsToken(connection, "close") && (codings == nil || lengths == nil) &&
 		(resp.ProtoMinor > 0 || httpguts.HeaderValuesContainsToken(connection, "keep-alive"))
+	// A server that turns a request down may not have read its body.
+	if req := resp.Request; req.Close || hasBody(req) && resp.StatusCode >= http.StatusMultipleChoices {
+		t.keep = false
+	}
 	resp.Body, resp.ContentLength = t, -1
 	if codings != nil {
 		delete(header, "Content-Length")

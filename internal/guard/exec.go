@@ -113,7 +113,7 @@ func (c call) openProgram(dir int32, name string, flags uint32) (*program, error
 		f.DecRef(c.t)
 		return nil, err
 	}
-	p.name = path.Base(cmp.Or(name, p.place.path))
+	p.name = path.Base(cmp.Or(name, p.path))
 	return p, nil
 }
 

@@ -262,3 +262,33 @@ func TestJavasClientTrustsTheGateway(t *testing.T) {
 		exits(0).prints("HTTP_2 GET /secure\nHTTP_1_1 GET /plain\n")
 	api.got("GET /secure", "GET /plain")
 }
+
+func TestAMethodOverrideIsJudgedHoweverItIsSpelled(t *testing.T) {
+	t.Parallel()
+	w := newWorld(t)
+	w.needs("curl")
+	n := w.internet()
+	api := n.serve("api.example.test", nil)
+	policy := n.policy("network: {allow: [{host: api.example.test, methods: [GET, POST]}]}")
+	w.sh("curl -sS -d a -H 'X_HTTP_Method_Override: DELETE' https://api.example.test/", policy).says("denied", "DELETE")
+	api.got()
+	w.sh("curl -sS -d a -H 'X_HTTP_Method_Override: GET' https://api.example.test/", policy).prints("POST /\n")
+	api.got("POST /")
+}
+
+func TestABodyThatMayGoUnreadEndsItsUpstreamConnection(t *testing.T) {
+	t.Parallel()
+	for method, connections := range map[string]int32{"GET": 2, "POST": 1} {
+		for _, version := range []string{"--http1.1", "--http2"} {
+			w := newWorld(t)
+			w.needs("curl")
+			n := w.internet()
+			api := n.serve("api.example.test", nil)
+			curl := "curl -sS " + version + " https://api.example.test/"
+			w.sh(curl+"a -d body -X "+method+"; "+curl+"b", n.policy(""), "--allow=api.example.test").prints(method + " /a\nGET /b\n")
+			if got := api.connections.Load(); got != connections {
+				t.Errorf("%s %s: the server had %d connections, not %d", version, method, got, connections)
+			}
+		}
+	}
+}

@@ -2,9 +2,12 @@ package e2e
 
 import (
 	"fmt"
+	"io"
 	"net/http"
 	"strings"
 	"testing"
+
+	"golang.org/x/net/websocket"
 )
 
 // unplug sends the mocks' names to addresses where nothing listens.
@@ -83,4 +86,35 @@ func TestReplayOfAModelCall(t *testing.T) {
 
 	w.write("bad.jsonl", strings.Replace(tape, `"status"`, `"state"`, 1))
 	w.sh("echo ran", "--replay=bad.jsonl").exits(125).says(`bad.jsonl:3: unknown field "state"`).prints("")
+}
+
+func TestARunThatNeverStartsKeepsTheEarlierRecording(t *testing.T) {
+	t.Parallel()
+	w := newWorld(t)
+	tape := w.write(w.dir+"/tape.jsonl", "earlier\n")
+	w.zariba("run", "--record", tape, "--", "no-such-command").exits(127)
+	if got := w.read(tape); got != "earlier\n" {
+		t.Errorf("after a run that did not start, the file holds %q", got)
+	}
+	w.sh("true", "--record", tape).exits(0)
+	if got := w.read(tape); got != `{"zariba_tape":1}`+"\n" {
+		t.Errorf("after a run that did, the file holds %q", got)
+	}
+	w.sh("echo ran", "--record", tape, "--replay", tape).exits(125).says("cannot be used together").prints("")
+}
+
+func TestARecordingLeavesOutAWebSocketAndSaysSo(t *testing.T) {
+	t.Parallel()
+	w := newWorld(t)
+	w.needs("node")
+	n := w.internet()
+	server := n.serve("socket.example.test", socketHandler(func(conn *websocket.Conn) {
+		fmt.Fprint(conn, "hello")
+		_, _ = io.Copy(conn, conn)
+	}))
+	w.zariba("run", n.policy("network: {allow: [{host: socket.example.test, upgrade: [websocket]}]}"), "--record", w.dir+"/tape.jsonl",
+		"--", "node", "--experimental-websocket", "-e", nodeSocket, "wss://socket.example.test/", "echo").
+		exits(0).prints("hello\necho\n").says("the recording leaves out 1")
+	server.got("GET /")
+	w.logged(`kind == "gap" && reason.contains("cannot be recorded")`)
 }

@@ -176,3 +176,21 @@ secrets:
 		w.sh("true", n.policy(strings.Replace(rules, "cmd:mint", "cmd:"+w.workspace+"/mint", 1))).exits(125).says("the sandbox can write " + w.workspace)
 	})
 }
+
+func TestAnEscapedEchoComesBackAsThePlaceholder(t *testing.T) {
+	t.Parallel()
+	w := newWorld(t)
+	w.needs("curl", "python3")
+	const value = "dummy+real/value0that0stays0outside=="
+	n := w.internet()
+	api := n.serve("api.example.test", func(rw http.ResponseWriter, r *http.Request) {
+		key := r.Header.Get("X-Api-Key")
+		fmt.Fprintf(rw, `["%s", "%s"]`, strings.ReplaceAll(key, "=", `\u003d`), strings.ReplaceAll(key, "+", `\u002B`))
+	})
+	w.env = append(w.env, "KEY="+value)
+	w.sh(`curl -sS -H "X-Api-Key: $KEY" https://api.example.test/ | python3 -c 'import json, os, sys; print([v == os.environ["KEY"] for v in json.load(sys.stdin)])'`,
+		n.policy(""), "--secret=KEY@api.example.test").exits(0).prints("[True, True]\n")
+	if got := api.got("GET /")[0].Header.Get("X-Api-Key"); got != value {
+		t.Errorf("the server received %q", got)
+	}
+}

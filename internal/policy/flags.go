@@ -39,7 +39,7 @@ func flagRule(id, s string) (*netRule, string, error) {
 		return nil, "", r.check()
 	}
 	if err != nil {
-		return nil, "", hinted("give HOST or HOST:PORT, as in example.com, '*.example.com' or 127.0.0.1:8080; "+
+		return nil, "", hinted("give HOST or HOST:PORT, as in example.com, '*.example.com' or example.com:8443; "+
 			"repeat the flag for more hosts, and use a policy file for ranges and paths", "%w", err)
 	}
 	return r, host, nil

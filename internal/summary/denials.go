@@ -161,6 +161,8 @@ func (d *denials) advise(e *event.Event) string {
 	switch {
 	case e.Rule == "":
 		text = "no rule allows it"
+	case e.Rule == ruleProtocol:
+		text = "to allow: a rule with the right protocol"
 	case strings.HasPrefix(e.Rule, "guard:"), strings.HasPrefix(e.Rule, "gateway:"), strings.HasPrefix(e.Rule, "builtin:policy"):
 		text = "fixed rule " + clip(e.Rule, shownRunes)
 	}

@@ -35,6 +35,7 @@ func TestAdvice(t *testing.T) {
 		"reach a.example; that is QUIC, which clients do without":                                        one("default", connection("udp", "a.example", 443)),
 		"reach 10.1.2.3; a private address; to allow: --allow 10.1.2.3":                                  one("default", connection("tcp", "10.1.2.3", 80)),
 		"reach 169.254.7.7; a local or link-local address, which only a cidr rule allows":                one("default", connection("tcp", "169.254.7.7", 80)),
+		"tcp to a.example; to allow: a rule with the right protocol":                                     one("gateway:protocol", tcp),
 		"tcp to a.example; fixed rule gateway:tls":                                                       one("gateway:tls", tcp),
 		"reach '*.com'; not a name that a rule can allow":                                                lookup("A", "*.com"),
 		"reach '$(id).example'; not a name that a rule can allow":                                        lookup("A", "$(id).example"),

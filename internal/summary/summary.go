@@ -24,12 +24,15 @@ const (
 	shownRunes   = 100  // of one name, command or reason
 )
 
-// ruleSecret marks a secret.refresh that needs attention.
-const ruleSecret = "gateway:secret"
+const (
+	ruleSecret   = "gateway:secret"   // marks a secret.refresh that needs attention
+	ruleProtocol = "gateway:protocol" // a denial that another rule can lift
+)
 
 // Summary gathers a sandbox's events in bounded memory. It is not safe for concurrent use.
 type Summary struct {
 	streams, inbound, changes tally
+	failures, refused         tally
 	id, name, command         string
 	start, end                time.Time
 	outcome                   event.End
@@ -57,6 +60,9 @@ func (s *Summary) Observe(e *event.Event) {
 		s.observe(e)
 	case e.Verdict == event.Deny && e.Kind != event.PolicyChange: // whoever asked for that has been told
 		s.denials.observe(e)
+		if e.Net != nil {
+			s.refused.add(hostPort(netHost(e.Net), e.Net.Port), 1)
+		}
 		if e.HTTP != nil && e.HTTP.Upstream != "" { // it had begun to leave, and was counted then
 			if c := s.hosts.names[hostPort(e.HTTP.Host, e.HTTP.Port)]; c != nil && c.stopped < c.n {
 				c.stopped++
@@ -82,6 +88,8 @@ func (s *Summary) observe(e *event.Event) {
 		s.denials.connected.add(hostPort(e.Net.Host, e.Net.Port), 1)
 	case e.Kind == event.NetClose && e.Net != nil && e.Net.Upstream != "":
 		s.streams.add(hostPort(netHost(e.Net), e.Net.Port)+" over "+cmp.Or(e.Net.Application, e.Net.Protocol), 1)
+	case e.Kind == event.NetClose && e.Net != nil:
+		s.observeFailure(e)
 	case e.Kind == event.NetAccept && e.Net != nil && e.Net.Peer != "":
 		s.inbound.add(fmt.Sprintf("%s port %d", e.Net.Protocol, e.Net.Port), 1)
 	case e.Kind == event.PolicyChange && e.Policy != nil:
@@ -100,6 +108,14 @@ func (s *Summary) observe(e *event.Event) {
 		s.secrets.add(e.Secret.Name+" at "+e.Secret.Host, 1)
 	case e.Kind == event.Gap && e.Gap != nil:
 		s.gaps.add(cmp.Or(e.Reason, e.Gap.Source), e.Gap.Lost)
+	}
+}
+
+// observeFailure notes a flow that was allowed and reached no server, unless the sandbox's side is why.
+func (s *Summary) observeFailure(e *event.Event) {
+	name := hostPort(netHost(e.Net), e.Net.Port)
+	if e.Reason != "" && e.Net.Peer == "" && !strings.Contains(e.Reason, "the sandbox") && s.refused.names[name] == nil {
+		s.failures.add(name, 1).reason = clip(e.Reason, shownRunes)
 	}
 }
 
@@ -153,6 +169,7 @@ func (s *Summary) Write(w io.Writer) error {
 	}))
 	counted := func(c *count) string { return c.name + times(c.n) }
 	line("reached", s.streams.list(shownNames, func(c *count) string { return counted(c) + " (not inspected)" }))
+	line("failed", s.failures.list(2, func(c *count) string { return counted(c) + ": " + c.reason }))
 	line("served", s.inbound.list(shownNames, counted))
 	line("secrets", s.secrets.list(shownNames, counted))
 	line("refresh", s.refreshes.list(2, func(c *count) string { return c.name + ": " + c.reason }))

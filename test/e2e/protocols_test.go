@@ -147,3 +147,12 @@ func TestPinnedTLSNeedsATLSRule(t *testing.T) {
 	m.got("GET /", "GET /")
 	w.logged(`verdict == "deny" && rule == "gateway:host" && reason.contains("other.test")`)
 }
+
+func TestTheSummaryTellsAClosedPortFromADeniedOne(t *testing.T) {
+	t.Parallel()
+	w := newWorld(t)
+	w.needs("socat")
+	policy := w.policy(fmt.Sprintf("network: {hosts: {db.test: %s}, allow: [{host: db.test, port: 7000, protocol: tcp}]}", newMockAddress()))
+	w.sh("socat /dev/null TCP:db.test:7000", policy).exits(1).says("failed    db.test:7000: ", "refused").neverSays("denied")
+	w.sh("socat /dev/null TCP:db.test:7001", policy).exits(1).says("denied    reach db.test:7001").neverSays("  failed ")
+}

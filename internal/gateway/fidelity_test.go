@@ -61,6 +61,15 @@ func TestHTTP1ClientReachesAnHTTP2OnlyServer(t *testing.T) {
 			})
 			go func() { _ = server.Serve(listener) }()
 			defer drop(server)
+			if alpn[0] == "h2" {
+				// This server hangs up without a word, so it may have acted on a POST. A GET is safe to repeat.
+				resp, err := w.client(1).Do(request(t, "POST", "https://other.test:444/", strings.NewReader("once")))
+				if text := readAnswer(t, resp, err).text; !strings.Contains(text, "closed before the answer came") {
+					t.Errorf("the first POST got %q", text)
+				}
+				resp, err = w.client(1).Do(request(t, "GET", "https://other.test:444/", nil))
+				equal(t, "answer", readAnswer(t, resp, err).text, "HTTP/2.0 ")
+			}
 			for _, body := range []string{"small", strings.Repeat("large", 20000)} {
 				resp, err := w.client(1).Do(request(t, "POST", "https://other.test:444/", strings.NewReader(body)))
 				equal(t, "answer", readAnswer(t, resp, err).text, "HTTP/2.0 "+body)

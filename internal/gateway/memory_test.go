@@ -96,8 +96,13 @@ func TestAbandonedHalfClosedFlowsAreReleased(t *testing.T) {
 	}
 	m := w.rawMock(func(net.Conn) { <-t.Context().Done() })
 	baseline := countDescriptors(t) + flows // the server's
-	for range flows {
-		drop(w.dial(rawEndpoint))
+	// All are dialled first, so that none takes the port of one that is forgotten.
+	conns := make([]net.Conn, flows)
+	for i := range conns {
+		conns[i] = w.dial(rawEndpoint)
+	}
+	for _, conn := range conns {
+		drop(conn)
 	}
 	eventually(t, "all is released", func() bool {
 		return len(w.logged(event.NetClose, "", "")) == flows && countDescriptors(t) <= baseline

@@ -11,6 +11,7 @@ import (
 	"sync"
 
 	"github.com/zariba-sandbox/zariba/internal/event"
+	"github.com/zariba-sandbox/zariba/internal/gateway/record"
 	"github.com/zariba-sandbox/zariba/internal/plain"
 	"github.com/zariba-sandbox/zariba/internal/policy"
 	"github.com/zariba-sandbox/zariba/internal/policy/access"
@@ -161,7 +162,7 @@ func (d *denials) advise(e *event.Event) string {
 	switch {
 	case e.Rule == "":
 		text = "no rule allows it"
-	case e.Rule == ruleProtocol:
+	case e.Rule == record.RuleProtocol:
 		text = "to allow: a rule with the right protocol"
 	case strings.HasPrefix(e.Rule, "guard:"), strings.HasPrefix(e.Rule, "gateway:"), strings.HasPrefix(e.Rule, "builtin:policy"):
 		text = "fixed rule " + clip(e.Rule, shownRunes)

@@ -14,6 +14,7 @@ import (
 	"unicode/utf8"
 
 	"github.com/zariba-sandbox/zariba/internal/event"
+	"github.com/zariba-sandbox/zariba/internal/gateway/record"
 	"github.com/zariba-sandbox/zariba/internal/plain"
 )
 
@@ -22,11 +23,6 @@ const (
 	maxNameBytes = 300  // of each such name
 	shownNames   = 6    // on one line
 	shownRunes   = 100  // of one name, command or reason
-)
-
-const (
-	ruleSecret   = "gateway:secret"   // marks a secret.refresh that needs attention
-	ruleProtocol = "gateway:protocol" // a denial that another rule can lift
 )
 
 // Summary gathers a sandbox's events in bounded memory. It is not safe for concurrent use.
@@ -54,7 +50,7 @@ func New(workspace string) *Summary {
 // Observe takes the next event, after the log has set its Sandbox. It keeps no reference to e.
 func (s *Summary) Observe(e *event.Event) {
 	switch {
-	case e.Kind == event.SecretRefresh && e.Rule == ruleSecret && e.Secret != nil:
+	case e.Kind == event.SecretRefresh && e.Rule == record.RuleSecret && e.Secret != nil:
 		s.refreshes.add(e.Secret.Name, 1).reason = clip(e.Reason, 2*shownRunes)
 	case e.Verdict != event.Deny && e.Kind != event.FileOpen:
 		s.observe(e)

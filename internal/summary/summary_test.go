@@ -215,7 +215,7 @@ func BenchmarkObserveOpen(b *testing.B) {
 func TestRefreshesReplaysAndLateDenials(t *testing.T) {
 	request := &event.HTTP{Host: "a.test", Upstream: "192.0.2.1:443"}
 	for want, events := range map[string][]*event.Event{
-		"refresh TOK: it failed":      {{Kind: event.SecretRefresh, Rule: ruleSecret, Reason: "it failed", Secret: &event.Secret{Name: "TOK"}}},
+		"refresh TOK: it failed":      {{Kind: event.SecretRefresh, Rule: "gateway:secret", Reason: "it failed", Secret: &event.Secret{Name: "TOK"}}},
 		"replayed a.test (1 request)": {{Kind: event.HTTPRequest, Verdict: event.Allow, HTTP: &event.HTTP{Host: "a.test", Replayed: true}}},
 		"reached a.test (1 request, 1 then denied)": {
 			{Kind: event.HTTPRequest, Verdict: event.Allow, HTTP: request}, {Kind: event.HTTPRequest, Verdict: event.Deny, HTTP: request},

@@ -11,6 +11,8 @@ type Kind string
 const (
 	SandboxStart     Kind = "sandbox.start"
 	SandboxLimit     Kind = "sandbox.limit"
+	SandboxPause     Kind = "sandbox.pause"
+	SandboxResume    Kind = "sandbox.resume"
 	SandboxEnd       Kind = "sandbox.end"
 	ProcessExec      Kind = "process.exec"
 	ProcessExit      Kind = "process.exit"
@@ -25,10 +27,18 @@ const (
 	NetConnect       Kind = "net.connect"
 	NetListen        Kind = "net.listen"
 	NetAccept        Kind = "net.accept"
+	NetSend          Kind = "net.send"
 	NetClose         Kind = "net.close"
 	HTTPRequest      Kind = "http.request"
 	SecretUse        Kind = "secret.use"
 	SecretRefresh    Kind = "secret.refresh"
+	SecretSeen       Kind = "secret.seen"
+	ModelCall        Kind = "model.call"
+	ToolCall         Kind = "tool.call"
+	ToolResult       Kind = "tool.result"
+	FindingRaised    Kind = "finding"
+	ResponseMade     Kind = "response"
+	ApprovalStep     Kind = "approval"
 	PolicyChange     Kind = "policy.change"
 	Gap              Kind = "gap"
 )
@@ -40,6 +50,7 @@ type Verdict string
 const (
 	Allow Verdict = "allow"
 	Deny  Verdict = "deny"
+	Ask   Verdict = "ask" // held for a person; another event has the outcome
 )
 
 // Event is one record of a sandbox's log. Every string in it may come from the workload.
@@ -53,6 +64,7 @@ type Event struct {
 	Reason  string    `json:"reason,omitempty"`
 	Process *Process  `json:"process,omitempty"`
 	Task    string    `json:"task,omitempty"`
+	TraceID string    `json:"trace_id,omitempty"`
 
 	// Run details sandbox.* events; the name "sandbox" is taken by the id.
 	Run    *Run     `json:"run,omitempty"`
@@ -63,6 +75,12 @@ type Event struct {
 	Secret *Secret  `json:"secret,omitempty"`
 	Policy *Policy  `json:"policy,omitempty"`
 	Gap    *GapInfo `json:"gap,omitempty"`
+
+	Model    *Model    `json:"model,omitempty"`
+	Tool     *Tool     `json:"tool,omitempty"`
+	Finding  *Finding  `json:"finding,omitempty"`
+	Response *Response `json:"response,omitempty"`
+	Approval *Approval `json:"approval,omitempty"`
 }
 
 // Process is one program running under one pid: each fork and each exec gets a new ID.
@@ -79,6 +97,10 @@ type Process struct {
 	Parent uint64   `json:"parent"` // ID of what forked or execed it; 0 for the command itself
 	// Ancestors holds the Exe of the nearest ancestors, parent first.
 	Ancestors []string `json:"ancestors,omitempty"`
+	// StdioSocket means that the program started with an IP socket as its standard input or output.
+	StdioSocket bool `json:"stdio_socket,omitempty"`
+	// InMemory means that Exe is on no disk: a memfd, a file in /dev/shm, or one that has been deleted.
+	InMemory bool `json:"in_memory,omitempty"`
 
 	Status  *int   `json:"status,omitempty"`  // process.exit: exit status, 128+N for signal N
 	Syscall string `json:"syscall,omitempty"` // process.syscall and process.privilege
@@ -93,7 +115,7 @@ type Run struct {
 	Labels    map[string]string `json:"labels,omitempty"`
 	Policy    string            `json:"policy,omitempty"`  // digest of the policy in force
 	Version   string            `json:"version,omitempty"` // of Zariba
-	// Limit is cpu, memory, disk, processes, time or egress, in sandbox.limit and in a
+	// Limit is cpu, memory, disk, processes, time, egress or tokens, in sandbox.limit and in a
 	// sandbox.end that it caused.
 	Limit  string `json:"limit,omitempty"`
 	End    End    `json:"end,omitempty"`
@@ -107,6 +129,8 @@ type End string
 const (
 	EndExited     End = "exited"      // the command ended, or could not start
 	EndLimit      End = "limit"       // Run.Limit names which
+	EndDetection  End = "detection"   // a response ended it; the reason names the finding
+	EndStopped    End = "stopped"     // by zariba stop
 	EndFailed     End = "failed"      // Zariba failed; the reason says how
 	EndWardenLost End = "warden-lost" // recorded afterwards, by the command that cleaned up
 )
@@ -121,6 +145,11 @@ type File struct {
 	Op string `json:"op,omitempty"`
 	// Shared is true when Path is in a folder of the host that the sandbox can change.
 	Shared bool `json:"shared,omitempty"`
+	// Sensitive marks a file.open that gives access to a file under files.sensitive. Op may
+	// then also be exec, link or rename, which reach the contents without opening them.
+	Sensitive bool `json:"sensitive,omitempty"`
+	// Decoy is true when Path is a decoy that the policy planted.
+	Decoy bool `json:"decoy,omitempty"`
 }
 
 // DNS details dns.query.
@@ -137,7 +166,7 @@ type Net struct {
 	Host     string `json:"host,omitempty"`
 	Addr     string `json:"addr,omitempty"` // as the sandbox sees it; a path for unix
 	Port     uint16 `json:"port,omitempty"`
-	Sent     uint64 `json:"sent,omitempty"`     // net.close: bytes from the sandbox
+	Sent     uint64 `json:"sent,omitempty"`     // bytes from the sandbox; in net.send, since the last one for Host
 	Received uint64 `json:"received,omitempty"` // net.close: bytes to the sandbox
 	// Application is the protocol that the bytes showed, such as ssh, once that is known.
 	Application string `json:"application,omitempty"`
@@ -157,15 +186,47 @@ type HTTP struct {
 	Upstream string `json:"upstream,omitempty"` // the address that was dialled
 	Upgrade  string `json:"upgrade,omitempty"`  // the protocol that the client asked to switch to
 	Replayed bool   `json:"replayed,omitempty"` // a recording stood in for the server
+	// ID is assigned by the gateway. All events about one request share it.
+	ID      uint64   `json:"id,omitempty"`
+	Git     *Git     `json:"git,omitempty"`
+	GraphQL *GraphQL `json:"graphql,omitempty"`
+}
+
+// Git lists the refs that a push asks to change.
+type Git struct {
+	Creates []string `json:"creates,omitempty"`
+	Updates []string `json:"updates,omitempty"`
+	Deletes []string `json:"deletes,omitempty"`
+}
+
+// GraphQL lists a request's operations by name, and their top-level fields by type of operation.
+type GraphQL struct {
+	Operations    []string `json:"operations,omitempty"`
+	Queries       []string `json:"queries,omitempty"`
+	Mutations     []string `json:"mutations,omitempty"`
+	Subscriptions []string `json:"subscriptions,omitempty"`
 }
 
 // Secret details secret.* events. It never holds a value.
 type Secret struct {
-	Conn  uint64 `json:"conn"`
-	Name  string `json:"name"`
-	Host  string `json:"host"`
-	Where string `json:"where,omitempty"` // a header's name, "basic" or "query"
+	Conn    uint64 `json:"conn"`
+	Name    string `json:"name"`
+	Host    string `json:"host"`
+	Where   string `json:"where,omitempty"`   // a header's name, "basic" or "query"; in secret.seen also "path" or "body"
+	Request uint64 `json:"request,omitempty"` // the HTTP.ID of the request
+	// Class says what secret.seen has found, and so what Name is.
+	Class SecretClass `json:"class,omitempty"`
 }
+
+// SecretClass is a kind of credential that a request can hold.
+type SecretClass string
+
+// The classes.
+const (
+	ClassShape       SecretClass = "shape"       // text that looks like a credential; Name is the look, as in aws-key
+	ClassPlaceholder SecretClass = "placeholder" // that of the secret Name, which is not for Host
+	ClassDecoy       SecretClass = "decoy"       // the value of the decoy Name
+)
 
 // Policy details policy.change. A denied change leaves Previous in force.
 type Policy struct {
@@ -175,6 +236,13 @@ type Policy struct {
 	Allow string `json:"allow,omitempty"`
 	File  string `json:"file,omitempty"`
 	By    string `json:"by"` // who asked
+	// Restrict or Lift names what is laid over the policy or taken off it: sensitive,
+	// block, isolate, freeze or kill. Target is what a block is about.
+	Restrict string `json:"restrict,omitempty"`
+	Lift     string `json:"lift,omitempty"`
+	Target   string `json:"target,omitempty"`
+	Finding  uint64 `json:"finding,omitempty"` // the Seq of the finding that the restriction answers
+	Cause    uint64 `json:"cause,omitempty"`   // the Seq of the event that made the sandbox sensitive
 }
 
 // GapInfo details gap: events are missing here, and the event's reason says why.

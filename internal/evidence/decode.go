@@ -59,11 +59,23 @@ func (d *decoder) eventFields() *event.Event {
 		case 12:
 			e.HTTP = d.http()
 		case 13:
-			e.Secret = d.secret()
+			e.Secret = readListed(d, secretFields)
 		case 14:
-			e.Gap = d.gap()
+			e.Gap = readListed(d, gapFields)
 		case 15:
-			e.Policy = d.policy()
+			e.Policy = readListed(d, policyFields)
+		case 16:
+			e.TraceID = d.text()
+		case 17:
+			e.Model = readListed(d, modelFields)
+		case 18:
+			e.Tool = readListed(d, toolFields)
+		case 19:
+			e.Finding = readListed(d, findingFields)
+		case 20:
+			e.Response = readListed(d, responseFields)
+		case 21:
+			e.Approval = readListed(d, approvalFields)
 		default:
 			d.skip()
 		}
@@ -120,6 +132,10 @@ func (d *decoder) processFields() *event.Process {
 			p.Syscall = d.text()
 		case 12:
 			p.Detail = d.text()
+		case 13:
+			p.StdioSocket = d.number() != 0
+		case 14:
+			p.InMemory = d.number() != 0
 		default:
 			d.skip()
 		}
@@ -188,6 +204,10 @@ func (d *decoder) file() *event.File {
 			f.Op = d.text()
 		case 4:
 			f.Shared = d.number() != 0
+		case 5:
+			f.Sensitive = d.number() != 0
+		case 6:
+			f.Decoy = d.number() != 0
 		default:
 			d.skip()
 		}
@@ -267,56 +287,15 @@ func (d *decoder) http() *event.HTTP {
 			h.Upgrade = d.text()
 		case 10:
 			h.Replayed = d.number() != 0
+		case 11:
+			h.ID = d.number()
+		case 12:
+			h.Git = readListed(d, gitFields)
+		case 13:
+			h.GraphQL = readListed(d, graphQLFields)
 		default:
 			d.skip()
 		}
 	}
 	return h
-}
-
-func (d *decoder) secret() *event.Secret {
-	s := &event.Secret{}
-	for field := range d.fields {
-		switch field {
-		case 1:
-			s.Conn = d.number()
-		case 2:
-			s.Name = d.text()
-		case 3:
-			s.Host = d.text()
-		case 4:
-			s.Where = d.text()
-		default:
-			d.skip()
-		}
-	}
-	return s
-}
-
-func (d *decoder) gap() *event.GapInfo {
-	g := &event.GapInfo{}
-	for field := range d.fields {
-		switch field {
-		case 1:
-			g.Source = d.text()
-		case 2:
-			g.Lost = d.number()
-		default:
-			d.skip()
-		}
-	}
-	return g
-}
-
-func (d *decoder) policy() *event.Policy {
-	p := &event.Policy{}
-	texts := []*string{&p.Digest, &p.Previous, &p.Allow, &p.File, &p.By}
-	for field := range d.fields {
-		if field >= 1 && field <= uint64(len(texts)) {
-			*texts[field-1] = d.text()
-		} else {
-			d.skip()
-		}
-	}
-	return p
 }

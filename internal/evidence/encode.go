@@ -64,9 +64,9 @@ func (c *encoder) add(e *event.Event) {
 		b = appendText(b, 1, f.Path)
 		b = appendText(b, 2, f.To)
 		b = c.word(b, 3, f.Op)
-		if f.Shared {
-			b = appendNumber(b, 4, 1)
-		}
+		b = appendFlag(b, 4, f.Shared)
+		b = appendFlag(b, 5, f.Sensitive)
+		b = appendFlag(b, 6, f.Decoy)
 		b = append(b, 0)
 	}
 	if e.DNS != nil {
@@ -78,14 +78,9 @@ func (c *encoder) add(e *event.Event) {
 	if e.HTTP != nil {
 		b = appendHTTP(appendTag(b, 12, wireObject), e.HTTP)
 	}
-	if e.Secret != nil {
-		b = appendSecret(appendTag(b, 13, wireObject), e.Secret)
-	}
-	if e.Gap != nil {
-		b = appendGap(appendTag(b, 14, wireObject), e.Gap)
-	}
-	if e.Policy != nil {
-		b = appendPolicy(appendTag(b, 15, wireObject), e.Policy)
+	b = c.word(b, 16, e.TraceID)
+	if e.Secret != nil || e.Gap != nil || e.Policy != nil || e.Model != nil || e.Tool != nil || e.Finding != nil || e.Response != nil || e.Approval != nil {
+		b = appendRare(b, e)
 	}
 	c.buf, c.time = append(b, 0), now
 	c.count++
@@ -139,6 +134,8 @@ func (c *encoder) process(b []byte, field uint64, p *event.Process) []byte {
 	b = appendOptional(b, 10, p.Status)
 	b = appendText(b, 11, p.Syscall)
 	b = appendText(b, 12, p.Detail)
+	b = appendFlag(b, 13, p.StdioSocket)
+	b = appendFlag(b, 14, p.InMemory)
 	c.processBytes += len(b) - int(c.lastAt)
 	return append(b, 0)
 }
@@ -192,29 +189,20 @@ func appendHTTP(b []byte, h *event.HTTP) []byte {
 	b = appendNumber(b, 7, zigzag(int64(h.Status)))
 	b = appendText(b, 8, h.Upstream)
 	b = appendText(b, 9, h.Upgrade)
-	if h.Replayed {
-		b = appendNumber(b, 10, 1)
-	}
+	b = appendFlag(b, 10, h.Replayed)
+	b = appendNumber(b, 11, h.ID)
+	b = appendListed(b, 12, h.Git, gitFields)
+	b = appendListed(b, 13, h.GraphQL, graphQLFields)
 	return append(b, 0)
 }
 
-func appendSecret(b []byte, s *event.Secret) []byte {
-	b = appendNumber(b, 1, s.Conn)
-	b = appendText(b, 2, s.Name)
-	b = appendText(b, 3, s.Host)
-	b = appendText(b, 4, s.Where)
-	return append(b, 0)
-}
-
-func appendGap(b []byte, g *event.GapInfo) []byte {
-	b = appendText(b, 1, g.Source)
-	b = appendNumber(b, 2, g.Lost)
-	return append(b, 0)
-}
-
-func appendPolicy(b []byte, p *event.Policy) []byte {
-	for i, text := range []string{p.Digest, p.Previous, p.Allow, p.File, p.By} {
-		b = appendText(b, uint64(i+1), text)
-	}
-	return append(b, 0)
+func appendRare(b []byte, e *event.Event) []byte {
+	b = appendListed(b, 13, e.Secret, secretFields)
+	b = appendListed(b, 14, e.Gap, gapFields)
+	b = appendListed(b, 15, e.Policy, policyFields)
+	b = appendListed(b, 17, e.Model, modelFields)
+	b = appendListed(b, 18, e.Tool, toolFields)
+	b = appendListed(b, 19, e.Finding, findingFields)
+	b = appendListed(b, 20, e.Response, responseFields)
+	return appendListed(b, 21, e.Approval, approvalFields)
 }

@@ -30,6 +30,13 @@ func appendNumber(b []byte, field, v uint64) []byte {
 	return binary.AppendUvarint(appendTag(b, field, wireNumber), v)
 }
 
+func appendFlag(b []byte, field uint64, set bool) []byte {
+	if !set {
+		return b
+	}
+	return appendNumber(b, field, 1)
+}
+
 func zigzag(v int64) uint64 { return uint64(v<<1) ^ uint64(v>>63) }
 
 // appendOptional writes a zero too: only nil is left out.

@@ -88,6 +88,14 @@ func (s *schema) describe(t reflect.Type) (*types.Type, func(reflect.Value) ref.
 		return types.TimestampType, native, nil
 	case t == reflect.TypeFor[[]string]():
 		return types.NewListType(types.StringType), native, nil
+	case t == reflect.TypeFor[[]uint64]():
+		return types.NewListType(types.IntType), func(v reflect.Value) ref.Val {
+			numbers := make([]int64, v.Len())
+			for i := range numbers {
+				numbers[i] = int64(min(v.Index(i).Uint(), math.MaxInt64))
+			}
+			return types.DefaultTypeAdapter.NativeToValue(numbers)
+		}, nil
 	case t == reflect.TypeFor[map[string]string]():
 		return types.NewMapType(types.StringType, types.StringType), native, nil
 	case t.Kind() == reflect.Bool:

@@ -81,7 +81,7 @@ func (n *Network) denialsWithin(allowed *netRule) (denials []*netRule) {
 }
 
 // FixedChanges returns the sorted names of the fields that differ in next and cannot change while
-// a sandbox runs: all but network and limits.egress. It compares what the files say, with paths
+// a sandbox runs: all that the kernel or the secrets were given. It compares what the files say, with paths
 // made absolute. Order, the file that says it and what lies at those paths do not count.
 func (p *Policy) FixedChanges(next *Policy) (names []string) {
 	before, after := p.fixed(), next.fixed()
@@ -111,6 +111,9 @@ func (p *Policy) fixed() map[string][]string {
 	}
 	for _, v := range p.Env {
 		fields["env"] = append(fields["env"], fmt.Sprintf("%#v", v))
+	}
+	for _, d := range p.Decoys {
+		fields["decoys"] = append(fields["decoys"], d.Kind+" "+d.Name())
 	}
 	for _, s := range p.Secrets {
 		// A file is in written, as it was spelt. The rest follows from where the policy lies, and from files.

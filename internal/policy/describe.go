@@ -24,6 +24,11 @@ func (p *Policy) Describe() []Statement {
 	d.files()
 	d.processes()
 	d.network()
+	d.models()
+	d.rego()
+	d.detections()
+	d.responses()
+	d.decoys()
 	d.capture()
 	d.environment()
 	return d.statements
@@ -57,6 +62,7 @@ func (d *description) limits() {
 		{"processes", fmt.Sprint(d.Limits.Processes)},
 		{"time", d.Limits.Time.String()},
 		{"egress", sizeWords(d.Limits.Egress)},
+		{"tokens", fmt.Sprint(d.Models.Tokens)},
 	} {
 		if origin := d.origins["limits."+limit[0]]; origin != "" {
 			d.say(origin, "%s: at most %s", limit[0], limit[1])
@@ -94,6 +100,9 @@ func (d *description) files() {
 		} else {
 			d.say(rule.ID, "deny %s", rule.Pattern)
 		}
+	}
+	for _, rule := range f.Sensitive.Rules {
+		d.say(rule.ID, "once %s is opened, keep only trusted rules open", rule.Pattern)
 	}
 	for _, pattern := range f.Rules.Harmless {
 		d.say(SecretsRule, "lift built-in denials from %s", pattern)
@@ -135,11 +144,17 @@ func (d *description) network() {
 		d.say(r.id, "deny %s", r)
 	}
 	for _, r := range n.allow {
-		if r.rate == (Rate{}) {
-			d.say(r.id, "allow %s", r)
-		} else {
-			d.say(r.id, "allow %s, at most %s", r, r.rate)
+		words := "allow " + r.String()
+		if r.asks {
+			words = "ask about " + r.String()
 		}
+		if r.rate != (Rate{}) {
+			words += ", at most " + r.rate.String()
+		}
+		if r.trusted {
+			words += ", trusted with sensitive data"
+		}
+		d.say(r.id, "%s", words)
 	}
 	d.say(DefaultRule, "deny everything else")
 	for _, name := range slices.Sorted(maps.Keys(n.Hosts)) {

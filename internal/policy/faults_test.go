@@ -18,7 +18,7 @@ var shapeFaults = map[string]string{
 	"netwokr: {}":                       `policy:2:1: unknown key "netwokr" | did you mean "network"?`,
 	"network:\n  alow: []":              `policy:3:3: network: unknown key "alow" | did you mean "allow"?`,
 	"Limits: {}":                        `did you mean "limits"?`,
-	"zzz: 1":                            "the choices are capture, dev, env, extends",
+	"zzz: 1":                            "the choices are approvals, capture, decoys",
 	"network: []":                       "expected a mapping, found a list",
 	"network: {allow: a.test}":          "network.allow: expected a list, found text",
 	"network: {allow: [a.test]}":        "{host: example.com}",
@@ -126,15 +126,8 @@ var shapeFaults = map[string]string{
 	"secrets: {a-b: {from: 'env:A', hosts: [a.b]}}":  "variable's name",
 
 	"mode: learn":                `"learn" is not enforced`,
-	"limits: {tokens: 1}":        "limits.tokens is not enforced",
 	"files: {workspace: review}": `"review" is not enforced`,
-	"files: {sensitive: [a]}":    "files.sensitive is not enforced",
-	"network: {ask: []}":         "network.ask is not enforced",
 	"require: [tripwire]":        "require is not enforced",
-	"rego: [a.rego]":             "rego is not enforced",
-	"detections: [a.yaml]":       "detections is not enforced",
-	"respond: {high: isolate}":   "respond is not enforced",
-	inRule("trusted: true"):      "network.allow[0].trusted is not enforced",
 }
 
 // deepFaults lie in the YAML, the meaning or the file system, where a schema does not see.

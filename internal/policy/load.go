@@ -133,11 +133,14 @@ func load(opts Options, read func(*loader)) (*Policy, error) {
 		documents: map[string]*document{},
 		bounds:    map[string]bound{},
 		policy: &Policy{
-			Files:   Files{Workspace: WorkspaceWrite},
-			Network: &Network{Hosts: map[string]netip.Addr{}},
-			Capture: Capture{Mode: CaptureRing},
-			written: map[string][]string{},
-			origins: map[string]string{},
+			Files:     Files{Workspace: WorkspaceWrite},
+			Network:   &Network{Hosts: map[string]netip.Addr{}},
+			Capture:   Capture{Mode: CaptureRing},
+			Models:    Models{Context: DefaultContextTokens},
+			Respond:   Responses{},
+			Approvals: Approvals{Timeout: DefaultApprovalTimeout, Notify: true},
+			written:   map[string][]string{},
+			origins:   map[string]string{},
 		},
 	}
 	if read != nil {
@@ -149,14 +152,17 @@ func load(opts Options, read func(*loader)) (*Policy, error) {
 	if opts.Running == nil {
 		l.checkSecretsStayOut()
 		l.finishFiles()
+		l.checkDecoys()
 	} else {
 		l.keepFiles(opts.Running)
 	}
 	if len(l.errs) > 0 {
 		return nil, errors.Join(l.errs...)
 	}
-	if _, err := access.Compile(l.policy.Files.Rules); err != nil {
-		return nil, hinted("use fewer or shorter file patterns", "the file rules cannot be enforced: %w", err)
+	for _, rules := range []access.FileRules{l.policy.Files.Rules, l.policy.Files.Sensitive} {
+		if _, err := access.Compile(rules); err != nil {
+			return nil, hinted("use fewer or shorter file patterns", "the file rules cannot be enforced: %w", err)
+		}
 	}
 	l.policy.Digest = l.policy.digest()
 	return l.policy, nil
@@ -202,18 +208,25 @@ func (l *loader) readDocument(doc *document, data []byte) {
 	}
 	alreadyRead := func(field) {}
 	f.object(readers{
-		"version":   alreadyRead,
-		"extends":   alreadyRead,
-		"mode":      func(f field) { f.choice([]string{"enforce"}, "learn") },
-		"limits":    l.readLimits,
-		"env":       each(l.readEnv),
-		"files":     l.readFiles,
-		"processes": l.readProcesses,
-		"network":   l.readNetwork,
-		"secrets":   func(f field) { f.pairs(l.readSecret) },
-		"dev":       l.readDev,
-		"capture":   l.readCapture,
-		"require":   nil, "rego": nil, "detections": nil, "respond": nil,
+		"version":    alreadyRead,
+		"extends":    alreadyRead,
+		"mode":       func(f field) { f.choice([]string{"enforce"}, "learn") },
+		"limits":     l.readLimits,
+		"env":        each(l.readEnv),
+		"files":      l.readFiles,
+		"processes":  l.readProcesses,
+		"network":    l.readNetwork,
+		"secrets":    func(f field) { f.pairs(l.readSecret) },
+		"dev":        l.readDev,
+		"capture":    l.readCapture,
+		"models":     l.readModels,
+		"mcp":        l.readMCP,
+		"rego":       each(l.readRego),
+		"detections": each(l.readDetections),
+		"respond":    func(f field) { f.pairs(l.readResponse) },
+		"approvals":  l.readApprovals,
+		"decoys":     each(l.readDecoy),
+		"require":    nil,
 	})
 }
 

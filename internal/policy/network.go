@@ -24,14 +24,21 @@ type Network struct {
 	Proxy Proxy
 
 	allow, deny []*netRule // allow has the tightest rates first, so that no other rule lifts them
+	ask         []*netRule // they match as deny rules do; allow has what each opens
 	secretHosts []string   // patterns
+
+	// These are set by Restricted.
+	unmarked            *Network // the rules but for the sensitive mark, if there is one
+	marked, unpublished Decision
 }
 
 // Decision is a verdict with its grounds. The zero value denies.
 type Decision struct {
 	Allowed bool
-	Rule    string // the deciding rule's ID, or DefaultRule
-	Reason  string
+	// Ask means that the allowance holds only once a person has approved. DecideRequest and DecideStream set it.
+	Ask    bool
+	Rule   string // the deciding rule's ID, or DefaultRule
+	Reason string
 	// Rate is the allowing rule's rate limit. Bucket then names what the rule covers: unlike
 	// Rule, it is not shared with other rules and stays the same when the rule moves.
 	Rate   Rate
@@ -73,8 +80,13 @@ type Request struct {
 }
 
 func (r *netRule) decision() Decision {
-	if r.denies {
+	switch {
+	case r.why != "":
+		return Decision{Rule: r.id, Reason: r.why}
+	case r.denies:
 		return Decision{Rule: r.id, Reason: "the policy denies " + r.String()}
+	case r.asks:
+		return Decision{Allowed: true, Ask: true, Rule: r.id, Reason: askWords + r.String(), Rate: r.rate, Bucket: r.bucket}
 	}
 	return Decision{Allowed: true, Rule: r.id, Reason: "the policy allows " + r.destinationWords(), Rate: r.rate, Bucket: r.bucket}
 }
@@ -95,6 +107,12 @@ func byDefault(format string, args ...any) Decision {
 // DecideName says whether DNS may hand out an address for host: some allow rule could match,
 // and no rule denies the host outright.
 func (n *Network) DecideName(host string) Decision {
+	d := n.decideName(host)
+	d.Ask = false
+	return n.blame(d, func(n *Network) Decision { return n.decideName(host) })
+}
+
+func (n *Network) decideName(host string) Decision {
 	host, err := NormalizeHost(host)
 	if err != nil {
 		return byDefault("%v", err)
@@ -123,6 +141,12 @@ func unlisted(host string, addr netip.Addr) Decision {
 // DecideConnect says whether anything could be allowed to the target, going by host, port and
 // transport alone. The flow still needs DecideStream, or each request on it DecideRequest.
 func (n *Network) DecideConnect(t Target) Decision {
+	d := n.decideConnect(t)
+	d.Ask = false
+	return n.blame(d, func(n *Network) Decision { return n.decideConnect(t) })
+}
+
+func (n *Network) decideConnect(t Target) Decision {
 	host, err := NormalizeHost(t.Host)
 	if err != nil {
 		return byDefault("%v", err)
@@ -159,6 +183,10 @@ func (n *Network) DecideConnect(t Target) Decision {
 // DecideRequest says whether a request may be sent. The address that it is sent to
 // still needs DecideAddress.
 func (n *Network) DecideRequest(req Request) Decision {
+	return n.blame(n.decideRequest(req), func(n *Network) Decision { return n.decideRequest(req) })
+}
+
+func (n *Network) decideRequest(req Request) Decision {
 	host, err := NormalizeHost(req.Host)
 	if err != nil {
 		return byDefault("%v", err)
@@ -184,7 +212,7 @@ func (n *Network) DecideRequest(req Request) Decision {
 		}
 		m := r.shortfall(&req, path)
 		if m == covered {
-			return r.decision()
+			return n.withAsk(r.decision(), func(r *netRule) bool { return r.coversHost(host, known) && r.shortfall(&req, path) == covered })
 		}
 		if m > nearestMiss {
 			nearest, nearestMiss = r, m
@@ -289,7 +317,7 @@ func (n *Network) DecideAddress(t Target, addr netip.Addr, pinned bool) Decision
 	}
 	for _, r := range n.allow {
 		// A name must not get round a rule's conditions, so only a plain range is open to names.
-		if !r.conditional() && r.rate == (Rate{}) && (r.ports == nil && r.protocol == "" || r.reaches(t)) && rangeAdmits(r.cidr, addr) {
+		if !r.conditional() && !r.asks && r.rate == (Rate{}) && (r.ports == nil && r.protocol == "" || r.reaches(t)) && rangeAdmits(r.cidr, addr) {
 			return r.decision()
 		}
 	}

@@ -10,14 +10,20 @@ import (
 // Policy is a checked policy with its parents and the command line merged in.
 // Its paths are absolute. It does not change once loaded.
 type Policy struct {
-	Limits    Limits
-	Env       []EnvVar
-	Files     Files
-	Processes access.ProcessRules
-	Dev       Dev
-	Network   *Network
-	Secrets   []Secret
-	Capture   Capture
+	Limits     Limits
+	Env        []EnvVar
+	Files      Files
+	Processes  access.ProcessRules
+	Dev        Dev
+	Network    *Network
+	Secrets    []Secret
+	Capture    Capture
+	Models     Models
+	Rego       []Module
+	Detections Detections
+	Respond    Responses
+	Approvals  Approvals
+	Decoys     []Decoy
 	// Sources lists the policy files that were read, which the workload must not see.
 	Sources []string
 	// Digest identifies the merged policy: "sha256:" and 64 hex digits.
@@ -62,6 +68,8 @@ type Files struct {
 	Links map[string]string
 	// Rules holds the policy's denials, the built-in ones and the exceptions to those.
 	Rules access.FileRules
+	// Sensitive matches the files after which only trusted rules stay open.
+	Sensitive access.FileRules
 }
 
 // Dev says what the sandbox gets of the user's development set-up.

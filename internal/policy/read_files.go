@@ -45,7 +45,7 @@ func (l *loader) readFiles(f field) {
 				l.excepts = append(l.excepts, exception{base, rest, f})
 			}
 		}),
-		"sensitive": nil,
+		"sensitive": each(l.readSensitive),
 	})
 }
 
@@ -173,5 +173,16 @@ func (l *loader) addShare(s share) {
 		l.protectSecretsIn(s.path)
 	} else {
 		files.Rules.Harmless = appendNew(files.Rules.Harmless, access.Literal(s.path))
+	}
+}
+
+// readSensitive adds a pattern to files.sensitive. Its rules match as denials do, but only mark.
+func (l *loader) readSensitive(f field) {
+	if base, rest, ok := f.pattern(l.workspace); ok {
+		f.wrote(joinPattern(base, rest))
+		for _, pattern := range bothForms(base, rest) {
+			rules := &l.policy.Files.Sensitive.Rules
+			*rules = append(*rules, access.FileRule{ID: f.ruleID(), Pattern: pattern, Effect: access.Denied})
+		}
 	}
 }

@@ -12,6 +12,7 @@ const (
 	minCPU, maxCPU   = 0.01, 4096
 	minSize, maxSize = 1 << 20, 1 << 50
 	maxProcesses     = 1 << 22 // Linux's own ceiling
+	maxTokens        = 1_000_000_000_000
 )
 
 // bound is a setting that a child may tighten but not loosen. Smaller is tighter.
@@ -72,7 +73,11 @@ func (l *loader) readLimits(f field) {
 			}
 		},
 		"egress": size(&limits.Egress, 1),
-		"tokens": nil,
+		"tokens": func(f field) {
+			if n, ok := f.integer(1, maxTokens); ok && l.setBound(f, float64(n)) {
+				l.policy.Models.Tokens = int64(n)
+			}
+		},
 	})
 }
 

@@ -22,8 +22,8 @@ var httpMethods = strings.Fields(`GET HEAD POST PUT PATCH DELETE OPTIONS TRACE Q
 
 func (l *loader) readNetwork(f field) {
 	f.object(readers{
-		"allow": each(func(f field) { l.readRule(f, false) }),
-		"deny":  each(func(f field) { l.readRule(f, true) }),
+		"allow": each(func(f field) { l.readRule(f, &netRule{id: f.ruleID()}) }),
+		"deny":  each(func(f field) { l.readRule(f, &netRule{id: f.ruleID(), denies: true}) }),
 		"hosts": func(f field) { f.pairs(l.readHostsEntry) },
 		"resolvers": func(f field) {
 			l.policy.Network.Resolvers = nil
@@ -32,17 +32,12 @@ func (l *loader) readNetwork(f field) {
 		},
 		"trust": each(l.readTrust),
 		"proxy": l.readProxy,
-		"ask":   nil,
+		"ask":   each(l.readAskRule),
 	})
 }
 
-func (l *loader) readRule(f field, denies bool) {
-	if !f.is(kindMap, "write a rule like {host: example.com}") {
-		return
-	}
-	r := &netRule{id: f.ruleID(), denies: denies}
-	faults := len(l.errs)
-	f.object(readers{
+func (r *netRule) readers() readers {
+	return readers{
 		"host": func(f field) {
 			if s, ok := f.word(); ok {
 				f.fail(r.setHost(s))
@@ -66,8 +61,17 @@ func (l *loader) readRule(f field, denies bool) {
 		"methods":  eachOfSome(r.readMethod),
 		"paths":    eachOfSome(r.readPath),
 		"binaries": eachOfSome(r.readBinary),
-		"trusted":  nil,
-	})
+		"trusted":  func(f field) { r.trusted = f.boolean() },
+	}
+}
+
+// readRule fills r in, and reports whether it has become a rule of the policy.
+func (l *loader) readRule(f field, r *netRule) bool {
+	if !f.is(kindMap, "write a rule like {host: example.com}") {
+		return false
+	}
+	faults, denies := len(l.errs), r.denies
+	f.object(r.readers())
 	switch {
 	case len(l.errs) > faults:
 	case f.has("host") && f.has("cidr"):
@@ -78,8 +82,9 @@ func (l *loader) readRule(f field, denies bool) {
 		f.failf("deny the whole range, or name the hosts", "a denied range cannot depend on more than a port and tcp, udp or icmp: "+
 			"a name's address is not known when its request is judged")
 	case !f.fail(r.check()):
-		f.fail(l.policy.Network.add(r))
+		return !f.fail(l.policy.Network.add(r))
 	}
+	return false
 }
 
 // check refuses fields that make no sense together.
@@ -95,6 +100,8 @@ func (r *netRule) check() error {
 			"port 53 is always the gateway's own resolver, so no rule applies to it")
 	case r.denies && r.rate != Rate{}:
 		return hinted("put rate on the allow rule", "a deny rule has no rate")
+	case r.denies && r.trusted:
+		return hinted("put trusted on the allow rule", "a deny rule cannot be trusted")
 	case r.denies:
 	case r.ports == nil && (r.protocol == ProtocolTCP || r.protocol == ProtocolUDP):
 		return hinted("add port, as in 6379, 8000-8100 or [80, 443]", "a %s rule needs a port", r.protocol)

@@ -48,6 +48,9 @@ func usualPort(protocol string) uint16 {
 type netRule struct {
 	id       string
 	denies   bool
+	asks     bool         // it allows only what a person approves
+	trusted  bool         // it stays open once the sandbox has sensitive data
+	why      string       // the reason of a restriction
 	host     string       // a normalised name or wildcard
 	cidr     netip.Prefix // set instead of host
 	ports    portSet

@@ -82,6 +82,10 @@ func (n *Network) needsInspection(host string, t Target) *netRule {
 // case, or "" if that is unknown or the client has not spoken; ask again once it has.
 // The address that the flow goes to still needs DecideAddress.
 func (n *Network) DecideStream(t Target, protocol string) Decision {
+	return n.blame(n.decideStream(t, protocol), func(n *Network) Decision { return n.decideStream(t, protocol) })
+}
+
+func (n *Network) decideStream(t Target, protocol string) Decision {
 	host, err := NormalizeHost(t.Host)
 	if err != nil {
 		return byDefault("%v", err)
@@ -119,7 +123,11 @@ func (n *Network) DecideStream(t Target, protocol string) Decision {
 				continue
 			}
 		}
-		return r.decision()
+		// The requests in the flow stay unseen, so an ask rule for some of them is about all of it.
+		return n.withAsk(r.decision(), func(ask *netRule) bool {
+			return ask.coversHost(host, known) && ask.coversCaller(t.Caller) &&
+				(ask.forbidsBytes(t, protocol) || ask.testsRequests() && ask.coversPort(t.Port))
+		})
 	}
 	switch {
 	case blocker != nil:

@@ -1,0 +1,117 @@
+package policy
+
+import (
+	"slices"
+	"strings"
+)
+
+// maxNamePatterns bounds each list of models or tools, over all files.
+const maxNamePatterns = 4096
+
+// DefaultContextTokens is the size from which a request to a model counts as oversized.
+const DefaultContextTokens = 500_000
+
+// Names is a list of names in which * stands for any text.
+type Names struct {
+	Set      bool // the policy has the list, if only an empty one
+	patterns []namePattern
+}
+
+type namePattern struct{ id, text string }
+
+// Match returns the ID of the first entry that matches name.
+func (n Names) Match(name string) (id string, ok bool) {
+	i := slices.IndexFunc(n.patterns, func(p namePattern) bool { return matchStars(p.text, name) })
+	if i < 0 {
+		return "", false
+	}
+	return n.patterns[i].id, true
+}
+
+// MatchFold is Match without regard to letter case, which is how a denial must match.
+func (n Names) MatchFold(name string) (id string, ok bool) {
+	name = strings.ToLower(name)
+	i := slices.IndexFunc(n.patterns, func(p namePattern) bool { return matchStars(strings.ToLower(p.text), name) })
+	if i < 0 {
+		return "", false
+	}
+	return n.patterns[i].id, true
+}
+
+func matchStars(pattern, name string) bool {
+	first, pattern, starred := strings.Cut(pattern, "*")
+	name, ok := strings.CutPrefix(name, first)
+	for ok && starred {
+		var part string
+		if part, pattern, starred = strings.Cut(pattern, "*"); !starred {
+			return strings.HasSuffix(name, part)
+		}
+		_, name, ok = strings.Cut(name, part)
+	}
+	return ok && name == ""
+}
+
+// Models holds the rules for the agent's own traffic: the sections models and mcp, and limits.tokens.
+type Models struct {
+	Allow         Names // if Set, only these models
+	ProviderTools Names // the tools that a provider may run
+	StoreText     bool  // keep prompts, replies and tools' arguments in the log
+	Context       int   // tokens from which a request counts as oversized
+	Tokens        int64 // that all calls may use together; 0 for no limit
+	MCPAllow      Names // if Set, only these MCP tools
+	MCPDeny       Names
+}
+
+func (n *Names) read(f field) {
+	n.Set, f.doc.loader.policy.origins[f.name] = true, f.ruleID()
+	each(func(f field) {
+		if s, ok := f.word(); ok && len(n.patterns) >= maxNamePatterns {
+			f.failf("use * in names", "more than %d entries in all", maxNamePatterns)
+		} else if ok {
+			n.patterns = append(n.patterns, namePattern{f.ruleID(), s})
+		}
+	})(f)
+}
+
+func (l *loader) readModels(f field) {
+	m := &l.policy.Models
+	f.object(readers{
+		"allow":          m.Allow.read,
+		"provider_tools": m.ProviderTools.read,
+		"store_text":     func(f field) { m.StoreText, l.policy.origins[f.name] = f.boolean(), f.ruleID() },
+		"context": func(f field) {
+			if n, ok := f.integer(1, maxTokens); ok {
+				m.Context, l.policy.origins[f.name] = n, f.ruleID()
+			}
+		},
+	})
+}
+
+func (l *loader) readMCP(f field) {
+	f.object(readers{"allow": l.policy.Models.MCPAllow.read, "deny": l.policy.Models.MCPDeny.read})
+}
+
+func (d *description) models() {
+	list := func(names Names, format string) {
+		for _, p := range names.patterns {
+			d.say(p.id, format, p.text)
+		}
+	}
+	m := d.Models
+	d.section = "models"
+	if list(m.Allow, "allow the model %s"); m.Allow.Set {
+		d.say(d.origins["models.allow"], "deny every other model")
+	}
+	list(m.ProviderTools, "let a provider run the tool %s")
+	if m.StoreText {
+		d.say(d.origins["models.store_text"], "keep prompts, replies and tools' arguments in the log")
+	}
+	if origin := d.origins["models.context"]; origin != "" {
+		d.say(origin, "flag a request of more than %d tokens", m.Context)
+	}
+	d.section = "mcp"
+	list(m.MCPDeny, "deny the tool %s")
+	if list(m.MCPAllow, "allow the tool %s"); m.MCPAllow.Set {
+		d.say(d.origins["mcp.allow"], "deny every other tool")
+	}
+}

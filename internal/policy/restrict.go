@@ -1,0 +1,84 @@
+package policy
+
+import (
+	"crypto/sha256"
+	"fmt"
+	"slices"
+)
+
+// The rules under which restrictions deny.
+const (
+	SensitiveRule = "files.sensitive"
+	IsolateRule   = "response:isolate"
+	BlockRule     = "response:block"
+)
+
+// Restrictions are laid over a policy while a sandbox runs. They only ever take away, and
+// they outlast a change of policy. Each string that is not empty is the reason for its denials.
+type Restrictions struct {
+	Sensitive string // only trusted rules stay open
+	Isolated  string // nothing stays open
+	Blocks    []Block
+}
+
+// Block closes one host, or the network to one binary and what that starts.
+type Block struct {
+	Host, Binary string // exactly one is set; Host is normalised
+	Reason       string
+}
+
+// Restricted returns the rules with r laid over them. They must have none yet.
+func (n *Network) Restricted(r Restrictions) *Network {
+	var denials []*netRule
+	next := *n
+	if r.Isolated != "" {
+		denials = append(denials, &netRule{id: IsolateRule, denies: true, why: r.Isolated})
+		next.unpublished = denials[0].decision()
+	}
+	for _, block := range r.Blocks {
+		rule := &netRule{id: BlockRule, denies: true, why: block.Reason}
+		if block.Binary != "" {
+			rule.binaries = []string{block.Binary}
+		} else if addr := literalAddr(block.Host); addr.IsValid() {
+			rule.cidr = addressRange(addr)
+		} else {
+			rule.host = block.Host
+		}
+		denials = append(denials, rule)
+	}
+	next.deny = append(denials, n.deny...)
+	if r.Sensitive != "" {
+		unmarked := next
+		next.unmarked, next.marked = &unmarked, Decision{Rule: SensitiveRule, Reason: r.Sensitive}
+		next.allow = slices.DeleteFunc(slices.Clone(n.allow), func(rule *netRule) bool { return !rule.trusted })
+		if r.Isolated == "" {
+			next.unpublished = next.marked
+		}
+	}
+	return &next
+}
+
+// blame names the sensitive mark in d if that is why no rule allows what decide asks.
+func (n *Network) blame(d Decision, decide func(*Network) Decision) Decision {
+	if n.unmarked != nil && !d.Allowed && d.Rule == DefaultRule && decide(n.unmarked).Allowed {
+		return n.marked
+	}
+	return d
+}
+
+// DecidePublished says whether the sandbox may answer on its published ports. Nothing says
+// who their peers are, so they are never trusted.
+func (n *Network) DecidePublished() Decision {
+	if n.unpublished.Rule != "" {
+		return n.unpublished
+	}
+	return Decision{Allowed: true}
+}
+
+// DigestWith identifies the policy with r laid over it.
+func (p *Policy) DigestWith(r Restrictions) string {
+	if r.Sensitive == "" && r.Isolated == "" && len(r.Blocks) == 0 {
+		return p.Digest
+	}
+	return fmt.Sprintf("sha256:%x", sha256.Sum256(fmt.Appendf(nil, "%s %q", p.Digest, r)))
+}

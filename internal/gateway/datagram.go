@@ -10,7 +10,6 @@ import (
 	"time"
 
 	"github.com/zariba-sandbox/zariba/internal/event"
-	"github.com/zariba-sandbox/zariba/internal/gateway/capture"
 	"github.com/zariba-sandbox/zariba/internal/gateway/dns"
 	"github.com/zariba-sandbox/zariba/internal/gateway/record"
 	"github.com/zariba-sandbox/zariba/internal/gateway/sniff"
@@ -114,7 +113,9 @@ func (r *router) openDatagrams(key datagramKey, d *wire.Datagram, lineage []*eve
 		p, info.Verdict = r.permit(info, sniff.Unknown)
 	}
 	stream := r.label(d.Flow, info.Net, info.Process)
-	if !r.recordConnect(info.Net, info.Verdict, info.Process) && p != nil {
+	// A review may take long, and this goroutine serves every datagram, so the flow's own one waits for it.
+	reviewed := p != nil && (info.Verdict.Ask || r.reviewer.WantsContent())
+	if !reviewed && !r.recordConnect(info.Net, info.Verdict, info.Process) && p != nil {
 		p.release()
 		p = nil
 	}
@@ -131,12 +132,40 @@ func (r *router) openDatagrams(key datagramKey, d *wire.Datagram, lineage []*eve
 	table.flows[key] = f
 	table.mu.Unlock()
 	r.enqueue(key, d.Payload)
-	r.workers.Go(func() { f.run(key, stream) })
+	r.workers.Go(func() {
+		defer stream.Close()
+		if !reviewed || f.review(info.Verdict) {
+			f.run(key)
+		} else {
+			f.end(key)
+			f.sender.Reject()
+		}
+	})
 	return true
 }
 
-func (f *datagramFlow) run(key datagramKey, stream *capture.Stream) {
-	defer stream.Close()
+// review gives the flow its event, and reports whether it may go on.
+func (f *datagramFlow) review(d policy.Decision) bool {
+	f.idle.Stop()
+	defer f.idle.Reset(datagramIdle)
+	d = f.router.review(f.ctx, f.describe(), d, f.process)
+	return f.router.recordConnect(f.describe(), d, f.process) && d.Allowed
+}
+
+// end takes the flow out of the table, and drops what waits on it.
+func (f *datagramFlow) end(key datagramKey) {
+	f.release()
+	f.idle.Stop()
+	table := &f.router.datagrams
+	table.mu.Lock()
+	delete(table.flows, key)
+	table.mu.Unlock()
+	for len(f.queue) > 0 {
+		table.queued.Add(-int64(len(<-f.queue)))
+	}
+}
+
+func (f *datagramFlow) run(key datagramKey) {
 	var replying sync.WaitGroup
 	server, err := f.dial()
 	if err == nil {
@@ -146,15 +175,7 @@ func (f *datagramFlow) run(key datagramKey, stream *capture.Stream) {
 	note := f.explain(err)
 	f.release()
 	replying.Wait()
-	f.idle.Stop()
-
-	table := &f.router.datagrams
-	table.mu.Lock()
-	delete(table.flows, key)
-	table.mu.Unlock()
-	for len(f.queue) > 0 {
-		table.queued.Add(-int64(len(<-f.queue)))
-	}
+	f.end(key)
 	if note != "" && note != errIdle.Error() {
 		f.sender.Reject()
 	}

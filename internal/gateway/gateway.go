@@ -10,17 +10,21 @@ import (
 	"net"
 	"net/netip"
 	"os"
+	"strings"
 	"sync"
 	"time"
 
 	"github.com/zariba-sandbox/zariba/internal/event"
+	"github.com/zariba-sandbox/zariba/internal/gateway/agent"
 	"github.com/zariba-sandbox/zariba/internal/gateway/ca"
 	"github.com/zariba-sandbox/zariba/internal/gateway/capture"
 	"github.com/zariba-sandbox/zariba/internal/gateway/dns"
+	"github.com/zariba-sandbox/zariba/internal/gateway/leak"
 	"github.com/zariba-sandbox/zariba/internal/gateway/live"
 	"github.com/zariba-sandbox/zariba/internal/gateway/proxy"
 	"github.com/zariba-sandbox/zariba/internal/gateway/record"
 	"github.com/zariba-sandbox/zariba/internal/gateway/relay"
+	"github.com/zariba-sandbox/zariba/internal/gateway/review"
 	"github.com/zariba-sandbox/zariba/internal/gateway/secrets"
 	"github.com/zariba-sandbox/zariba/internal/gateway/tape"
 	"github.com/zariba-sandbox/zariba/internal/gateway/upstream"
@@ -41,6 +45,10 @@ type Config struct {
 	Capture *capture.Capture // nil for none
 	Record  *tape.Recorder   // nil for none
 	Replay  *tape.Player     // if set, it answers HTTP, and nothing is resolved or dialled
+
+	Models   policy.Models
+	Decoys   map[string]string // the name of each decoy, by the random part of each of its values
+	Reviewer review.Reviewer   // nil for none
 
 	// Emit records an event, which it may keep. After its first failure nothing leaves.
 	Emit func(*event.Event) error
@@ -66,6 +74,7 @@ type Gateway struct {
 	secrets   *secrets.Set
 	upstream  *upstream.Client
 	router    *router
+	agent     *agent.Watch
 	cancel    context.CancelFunc
 
 	mu        sync.Mutex
@@ -82,6 +91,9 @@ func New(config Config) (*Gateway, error) {
 	}
 	if config.Now == nil {
 		config.Now = time.Now
+	}
+	if config.Reviewer == nil {
+		config.Reviewer = review.Nobody{}
 	}
 	authority, err := ca.New(config.Now)
 	if err != nil {
@@ -110,7 +122,9 @@ func New(config Config) (*Gateway, error) {
 	})
 	config.Secrets.Start(refreshing(client, recorder, config.Replay != nil))
 	ctx, cancel := context.WithCancel(context.Background())
+	watch := agent.New(config.Models)
 	return &Gateway{
+		agent:     watch,
 		cancel:    cancel,
 		authority: authority,
 		secrets:   config.Secrets,
@@ -119,6 +133,7 @@ func New(config Config) (*Gateway, error) {
 			rules:     rules,
 			owner:     config.Owner,
 			recorder:  recorder,
+			reviewer:  config.Reviewer,
 			capture:   config.Capture,
 			relay:     relay.New(),
 			upstream:  client,
@@ -127,10 +142,23 @@ func New(config Config) (*Gateway, error) {
 			dns:       &dns.Server{Rules: rules, Names: new(dns.Names), Recorder: recorder},
 			proxy: proxy.New(proxy.Config{
 				Rules: rules, CA: authority, Secrets: config.Secrets, Upstream: client, Recorder: recorder,
-				Record: config.Record, Replay: config.Replay,
+				Record: config.Record, Replay: config.Replay, Reviewer: config.Reviewer, Agent: watch, Leaks: leakScanner(&config),
 			}),
 		},
 	}, nil
+}
+
+// leakScanner takes neither a placeholder nor a decoy for a real credential.
+func leakScanner(config *Config) *leak.Scanner {
+	return leak.New(config.Decoys, func(candidate []byte) bool {
+		text := string(candidate)
+		for value := range config.Decoys {
+			if strings.Contains(text, value) {
+				return true
+			}
+		}
+		return config.Secrets.IsPlaceholder(text)
+	})
 }
 
 // cutOff takes the network away, so that a replay stays offline whatever asks for it.
@@ -164,12 +192,18 @@ func (g *Gateway) Serve(socket *os.File) error {
 	return err
 }
 
-// SetNetwork puts other rules in force. When it returns, all that they deny is closed,
-// and it says how many flows and requests that was.
-func (g *Gateway) SetNetwork(network *policy.Network) (revoked int) {
-	revoked = g.router.rules.Set(network)
+// SetNetwork puts other rules in force: from now on, nothing that they deny is sent. It waits for
+// nothing, so Emit and Barrier may call it. A Sweep must follow.
+func (g *Gateway) SetNetwork(network *policy.Network) { g.router.rules.Swap(network) }
+
+// Sweep returns when all that the rules in force deny is closed, and says how many flows and requests that was.
+func (g *Gateway) Sweep() (revoked int) {
+	revoked = g.router.rules.Sweep()
 	return revoked + g.upstream.TakeCut()
 }
+
+// SetModels puts other rules for models and tools in force.
+func (g *Gateway) SetModels(models policy.Models) { g.agent.SetRules(models) }
 
 // SetEgress changes how many bytes may leave in all, those that have left included.
 func (g *Gateway) SetEgress(limit int64) { g.upstream.SetEgress(limit) }

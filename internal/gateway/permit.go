@@ -25,6 +25,7 @@ type permit struct {
 	ctx     context.Context
 	cancel  context.CancelCauseFunc
 	hold    *live.Hold
+	asked   bool // its verdict was to ask a person
 
 	mu      sync.Mutex
 	details event.Net
@@ -39,7 +40,7 @@ func (r *router) permit(f *proxy.Flow, checked sniff.Protocol) (*permit, policy.
 	p.ctx, p.cancel = context.WithCancelCause(r.ctx)
 	var d policy.Decision
 	d, p.hold = r.rules.Hold(p.judge, p.deny)
-	if d.Allowed && r.replaying {
+	if p.asked = d.Ask; d.Allowed && r.replaying {
 		d = policy.Decision{Rule: record.RuleReplay, Reason: "a recording stands in for the network, and it holds only HTTP"}
 	} else if d.Allowed {
 		d = p.admit(d)
@@ -127,7 +128,49 @@ func (p *permit) dial() (net.Conn, error) {
 		return nil, context.Cause(p.ctx)
 	}
 	p.details.Upstream = server.RemoteAddr().String()
-	return server, nil
+	details := p.details
+	return &checkedConn{Conn: server, check: func(n int) error { return p.recheck(&details, n) }}, nil
+}
+
+// recheck stands between each read from the sandbox and the write of those n bytes. The gate
+// on the socket knows only where the flow goes, not whose it is or what it carries.
+func (p *permit) recheck(details *event.Net, n int) error {
+	p.router.recorder.Sending(details, p.process, n)
+	if err := p.router.upstream.Pass(); err != nil {
+		return err
+	}
+	if d := p.hold.Check(); !d.Allowed {
+		p.deny(d)
+		return context.Cause(p.ctx)
+	}
+	return nil
+}
+
+// checkedConn is a connection of the host whose writes pass check first.
+type checkedConn struct {
+	net.Conn
+	check func(n int) error
+}
+
+func (c *checkedConn) Write(p []byte) (int, error) {
+	if err := c.check(len(p)); err != nil {
+		return 0, err
+	}
+	return c.Conn.Write(p)
+}
+
+func (c *checkedConn) CloseWrite() error {
+	if half, ok := c.Conn.(interface{ CloseWrite() error }); ok {
+		return half.CloseWrite()
+	}
+	return errors.ErrUnsupported
+}
+
+func (c *checkedConn) SetLinger(seconds int) error {
+	if tcp, ok := c.Conn.(interface{ SetLinger(int) error }); ok {
+		return tcp.SetLinger(seconds)
+	}
+	return nil
 }
 
 // name notes what the flow's bytes have turned out to be, and judges it again.
@@ -141,8 +184,8 @@ func (p *permit) name(protocol sniff.Protocol) error {
 	if !news {
 		return nil
 	}
-	if d := p.admit(p.judge(p.router.rules.Current())); !d.Allowed {
-		p.deny(d)
+	if d := p.admit(p.judge(p.router.rules.Current())); !d.Allowed || d.Ask && !p.asked {
+		p.deny(policy.Decision{Rule: d.Rule, Reason: d.Reason})
 	} else {
 		p.announce(d, "")
 	}

@@ -15,6 +15,7 @@ import (
 	"github.com/zariba-sandbox/zariba/internal/gateway/relay"
 	"github.com/zariba-sandbox/zariba/internal/gateway/upstream"
 	"github.com/zariba-sandbox/zariba/internal/gateway/wire"
+	"github.com/zariba-sandbox/zariba/internal/policy"
 )
 
 const (
@@ -72,8 +73,10 @@ func (p *published) admit(protocol string, peer net.Addr, full bool) (event.Net,
 	e := &event.Event{Kind: event.NetAccept, Verdict: event.Allow, Rule: record.RulePublish, Reason: p.reason, Net: &logged}
 	if full {
 		e.Verdict, e.Rule, e.Reason = event.Deny, record.RuleLimit, "too many peers use the published ports"
+	} else if d := p.rules.Current().DecidePublished(); !d.Allowed {
+		e.Verdict, e.Rule, e.Reason = event.Deny, d.Rule, d.Reason
 	}
-	return details, p.recorder.Record(e) && !full
+	return details, p.recorder.Record(e) && e.Verdict == event.Allow
 }
 
 // pause waits after a listener's failure, and reports whether to try again.
@@ -111,12 +114,23 @@ func (p *published) serveStreams(listener net.Listener) {
 }
 
 func (p *published) serveStream(peer net.Conn, details event.Net, sent func()) {
+	ctx, cancel := context.WithCancelCause(p.ctx)
+	defer cancel(nil)
+	revoke := func(d policy.Decision) { cancel(errors.New(d.Reason)) }
+	if d, hold := p.rules.Hold((*policy.Network).DecidePublished, revoke); d.Allowed {
+		defer hold.Release()
+	} else {
+		revoke(d)
+	}
 	err := p.wire.Connect(p.guestPort, func(conn *wire.Conn) {
 		from, _ := conn.LocalAddr().(*net.TCPAddr)
 		if from != nil {
 			defer p.label(p.flowOf("tcp", uint16(from.Port)), details, nil).Close()
 		}
-		err := p.relay.Carry(p.ctx, relay.Stream{Guest: conn, Server: &metered{peer, p.upstream}, Sent: sent})
+		err := p.relay.Carry(ctx, relay.Stream{Guest: conn, Server: p.metered(peer, details), Sent: sent})
+		if err != nil && ctx.Err() != nil {
+			err = context.Cause(ctx)
+		}
 		details.Sent, details.Received = conn.Counts()
 		p.leave(details, err)
 		sent()
@@ -138,26 +152,23 @@ func (p *published) leave(details event.Net, err error) {
 	p.recordClose(details, reason, nil)
 }
 
-// metered is a peer's connection, on which the sandbox's bytes leave like any others.
-type metered struct {
-	net.Conn
+// metered returns a peer's connection, on which the sandbox's bytes leave like any others.
+func (p *published) metered(peer net.Conn, details event.Net) net.Conn {
+	details.Host, _, _ = net.SplitHostPort(details.Peer)
+	return &answering{checkedConn{peer, func(n int) error {
+		p.recorder.Sending(&details, nil, n)
+		return nil
+	}}, p.upstream}
+}
+
+type answering struct {
+	checkedConn
 	upstream *upstream.Client
 }
 
-func (m *metered) Write(p []byte) (int, error) { return m.upstream.Answer(p, false, m.Conn.Write) }
-
-func (m *metered) CloseWrite() error {
-	if half, ok := m.Conn.(interface{ CloseWrite() error }); ok {
-		return half.CloseWrite()
-	}
-	return errors.ErrUnsupported
-}
-
-func (m *metered) SetLinger(seconds int) error {
-	if tcp, ok := m.Conn.(*net.TCPConn); ok {
-		return tcp.SetLinger(seconds)
-	}
-	return nil
+func (a *answering) Write(p []byte) (int, error) {
+	_ = a.check(len(p)) // it only counts
+	return a.upstream.Answer(p, false, a.Conn.Write)
 }
 
 // abort closes a host's connection, and drops what has not left yet.

@@ -61,6 +61,11 @@ func (p *published) visitor(socket net.PacketConn, peer net.Addr) *visitor {
 	table, key := &p.inbound, peerKey{p, peer.String()}
 	table.mu.Lock()
 	v, full := table.byPeer[key], len(table.byPeer) >= MaxDatagramFlows
+	if d := p.rules.Current().DecidePublished(); !d.Allowed {
+		table.mu.Unlock()
+		p.Dropped(d.Reason)
+		return nil
+	}
 	if v != nil || full {
 		table.mu.Unlock()
 		if v == nil {

@@ -57,7 +57,8 @@ func changeRules(t testing.TB, w *trustingWorld, rules string) int {
 	parsed, err := policy.Parse([]byte(text), policy.Options{Workspace: dir, Home: dir})
 	check(t, err)
 	parsed.Network.Trust = w.trust
-	return w.gateway.SetNetwork(parsed.Network)
+	w.gateway.SetNetwork(parsed.Network)
+	return w.gateway.Sweep()
 }
 
 func TestAmbiguousFramingSendsNothing(t *testing.T) {

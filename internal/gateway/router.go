@@ -14,6 +14,7 @@ import (
 	"github.com/zariba-sandbox/zariba/internal/gateway/proxy"
 	"github.com/zariba-sandbox/zariba/internal/gateway/record"
 	"github.com/zariba-sandbox/zariba/internal/gateway/relay"
+	"github.com/zariba-sandbox/zariba/internal/gateway/review"
 	"github.com/zariba-sandbox/zariba/internal/gateway/upstream"
 	"github.com/zariba-sandbox/zariba/internal/gateway/wire"
 	"github.com/zariba-sandbox/zariba/internal/policy"
@@ -24,6 +25,7 @@ type router struct {
 	rules     *live.Rules
 	owner     func(Flow) []*event.Process
 	recorder  *record.Recorder
+	reviewer  review.Reviewer
 	capture   *capture.Capture
 	dns       *dns.Server
 	proxy     *proxy.Proxy
@@ -87,6 +89,16 @@ func verdictOf(d policy.Decision) event.Verdict {
 
 func (r *router) recordConnect(details event.Net, d policy.Decision, process *event.Process) bool {
 	return r.recorder.Record(&event.Event{Kind: event.NetConnect, Verdict: verdictOf(d), Rule: d.Rule, Reason: d.Reason, Process: process, Net: &details})
+}
+
+// review puts a flow that the rules allow before the reviewer, and returns what is left of d.
+func (r *router) review(ctx context.Context, details event.Net, d policy.Decision, process *event.Process) policy.Decision {
+	if !d.Ask && !r.reviewer.WantsContent() {
+		return d
+	}
+	e := &event.Event{Kind: event.NetConnect, Verdict: event.Allow, Rule: d.Rule, Process: process, Net: &details}
+	r.recorder.Complete(e)
+	return r.reviewer.Review(ctx, &review.Action{Event: e, Decision: d})
 }
 
 func (r *router) recordClose(details event.Net, reason string, process *event.Process) {

@@ -34,11 +34,12 @@ var webPorts = []uint16{80, 443, 8000, 8080, 8443}
 // stream is a TCP flow from the sandbox.
 type stream struct {
 	*proxy.Flow
-	router  *router
-	request *wire.Request
-	conn    *wire.Conn // once accepted
-	offered []string   // the protocols that allow rules name for it
-	sent    func()     // tells Drain not to wait for it
+	router   *router
+	request  *wire.Request
+	conn     *wire.Conn // once accepted
+	offered  []string   // the protocols that allow rules name for it
+	approved bool       // by a person, if it is allowed
+	sent     func()     // tells Drain not to wait for it
 }
 
 // Stream implements wire.Handler.
@@ -56,6 +57,9 @@ func (r *router) Stream(req *wire.Request) {
 			}
 		}
 	}
+	if f.Verdict.Allowed && !isDNS {
+		s.review(rules)
+	}
 	f.Capture = r.label(req.Flow, f.Net, f.Process)
 	defer f.Capture.Close()
 	if !f.Verdict.Allowed && !onWeb {
@@ -72,6 +76,9 @@ func (r *router) Stream(req *wire.Request) {
 		defer s.sent()
 	}
 	var note string
+	if s.Final {
+		s.offered = nil // all that is left is to tell a web client why
+	}
 	if s.anyBytesPass(rules) {
 		note = s.carry(sniff.Unknown, relay.Stream{}, "")
 	} else if err := s.accept(); err != nil {
@@ -86,6 +93,20 @@ func (r *router) Stream(req *wire.Request) {
 		f.Net.Sent, f.Net.Received = s.conn.Counts()
 	}
 	r.recordClose(f.Net, note, f.Process)
+}
+
+// review holds the SYN while the flow is reviewed. Where nothing is inspected, that is also when
+// a person is asked: the client then waits as for a slow server. Requests are asked about one by one.
+func (s *stream) review(rules *policy.Network) {
+	if !s.inspects() {
+		for _, protocol := range s.offered {
+			if d := rules.DecideStream(s.Target, protocol); d.Ask {
+				s.Verdict, s.approved = d, true
+			}
+		}
+	}
+	s.Verdict = s.router.review(s.router.ctx, s.Net, s.Verdict, s.Process)
+	s.Final = !s.Verdict.Allowed
 }
 
 func (s *stream) accept() (err error) {
@@ -109,7 +130,7 @@ func (s *stream) anyBytesPass(rules *policy.Network) bool {
 	blind := rules.DecideStream(s.Target, sniff.Unknown.Name())
 	return blind.Allowed && !slices.ContainsFunc([]sniff.Protocol{sniff.HTTP, sniff.TLS, sniff.SSH, sniff.Postgres}, func(p sniff.Protocol) bool {
 		d := rules.DecideStream(s.Target, p.Name())
-		return !d.Allowed || bucketOf(d) != bucketOf(blind)
+		return !d.Allowed || d.Ask != blind.Ask || bucketOf(d) != bucketOf(blind)
 	})
 }
 
@@ -304,6 +325,11 @@ func (s *stream) carry(checked sniff.Protocol, raw relay.Stream, remark string) 
 		p.release()
 		s.Net = p.describe()
 	}()
+	if d.Ask && !s.approved {
+		if d = s.router.review(p.ctx, s.Net, d, s.Process); !d.Allowed {
+			return s.refuse(d)
+		}
+	}
 	server, err := p.dial()
 	if err == nil {
 		err = s.accept()

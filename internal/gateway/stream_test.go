@@ -106,7 +106,8 @@ func (w *world) changeRulesTo(rules string) int {
 	dir := w.t.TempDir()
 	parsed, err := policy.Parse([]byte("version: 1\nnetwork:\n  hosts: {api.test: 127.0.0.1}\n  "+rules), policy.Options{Workspace: dir, Home: dir})
 	check(w.t, err)
-	return w.gateway.SetNetwork(parsed.Network)
+	w.gateway.SetNetwork(parsed.Network)
+	return w.gateway.Sweep()
 }
 
 func TestTCPRuleCarriesAnythingInBothFamilies(t *testing.T) {

@@ -92,7 +92,8 @@ func (w *warden) change(details *event.Policy, derive func(now *policy.Policy) (
 	if now := next.Limits.Egress; now != 0 && (was == 0 || now < was) {
 		w.gateway.SetEgress(now)
 	}
-	closed := w.gateway.SetNetwork(next.Network)
+	w.gateway.SetNetwork(next.Network)
+	closed := w.gateway.Sweep()
 	w.gateway.SetEgress(next.Limits.Egress)
 	w.inForce = next
 	return &zaribav1.PolicyChange{Digest: next.Digest, Closed: uint32(closed), Warnings: warnings}, nil

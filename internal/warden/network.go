@@ -126,7 +126,7 @@ func (w *warden) gatewayConfig() (config gateway.Config, err error) {
 	}
 	return gateway.Config{
 		Network: w.Policy.Network, Secrets: w.secrets, Egress: w.Policy.Limits.Egress,
-		Capture: w.capture, Record: w.recorder, Replay: w.player,
+		Models: w.Policy.Models, Capture: w.capture, Record: w.recorder, Replay: w.player,
 		Emit: w.emit, Barrier: w.kernel.Barrier,
 		Owner: func(f gateway.Flow) []*event.Process { return w.kernel.Owner(f.Protocol, f.SrcPort, f.Dst) },
 	}, err

@@ -15,7 +15,7 @@ import (
 type Rules struct {
 	current atomic.Pointer[policy.Network]
 
-	changing sync.Mutex // one Set at a time; it comes before the other locks
+	changing sync.Mutex // one Sweep at a time; it comes before the other locks
 
 	mu    sync.Mutex
 	holds map[*Hold]struct{}
@@ -33,9 +33,11 @@ func (r *Rules) Current() *policy.Network { return r.current.Load() }
 
 // Hold is a permission in use.
 type Hold struct {
-	rules  *Rules
-	judge  func(*policy.Network) policy.Decision
-	revoke func(policy.Decision)
+	rules     *Rules
+	judge     func(*policy.Network) policy.Decision
+	revoke    func(policy.Decision)
+	asked     bool // its verdict was to ask a person
+	allowedBy atomic.Pointer[policy.Network]
 
 	mu    sync.Mutex // held while revoking
 	ended bool
@@ -53,6 +55,8 @@ func (r *Rules) Hold(judge func(*policy.Network) policy.Decision, revoke func(po
 		if !d.Allowed {
 			return d, nil
 		}
+		h.asked = d.Ask
+		h.allowedBy.Store(network)
 		r.mu.Lock()
 		unchanged := r.Current() == network
 		if unchanged {
@@ -63,6 +67,22 @@ func (r *Rules) Hold(judge func(*policy.Network) policy.Decision, revoke func(po
 			return d, h
 		}
 	}
+}
+
+// Check judges the hold by the rules in force, which a sweep may not have applied yet. It does not revoke.
+func (h *Hold) Check() policy.Decision {
+	network := h.rules.Current()
+	if h.allowedBy.Load() == network {
+		return policy.Decision{Allowed: true}
+	}
+	d := h.judge(network)
+	if d.Allowed && d.Ask && !h.asked { // it is too late to hold it
+		return policy.Decision{Rule: d.Rule, Reason: d.Reason}
+	}
+	if d.Allowed {
+		h.allowedBy.Store(network)
+	}
+	return d
 }
 
 // Release ends the hold; revoke is not called once it has returned. A nil Hold may be released.
@@ -78,19 +98,31 @@ func (h *Hold) Release() {
 	h.mu.Unlock()
 }
 
-// Set puts network in force. When it returns, all that network denies has been revoked,
-// and it says how many holds that was.
+// Set is Swap and then Sweep.
 func (r *Rules) Set(network *policy.Network) (revoked int) {
+	r.Swap(network)
+	return r.Sweep()
+}
+
+// Swap puts network in force for each new decision and each Check. It waits for nothing, so
+// it may be called while an event is being logged. A Sweep must follow.
+func (r *Rules) Swap(network *policy.Network) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.current.Store(network)
+}
+
+// Sweep returns when all that the rules in force deny has been revoked, and says how many holds that was.
+func (r *Rules) Sweep() (revoked int) {
 	r.changing.Lock()
 	defer r.changing.Unlock()
 	r.mu.Lock()
-	r.current.Store(network)
 	holds := slices.Collect(maps.Keys(r.holds))
 	r.mu.Unlock()
 	for _, h := range holds {
 		h.mu.Lock()
 		if !h.ended {
-			if d := h.judge(network); !d.Allowed {
+			if d := h.Check(); !d.Allowed {
 				h.ended = true
 				h.revoke(d)
 				revoked++

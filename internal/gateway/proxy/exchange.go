@@ -3,6 +3,7 @@ package proxy
 import (
 	"bytes"
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"net/http"
@@ -12,6 +13,7 @@ import (
 	"time"
 
 	"github.com/zariba-sandbox/zariba/internal/event"
+	"github.com/zariba-sandbox/zariba/internal/gateway/live"
 	"github.com/zariba-sandbox/zariba/internal/gateway/mask"
 	"github.com/zariba-sandbox/zariba/internal/gateway/proxy/http1"
 	"github.com/zariba-sandbox/zariba/internal/gateway/record"
@@ -31,13 +33,20 @@ type exchange struct {
 	http1  *http1.Response    // under w; nil in HTTP/2
 	cancel context.CancelFunc // ends r's context, and in HTTP/1 the connection
 
-	target   target
-	question policy.Request // what the policy is asked; it does not change once judged
-	verdict  policy.Decision
-	scope    *secrets.Scope
-	masker   *mask.Masker
-	body     *requestBody // nil if there is none
-	relayed  bool         // the server's whole answer has been passed on
+	id        uint64
+	git       *event.Git
+	graphQL   *event.GraphQL
+	agent     agentCall
+	ahead     readAhead
+	sightings sightings
+	hold      *live.Hold
+	target    target
+	question  policy.Request // what the policy is asked; it does not change once judged
+	verdict   policy.Decision
+	scope     *secrets.Scope
+	masker    *mask.Masker
+	body      *requestBody // nil if there is none
+	relayed   bool         // the server's whole answer has been passed on
 
 	control *http.ResponseController // of the client's own writer
 
@@ -56,18 +65,22 @@ type exchange struct {
 }
 
 func (f *flow) handle(x *exchange) {
-	x.scope, x.masker = f.scope, f.scope.Masker()
+	x.id, x.scope, x.masker = f.proxy.lastID.Add(1), f.scope, f.scope.Masker()
 	if x.r.ContentLength != 0 {
-		x.body = &requestBody{src: x.r.Body, http2: x.r.ProtoMajor == 2}
+		x.body = &requestBody{x: x, src: x.r.Body, http2: x.r.ProtoMajor == 2}
 		defer x.body.release(x.w)
 	}
-	if problem := x.examine(); problem != nil {
+	problem := x.examine()
+	// The head has been read, so whatever the sandbox did before it sent that must be judged first.
+	_ = f.proxy.config.Upstream.Pass() // if it fails, it fails again before anything leaves
+	if x.scanHead(); problem != nil {
 		x.deny(problem)
 		return
 	}
 	x.over, x.control = make(chan struct{}), http.NewResponseController(x.w)
 	verdict, hold := f.proxy.config.Rules.Hold(x.judge, x.revoke)
-	if x.verdict = verdict; !verdict.Allowed {
+	if x.verdict, x.hold = verdict, hold; !verdict.Allowed {
+		x.scanRefused()
 		x.deny(forbid(verdict))
 		return
 	}
@@ -83,18 +96,25 @@ func (f *flow) handle(x *exchange) {
 		return
 	}
 	defer f.proxy.requests.Add(-1)
+	defer x.dropContent()
+	defer x.endAgent()
+	if !x.review() {
+		return
+	}
 	if failure := f.proxy.config.Upstream.Admit(verdict); failure != nil {
 		x.fail(failure)
 		return
 	}
-	x.forward()
+	if x.screen() {
+		x.forward()
+	}
 }
 
 // forward gets an allowed request its answer.
 func (x *exchange) forward() {
 	config := &x.flow.proxy.config
 	// A body that came with its head can leave with it.
-	atHand := x.http1 != nil && x.r.ContentLength > 0 && x.r.ContentLength <= int64(x.http1.Buffered()) && x.r.Header["Expect"] == nil
+	atHand := x.http1 != nil && x.r.ContentLength > 0 && (x.ahead.ended || x.r.ContentLength <= int64(x.http1.Buffered())) && x.r.Header["Expect"] == nil
 	if config.Record != nil {
 		var done func(complete bool)
 		x.w, x.r, done = config.Record.Wrap(x.w, x.r, x.origin())
@@ -121,7 +141,13 @@ func (x *exchange) forward() {
 	}
 	if atHand && out.Body == io.ReadCloser(x.body) {
 		content := make([]byte, out.ContentLength)
-		if _, err := io.ReadFull(x.body, content); err != nil {
+		if _, err := io.ReadFull(x.body, content); err != nil && x.cut.Load() != nil {
+			x.refuseCut()
+			return
+		} else if failure, ok := errors.AsType[*upstream.Error](err); ok {
+			x.fail(failure)
+			return
+		} else if err != nil {
 			panic(http.ErrAbortHandler)
 		}
 		out.GetBody = func() (io.ReadCloser, error) { return io.NopCloser(bytes.NewReader(content)), nil }

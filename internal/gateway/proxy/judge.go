@@ -133,6 +133,8 @@ func (x *exchange) decide(network *policy.Network, question policy.Request) poli
 			question.Method = strings.ToUpper(method)
 			if other := x.decideMethod(network, question); !other.Allowed {
 				return denial(other.Rule, "%s names another method, and %s", name, other.Reason)
+			} else if other.Ask && !d.Ask {
+				d.Ask, d.Rule, d.Reason = true, other.Rule, other.Reason
 			}
 		}
 	}

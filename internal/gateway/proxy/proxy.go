@@ -15,11 +15,14 @@ import (
 	"time"
 
 	"github.com/zariba-sandbox/zariba/internal/event"
+	"github.com/zariba-sandbox/zariba/internal/gateway/agent"
 	"github.com/zariba-sandbox/zariba/internal/gateway/ca"
 	"github.com/zariba-sandbox/zariba/internal/gateway/capture"
+	"github.com/zariba-sandbox/zariba/internal/gateway/leak"
 	"github.com/zariba-sandbox/zariba/internal/gateway/live"
 	"github.com/zariba-sandbox/zariba/internal/gateway/proxy/http1"
 	"github.com/zariba-sandbox/zariba/internal/gateway/record"
+	"github.com/zariba-sandbox/zariba/internal/gateway/review"
 	"github.com/zariba-sandbox/zariba/internal/gateway/secrets"
 	"github.com/zariba-sandbox/zariba/internal/gateway/sniff"
 	"github.com/zariba-sandbox/zariba/internal/gateway/tape"
@@ -49,6 +52,9 @@ type Config struct {
 	Secrets  *secrets.Set
 	Upstream *upstream.Client
 	Recorder *record.Recorder
+	Reviewer review.Reviewer
+	Leaks    *leak.Scanner
+	Agent    *agent.Watch
 	Record   *tape.Recorder // saves each exchange, if set
 	Replay   *tape.Player   // stands in for every server, if set
 }
@@ -58,6 +64,8 @@ type Proxy struct {
 	config   Config
 	tickets  *tls.Config   // holds the keys that let a client resume a session
 	requests atomic.Int32  // in flight
+	lastID   atomic.Uint64 // of a request
+	held     atomic.Int64  // see maxHeldBytes
 	decoders chan struct{} // a semaphore
 }
 
@@ -78,6 +86,7 @@ type Flow struct {
 	// Verdict, if it is a denial of the gateway's own, is the answer to every request on
 	// the flow. The policy's is not final, since the policy may change.
 	Verdict policy.Decision
+	Final   bool            // a reviewer has denied the flow, which no change of policy undoes
 	Capture *capture.Stream // may be nil
 }
 
@@ -103,7 +112,7 @@ type flow struct {
 func (p *Proxy) Serve(conn *wire.Conn, info Flow) (note string) {
 	f := &flow{Flow: info, proxy: p, conn: conn, cork: &cork{Conn: conn}, scope: p.config.Secrets.For(info.Target.Host)}
 	f.address = net.JoinHostPort(f.Target.Host, strconv.Itoa(int(f.Target.Port)))
-	if !f.Verdict.Allowed && strings.HasPrefix(f.Verdict.Rule, "gateway:") {
+	if !f.Verdict.Allowed && (f.Final || strings.HasPrefix(f.Verdict.Rule, "gateway:")) {
 		f.barred = &f.Verdict
 	}
 	if f.Verdict.Allowed {

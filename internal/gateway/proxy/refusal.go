@@ -52,6 +52,11 @@ func (x *exchange) record(verdict event.Verdict, rule, reason string, status int
 		verdict = "" // this only adds the outcome
 	}
 	x.recorded = true
+	return x.flow.proxy.config.Recorder.Record(x.describe(verdict, rule, reason, status))
+}
+
+// describe returns the request as an event.
+func (x *exchange) describe(verdict event.Verdict, rule, reason string, status int) *event.Event {
 	f, path := x.flow, x.target.path
 	if path == "" {
 		path = x.r.URL.EscapedPath()
@@ -63,9 +68,10 @@ func (x *exchange) record(verdict event.Verdict, rule, reason string, status int
 		Conn: f.Net.Conn, Scheme: x.scheme(), Method: x.r.Method, Host: f.Target.Host, Port: f.Target.Port,
 		Path: path, Status: status, Upstream: x.upstream, Upgrade: strings.Join(x.question.Upgrade, ", "),
 		Replayed: f.proxy.config.Replay != nil && verdict != event.Deny,
+		ID:       x.id, Git: x.git, GraphQL: x.graphQL,
 	}}
 	e.event = event.Event{Kind: event.HTTPRequest, Verdict: verdict, Rule: rule, Reason: reason, Process: f.Process, HTTP: &e.details}
-	return f.proxy.config.Recorder.Record(&e.event)
+	return &e.event
 }
 
 func (x *exchange) deny(r *refusal) {

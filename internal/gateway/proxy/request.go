@@ -2,14 +2,10 @@ package proxy
 
 import (
 	"cmp"
-	"io"
 	"net/http"
 	"net/http/httptrace"
 	"net/textproto"
 	"slices"
-	"sync"
-	"sync/atomic"
-	"time"
 
 	"github.com/zariba-sandbox/zariba/internal/event"
 	"github.com/zariba-sandbox/zariba/internal/gateway/secrets"
@@ -94,7 +90,7 @@ func (x *exchange) recordUses(uses []secrets.Use) {
 		f.proxy.config.Recorder.Record(&event.Event{
 			Kind: event.SecretUse, Verdict: event.Allow, Rule: x.verdict.Rule, Process: f.Process,
 			Reason: "the policy lets " + f.Target.Host + " receive " + use.Name,
-			Secret: &event.Secret{Conn: f.Net.Conn, Name: use.Name, Host: f.Target.Host, Where: use.Where},
+			Secret: &event.Secret{Conn: f.Net.Conn, Request: x.id, Name: use.Name, Host: f.Target.Host, Where: use.Where},
 		})
 	}
 }
@@ -111,51 +107,4 @@ func (x *exchange) relayInterim(status int, fields textproto.MIMEHeader) error {
 	x.w.WriteHeader(status)
 	clear(header)
 	return nil
-}
-
-// requestBody lends the client's body to the transport, which may go on reading after
-// the handler has returned. net/http's HTTP/1 server does not allow that.
-type requestBody struct {
-	src      io.ReadCloser
-	http2    bool
-	finished atomic.Bool
-	trade    *secrets.Trade // if the body went to a token URL; for the handler alone
-
-	mu       sync.Mutex // held during Read
-	released bool
-}
-
-func (b *requestBody) Read(p []byte) (int, error) {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	if b.finished.Load() {
-		return 0, io.EOF
-	}
-	if b.released {
-		return 0, http.ErrBodyReadAfterClose
-	}
-	n, err := b.src.Read(p)
-	b.finished.Store(err == io.EOF)
-	return n, err
-}
-
-// Close must interrupt a Read on HTTP/2, whose transport waits for it. On HTTP/1 it
-// would itself wait for the client.
-func (b *requestBody) Close() error {
-	if b.http2 {
-		return b.src.Close()
-	}
-	return nil
-}
-
-// release interrupts a Read that waits for the client, and takes the body back.
-func (b *requestBody) release(w http.ResponseWriter) {
-	b.trade.End()
-	if b.http2 || b.finished.Load() {
-		return
-	}
-	_ = http.NewResponseController(w).SetReadDeadline(time.Unix(1, 0)) // never fails on our connections
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	b.released = true
 }

@@ -112,7 +112,7 @@ func (b *trailedBody) Read(p []byte) (int, error) {
 			}
 		}
 		question.Header = merged
-		if d := x.decide(x.flow.proxy.config.Rules.Current(), question); !d.Allowed {
+		if d := x.decide(x.flow.proxy.config.Rules.Current(), question); !d.Allowed || d.Ask && !x.verdict.Ask {
 			x.stop(forbidden(d.Rule, "the request has a trailer, and with it %s", d.Reason))
 			return 0, errors.New("the trailer is denied")
 		}

@@ -155,7 +155,7 @@ func (x *exchange) join(server tunnelEnd, framed, extended bool) bool {
 	} else {
 		client = bufio.NewReader(http.NoBody)
 	}
-	toServer, toClient := &watched{x: x, dst: server}, &watched{x: x, dst: x.w, flush: x.control.Flush}
+	toServer, toClient := &watched{x: x, dst: checked{x, server}}, &watched{x: x, dst: x.w, flush: x.control.Flush}
 	up, down := make(chan error, 1), make(chan error, 1)
 	go func() {
 		var err error
@@ -242,6 +242,22 @@ func (x *exchange) blame(side string, err error) {
 	} else if failure, ok := errors.AsType[*upstream.Error](err); ok && failure.Denied {
 		x.stop(forbidden(failure.Rule, "%s", failure.Reason))
 	}
+}
+
+// checked is the way from a tunnel's client to its server.
+type checked struct {
+	x      *exchange
+	server io.Writer
+}
+
+func (c checked) Write(p []byte) (int, error) {
+	if c.x.http1 != nil { // in HTTP/2 the bytes come through the request's body, which counts them
+		c.x.countSent(len(p))
+	}
+	if err := c.x.recheck(); err != nil {
+		return 0, err
+	}
+	return c.server.Write(p)
 }
 
 // watched is one direction of a tunnel.

@@ -37,6 +37,7 @@ type Recorder struct {
 	emit   func(*event.Event) error
 	now    func() time.Time
 	redact func(string) string
+	sends  pendingSends
 	failed atomic.Pointer[error]
 }
 
@@ -45,8 +46,8 @@ func New(emit func(*event.Event) error, now func() time.Time, redact func(string
 	return &Recorder{emit: emit, now: now, redact: redact}
 }
 
-// Record completes e and emits it. It reports whether all events so far are recorded.
-func (r *Recorder) Record(e *event.Event) bool {
+// Complete stamps e, and makes its text fit for the log.
+func (r *Recorder) Complete(e *event.Event) {
 	e.Time = r.now()
 	r.clean(&e.Reason)
 	if e.HTTP != nil {
@@ -61,6 +62,11 @@ func (r *Recorder) Record(e *event.Event) bool {
 	if e.Secret != nil {
 		r.clean(&e.Secret.Host, &e.Secret.Where)
 	}
+}
+
+// Record completes e and emits it. It reports whether all events so far are recorded.
+func (r *Recorder) Record(e *event.Event) bool {
+	r.Complete(e)
 	if err := r.emit(e); err != nil {
 		err = fmt.Errorf("recording an event: %w", err)
 		r.failed.CompareAndSwap(nil, &err)

@@ -144,6 +144,7 @@ func anchorsIn(trust []*x509.Certificate, chains [][]*x509.Certificate) (roots [
 // track puts socket, with the anchors of a new TLS session if any, where Close and changes find it.
 // Network is what it was judged by. If it is no longer allowed, track closes it.
 func (c *Client) track(socket *conn, network *policy.Network, anchors []*x509.Certificate) error {
+	socket.allowedBy.Store(network)
 	c.mu.Lock()
 	closed := c.closed
 	if !closed {

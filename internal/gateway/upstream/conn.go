@@ -22,9 +22,10 @@ type route struct {
 type conn struct {
 	net.Conn
 	route
-	client  *Client
-	peer    netip.AddrPort // the vetted address, or else the proxy's
-	revoked atomic.Pointer[Error]
+	client    *Client
+	peer      netip.AddrPort // the vetted address, or else the proxy's
+	revoked   atomic.Pointer[Error]
+	allowedBy atomic.Pointer[policy.Network]
 
 	// anchors holds, for each TLS session on the socket that only network.trust vouches for,
 	// the roots that do. The client's lock guards it.
@@ -34,7 +35,7 @@ type conn struct {
 // Write is where the barrier stands: p was read from the guest before this call, so
 // whatever the guest did before sending it has been judged once the gate opens.
 func (c *conn) Write(p []byte) (int, error) {
-	if err := c.client.pass(); err != nil {
+	if err := c.pass(); err != nil {
 		return 0, err
 	}
 	n, err := c.client.budget.write(p, c.datagrams(), c.Conn.Write)
@@ -58,7 +59,7 @@ func (c *conn) cause(err error) error {
 
 // CloseWrite ends the sending half of a TCP connection.
 func (c *conn) CloseWrite() error {
-	if err := c.client.pass(); err != nil {
+	if err := c.pass(); err != nil {
 		return err
 	}
 	if half, ok := c.Conn.(interface{ CloseWrite() error }); ok {
@@ -90,16 +91,32 @@ func (c *conn) revoke(denial *Error) {
 
 func (r route) datagrams() bool { return r.target.Transport != policy.ProtocolTCP }
 
-func (c *Client) pass() error {
+// pass is the gate, and then holds the socket to the rules that the gate has left in force.
+func (c *conn) pass() error {
+	if err := c.client.Pass(); err != nil {
+		return err
+	}
+	network := c.client.config.Rules.Current()
+	if c.allowedBy.Load() != network {
+		if refusal := c.judge(network, nil, c.client.interfaceAddrs); refusal != nil {
+			return refusal
+		}
+		c.allowedBy.Store(network)
+	}
+	return nil
+}
+
+// Pass returns once all that the sandbox has done so far is judged, or with why nothing may leave.
+func (c *Client) Pass() error {
 	if c.ctx.Err() != nil {
 		return net.ErrClosed
 	}
 	return c.config.Gate()
 }
 
-// passNew is pass for a look-up or a dial, which carry data too and so need room in the budget.
+// passNew is Pass for a look-up or a dial, which carry data too and so need room in the budget.
 func (c *Client) passNew() error {
-	if err := c.pass(); err != nil {
+	if err := c.Pass(); err != nil {
 		return err
 	}
 	_, err := c.budget.take(0, true)

@@ -57,6 +57,9 @@ func (c *Client) connect(ctx context.Context, endpoint string, secure bool, alpn
 
 // open finds a way for want, which holds only a target and whether to speak TLS to it.
 func (c *Client) open(ctx context.Context, want route, plainHTTP bool, alpn []string) (net.Conn, error) {
+	if err := c.Pass(); err != nil { // it may change the rules
+		return nil, err
+	}
 	// A look-up carries the name out, so it must not happen for a target that nothing allows.
 	pools := c.current()
 	if d := pools.network.DecideConnect(want.target); !d.Allowed {

@@ -39,6 +39,12 @@ type Response struct {
 // Call it before the body is read, and only if there is one.
 func (w *Response) Buffered() int { return w.conn.src.Buffered() }
 
+// Unread returns up to n of the Buffered bytes, without taking them. They are valid until the body is read.
+func (w *Response) Unread(n int) []byte {
+	unread, _ := w.conn.src.Peek(min(n, w.Buffered())) // never fails
+	return unread
+}
+
 // Header implements http.ResponseWriter.
 func (w *Response) Header() http.Header { return w.header }
 

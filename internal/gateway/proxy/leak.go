@@ -1,0 +1,85 @@
+package proxy
+
+import (
+	"encoding/base64"
+	"net/url"
+	"slices"
+	"strings"
+
+	"github.com/zariba-sandbox/zariba/internal/event"
+	"github.com/zariba-sandbox/zariba/internal/gateway/leak"
+)
+
+// maxSightings bounds the secret.seen events of one request, for each class.
+const maxSightings = 8
+
+// sightings is what has been found in one request. Its head and its body are never scanned at once.
+type sightings struct {
+	body leak.Stream
+	seen []event.Secret
+}
+
+// scanHead logs the credentials in the request's path, query and header, whatever its verdict.
+func (x *exchange) scanHead() {
+	x.scanText(unescaped(x.target.path), "path")
+	x.scanText(unescaped(x.target.query), "query")
+	for name, values := range x.r.Header {
+		for _, value := range values {
+			if scheme, encoded, _ := strings.Cut(value, " "); strings.EqualFold(scheme, "Basic") {
+				if decoded, err := base64.RawStdEncoding.DecodeString(strings.Trim(encoded, " =")); err == nil {
+					x.scanText(string(decoded), "basic")
+				}
+			}
+			x.scanText(value, name)
+		}
+	}
+}
+
+func unescaped(text string) string {
+	if decoded, err := url.PathUnescape(text); err == nil {
+		return decoded
+	}
+	return text
+}
+
+func (x *exchange) scanText(text, where string) {
+	if len(text) < leak.Shortest {
+		return
+	}
+	x.flow.proxy.config.Leaks.Scan([]byte(text), func(m leak.Match) { x.sight(m, where) })
+	for _, name := range x.scope.Foreign(text) {
+		x.sight(leak.Match{Class: event.ClassPlaceholder, Name: name}, where)
+	}
+}
+
+// scanBody takes the next part of the body, and returns how much of its end may be the start of a credential.
+func (x *exchange) scanBody(part []byte, last bool) (undecided int) {
+	return x.flow.proxy.config.Leaks.Next(&x.sightings.body, part, last, x.sightInBody)
+}
+
+func (x *exchange) scanDecoded(content []byte) {
+	x.flow.proxy.config.Leaks.Scan(content, x.sightInBody)
+}
+
+func (x *exchange) sightInBody(m leak.Match) { x.sight(m, "body") }
+
+func (x *exchange) sight(m leak.Match, where string) {
+	f, alike := x.flow, 0
+	secret := event.Secret{Conn: f.Net.Conn, Request: x.id, Host: f.Target.Host, Class: m.Class, Name: m.Name, Where: where}
+	for _, earlier := range x.sightings.seen {
+		if earlier.Class == m.Class {
+			alike++
+		}
+	}
+	if alike < maxSightings && !slices.Contains(x.sightings.seen, secret) {
+		x.sightings.seen = append(x.sightings.seen, secret)
+		f.proxy.config.Recorder.Record(&event.Event{Kind: event.SecretSeen, Process: f.Process, Secret: &secret})
+	}
+}
+
+// scanRefused looks at as much of a refused request's body as came with its head: to try is to show intent.
+func (x *exchange) scanRefused() {
+	if x.http1 != nil && x.body != nil && x.ahead.src == nil && x.r.ContentLength > 0 && x.r.Header["Expect"] == nil {
+		x.scanBody(x.http1.Unread(int(min(x.r.ContentLength, contentStep))), true)
+	}
+}

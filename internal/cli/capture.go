@@ -13,6 +13,7 @@ import (
 	"github.com/spf13/cobra"
 	"golang.org/x/term"
 
+	"github.com/zariba-sandbox/zariba/internal/event"
 	"github.com/zariba-sandbox/zariba/internal/gateway/capture"
 	"github.com/zariba-sandbox/zariba/internal/ownfile"
 	"github.com/zariba-sandbox/zariba/internal/plain"
@@ -25,6 +26,7 @@ type captureFlags struct {
 	output, since, until        string
 	hosts, protocols, processes []string
 	ports, conns                []uint
+	finding                     uint64
 	realPorts                   bool
 }
 
@@ -36,13 +38,14 @@ func captureCommand() *cobra.Command {
 		Long: "Write the packets of a sandbox, running or ended, as pcapng. Each is labelled with its process,\n" +
 			"and the file holds the TLS keys of the flows in it. NAME is an id, a name or 'last'.\n" +
 			"A flow must pass every filter. A filter that is repeated passes any of its values.",
-		Example:           "  zariba capture last -o agent.pcapng\n  zariba capture build --host '*.github.com' --since 10m -o - | tshark -r -",
+		Example:           "  zariba capture last -o agent.pcapng\n  zariba capture last --finding 42 -o finding.pcapng\n  zariba capture build --host '*.github.com' --since 10m -o - | tshark -r -",
 		Args:              oneName,
 		ValidArgsFunction: completeName,
 		RunE:              func(cmd *cobra.Command, args []string) error { return f.run(cmd, args[0]) },
 	}
 	flags := cmd.Flags()
 	flags.StringVarP(&f.output, "output", "o", "", "write to `FILE`, or with - to a pipe")
+	flags.Uint64Var(&f.finding, "finding", 0, "the packets that were kept around the finding `SEQ`")
 	flags.StringSliceVar(&f.hosts, "host", nil, "only flows with `HOST`: a name, *.name or an address")
 	flags.UintSliceVar(&f.ports, "port", nil, "only flows with `PORT` at either end")
 	flags.StringSliceVar(&f.protocols, "protocol", nil, "only flows of `PROTOCOL`: tcp, udp or icmp")
@@ -129,9 +132,22 @@ func (f *captureFlags) run(cmd *cobra.Command, name string) error {
 	if err != nil {
 		return err
 	}
+	export := func(w io.Writer) (capture.Report, error) { return capture.Export(w, store.Dir(record.ID), filter) }
+	if cmd.Flags().Changed("finding") {
+		at, err := findingTime(cmd, record.ID, f.finding)
+		if err != nil {
+			return err
+		}
+		export = func(w io.Writer) (capture.Report, error) {
+			return capture.ExportFinding(w, store.Dir(record.ID), f.finding, at, filter)
+		}
+	}
 	var report capture.Report
 	err = f.write(cmd.OutOrStdout(), func(w io.Writer) (err error) {
-		if report, err = capture.Export(w, store.Dir(record.ID), filter); errors.Is(err, fs.ErrNotExist) {
+		switch report, err = export(w); {
+		case errors.Is(err, capture.ErrNotKept):
+			return fmt.Errorf("no packets were kept around finding %d: the sandbox had sent none by then, or a gap in its log says why; without --finding you get the ring", f.finding)
+		case errors.Is(err, fs.ErrNotExist):
 			return fmt.Errorf("sandbox %s has no capture: it has sent no packet, its policy says 'capture: off', or its warden died with the ring in memory", record.ID)
 		}
 		return err
@@ -156,6 +172,28 @@ func (f *captureFlags) run(cmd *cobra.Command, name string) error {
 		fmt.Fprintf(cmd.ErrOrStderr(), "zariba: wrote %s (packets: %d, flows: %d, with TLS keys: %d)\n", plain.Word(f.output), report.Packets, report.Flows, report.Decryptable)
 	}
 	return nil
+}
+
+// findingTime returns the time of the finding seq. Damage further on in the log does not matter.
+func findingTime(cmd *cobra.Command, id string, seq uint64) (at time.Time, _ error) {
+	found := errors.New("found")
+	err := readLog(cmd, id, "", func(l *sandboxLog) error {
+		_, err := l.each(func(e *event.Event) error {
+			if e.Seq != seq || e.Finding == nil {
+				return nil
+			}
+			at = e.Time
+			return found
+		})
+		if err == nil {
+			return fmt.Errorf("sandbox %s has no finding %d; list them with: zariba events %[1]s --where 'kind == \"finding\"'", id, seq)
+		}
+		return err
+	})
+	if errors.Is(err, found) {
+		err = nil
+	}
+	return at, err
 }
 
 // write leaves an existing file as it was unless export succeeds.

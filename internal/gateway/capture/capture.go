@@ -38,8 +38,8 @@ type Options struct {
 	Full     bool  // stream everything to disk, instead of keeping a ring in memory
 	Size     int64 // bytes in the ring, or in the file if Full; 0 for the default
 	Payloads bool  // keep the payload of flows that the gateway cannot read
-	// OnLoss reports packets that a full capture lacks; packets is 0 if their number
-	// is not known. It is never called on the path of a packet, nor after Close.
+	// OnLoss reports packets that a full capture lacks, or that Keep could not keep; packets is 0
+	// if their number is not known. It is never called on the path of a packet or of Keep, nor after Close.
 	OnLoss func(reason string, packets uint64)
 }
 
@@ -58,6 +58,7 @@ type Capture struct {
 	payloads bool
 	start    time.Time
 	onLoss   func(string, uint64)
+	keeper   keeper
 
 	// flushing orders Flush and Close, and so the calls of onLoss. It is taken before mu.
 	flushing sync.Mutex
@@ -81,15 +82,20 @@ func New(dir string, options Options) *Capture {
 		c.journal = &journal{path: c.path, room: max(cmp.Or(options.Size, DefaultFullSize), minSize)}
 		c.journal.limit = c.journal.room
 		c.journal.wake = func() { _ = c.Flush() } // failures go to OnLoss
+	} else {
+		c.keeper.size, c.keeper.after, c.ring.leaving = size, After, c.rescue
 	}
 	c.ring.init(size)
 	return c
 }
 
 func (c *Capture) now() int64 {
-	c.clock = max(c.clock+1, c.start.UnixNano()+int64(time.Since(c.start)))
+	c.clock = max(c.clock+1, c.wall())
 	return c.clock
 }
+
+// wall is the time in nanoseconds since 1970. It does not jump when the host's clock is set.
+func (c *Capture) wall() int64 { return c.start.UnixNano() + int64(time.Since(c.start)) }
 
 // Packet records the IP packet that parts make up. It does not keep parts.
 func (c *Capture) Packet(fromGuest bool, parts ...[]byte) {
@@ -327,14 +333,21 @@ func (c *Capture) flush(last bool) error {
 	c.closed = last
 	if c.journal == nil {
 		c.mu.Unlock()
-		return c.saveRing(last)
+		c.saveWindows(last)
+		_, err := c.saveRing(c.path, nil, last)
+		return err
 	}
 	losses := c.journal.flush(last)
 	c.mu.Unlock()
 	for _, l := range losses {
-		if c.onLoss != nil {
-			c.onLoss(l.reason, l.packets)
-		}
+		c.report(l.reason, l.packets)
 	}
 	return nil
+}
+
+// report needs flushing held, and mu not.
+func (c *Capture) report(reason string, packets uint64) {
+	if c.onLoss != nil {
+		c.onLoss(reason, packets)
+	}
 }

@@ -3,8 +3,10 @@ package capture
 import (
 	"bufio"
 	"cmp"
+	"errors"
 	"fmt"
 	"io"
+	"io/fs"
 	"net"
 	"os"
 	"path"
@@ -79,6 +81,61 @@ func Export(w io.Writer, dir string, filter Filter) (Report, error) {
 	if err != nil {
 		return Report{}, err
 	}
+	return exportFile(w, file, filter)
+}
+
+// ErrNotKept means that a ring capture has no packets from around a finding.
+var ErrNotKept = errors.New("no packets were kept around the finding")
+
+// ExportFinding is Export for the packets around the finding that has this Seq and time.
+func ExportFinding(w io.Writer, dir string, finding uint64, at time.Time, filter Filter) (Report, error) {
+	file, err := openKept(dir, finding)
+	if errors.Is(err, fs.ErrNotExist) {
+		file, err = openFull(dir)
+		if filter.Since.IsZero() {
+			filter.Since = at.Add(-before)
+		}
+		if filter.Until.IsZero() {
+			filter.Until = at.Add(After)
+		}
+	}
+	if err != nil {
+		return Report{}, err
+	}
+	return exportFile(w, file, filter)
+}
+
+func openKept(dir string, finding uint64) (file *os.File, err error) {
+	// A file gets a new name when a finding joins it, which may happen between the two looks.
+	for range 3 {
+		var entries []os.DirEntry
+		if entries, err = os.ReadDir(filepath.Join(dir, keptFolder)); err != nil {
+			return nil, err
+		}
+		i := slices.IndexFunc(entries, func(e os.DirEntry) bool { return covers(e.Name(), finding) })
+		if i < 0 {
+			return nil, fs.ErrNotExist
+		}
+		if file, err = os.Open(filepath.Join(dir, keptFolder, entries[i].Name())); !errors.Is(err, fs.ErrNotExist) {
+			break
+		}
+	}
+	return file, err
+}
+
+func openFull(dir string) (*os.File, error) {
+	file, err := os.Open(filepath.Join(dir, fileName))
+	if err != nil {
+		return nil, err
+	}
+	start := make([]byte, len(magic)+2)
+	if _, err := file.ReadAt(start, 0); err == nil && start[len(magic)+1] == modeRing {
+		return nil, errors.Join(ErrNotKept, file.Close())
+	}
+	return file, nil
+}
+
+func exportFile(w io.Writer, file *os.File, filter Filter) (Report, error) {
 	defer file.Close()
 	report, err := export(w, file, filter)
 	if err != nil {

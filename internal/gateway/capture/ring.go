@@ -1,12 +1,5 @@
 package capture
 
-import (
-	"bufio"
-	"errors"
-	"fmt"
-	"os"
-)
-
 // flowShare is the part of the ring, as a divisor, that one flow may fill.
 const flowShare = 4
 
@@ -54,6 +47,7 @@ type ring struct {
 	hand    *flow // no flow before it has chunks
 	count   int   // of flows in the list
 	dropped uint64
+	leaving func(*flow) // sees a flow's records before they are evicted
 }
 
 func (r *ring) init(size int64) {
@@ -146,6 +140,9 @@ func (r *ring) write(f *flow, p []byte) {
 
 // evict drops a flow for the sake of others. What follows of it is kept, unless it is TLS.
 func (r *ring) evict(f *flow) {
+	if r.leaving != nil && f.size > 0 {
+		r.leaving(f)
+	}
 	r.dropped += f.packets
 	f.cut = f.keys > 0
 	r.drop(f)
@@ -180,64 +177,4 @@ func (r *ring) bytes(b []byte, f *flow) []byte {
 		b = append(b, c.data[:min(left, chunkSize)]...)
 	}
 	return b
-}
-
-// saveRing replaces the stored ring. Packets wait only while one flow is copied.
-func (c *Capture) saveRing(last bool) error {
-	c.mu.Lock()
-	flows := make([]*flow, 0, c.ring.count)
-	for f := c.ring.list.next; f != &c.ring.list; f = f.next {
-		flows = append(flows, f)
-	}
-	c.mu.Unlock()
-	if len(flows) == 0 {
-		return nil
-	}
-	file, err := os.OpenFile(c.path+".new", os.O_WRONLY|os.O_CREATE|os.O_TRUNC, 0o600)
-	if err != nil {
-		return fmt.Errorf("storing the capture: %w", err)
-	}
-	w := bufio.NewWriterSize(file, 64<<10) // keeps its first error for Flush
-	_, _ = w.Write(preamble(modeRing))
-	var raw, out []byte
-	var missed uint64
-	for _, f := range flows {
-		c.mu.Lock()
-		raw = c.ring.bytes(raw[:0], f)
-		label, whole := f.label, f.state == readable
-		missed += f.missed
-		c.mu.Unlock()
-		if len(raw) == 0 {
-			continue
-		}
-		out = appendRecord(out[:0], head{kind: kindLabel, flow: f.id, length: uint32(len(label))}, label)
-		if !whole {
-			for h, data := range records(raw) {
-				out = appendRecord(out, h.stripped(), data)
-			}
-			raw = raw[:0]
-		}
-		_, _ = w.Write(out)
-		_, _ = w.Write(raw)
-	}
-	c.mu.Lock()
-	dropped := c.ring.dropped
-	c.mu.Unlock()
-	if out = out[:0]; dropped > 0 {
-		out = appendNotice(out, fmt.Sprintf("the ring dropped its oldest flows (%d packets); 'capture: full' keeps them", dropped))
-	}
-	if missed > 0 {
-		out = appendNotice(out, fmt.Sprintf("the ring keeps only the start of a long flow (%d packets left out); 'capture: full' keeps the rest", missed))
-	}
-	if last {
-		out = appendRecord(out, head{kind: kindEnd})
-	}
-	_, _ = w.Write(out)
-	if err = errors.Join(w.Flush(), file.Close()); err == nil {
-		err = os.Rename(file.Name(), c.path)
-	}
-	if err != nil {
-		return errors.Join(fmt.Errorf("storing the capture: %w", err), os.Remove(file.Name()))
-	}
-	return nil
 }

@@ -22,6 +22,8 @@ const (
 // index is built when the first file with several links is opened, and again when one
 // has changed since in a way that the guard has not seen.
 type aliasIndex struct {
+	rules *access.Matcher
+
 	mu            sync.Mutex
 	system, hosts aliasScan
 }
@@ -57,9 +59,21 @@ func keyOf(st *linux.Statx) aliasKey { return aliasKey{st.Size, st.Mtime, st.Cti
 
 // judgeAliases judges a file by its other names.
 func (c call) judgeAliases(p place, st *linux.Statx, want intent) *denial {
+	rule, err := c.aliases.find(c, p, st)
+	if err != nil {
+		return &denial{"guard:links", "cannot check the file's other names: " + err.Error()}
+	}
+	d := forbids(rule, want)
+	if d != nil {
+		d.reason = "the file is a hard link to a protected one"
+	}
+	return d
+}
+
+// find returns the strictest rule for any name of a file, or nil.
+func (index *aliasIndex) find(c call, p place, st *linux.Statx) (*access.FileRule, error) {
 	c.names.RLock()
 	defer c.names.RUnlock()
-	index := &c.aliases
 	index.mu.Lock()
 	defer index.mu.Unlock()
 	scan := &index.hosts
@@ -69,8 +83,8 @@ func (c call) judgeAliases(p place, st *linux.Statx, want intent) *denial {
 	id := idOf(st)
 	changed := st.Ctime.ToTime().After(scan.started.Add(-clockSlack))
 	if known := scan.vetted[id]; changed && (known.links < st.Nlink || known.modified != st.Mtime) {
-		if err := scan.build(c, p.kind == overlay); err != nil {
-			return &denial{"guard:links", "cannot check the file's other names: " + err.Error()}
+		if err := scan.build(c, index.rules, p.kind == overlay); err != nil {
+			return nil, err
 		}
 	}
 	rule := scan.byID[id]
@@ -82,11 +96,7 @@ func (c call) judgeAliases(p place, st *linux.Statx, want intent) *denial {
 	if rule == nil && changed {
 		scan.vet(st, st.Nlink)
 	}
-	d := forbids(rule, want)
-	if d != nil {
-		d.reason = "the file is a hard link to a protected one"
-	}
-	return d
+	return rule, nil
 }
 
 func (s *aliasScan) vet(st *linux.Statx, links uint32) {
@@ -117,7 +127,7 @@ func (index *aliasIndex) vouch(st *linux.Statx, links uint32) {
 	index.hosts.vet(st, links)
 }
 
-func (s *aliasScan) build(c call, system bool) error {
+func (s *aliasScan) build(c call, rules *access.Matcher, system bool) error {
 	started, budget := time.Now(), maxWalk
 	byID, byKey := map[fileID]*access.FileRule{}, map[aliasKey][]alias{}
 	note := func(at access.Cursor, pop *vfs.PathOperation) error {
@@ -136,7 +146,7 @@ func (s *aliasScan) build(c call, system bool) error {
 		return err
 	}
 	for _, v := range c.tree.volumes {
-		top := c.files.Folder(v.path)
+		top := rules.Folder(v.path)
 		if v.kind == virtual || (v.kind == overlay) != system || !top.MayProtect() {
 			continue
 		}

@@ -109,13 +109,21 @@ func (c call) link(from, to pathArg, flags uint32) outcome {
 	defer o.DecRef(c.t)
 	// A second name for a read-only file would be a way to write to it.
 	n := &newEntry{op: "link", to: o.path, isLink: isType(&o.stat, linux.S_IFLNK), source: c.judgeFile(o.place, &o.stat, changing)}
+	sensitive := n.source == nil && c.isSensitive(o.place, &o.stat)
 	return c.addEntryAt(to, n, func(e *entry) error {
 		if err := c.disk.copyUp(c.t, o); err != nil {
 			return err
 		}
-		return c.aliases.addHarmless(&o.stat, func() error {
+		if sensitive {
+			c.mark("link", o.place)
+		}
+		err := c.aliases.addHarmless(&o.stat, func() error {
 			return c.tree.LinkAt(c.t, c.t.Credentials(), pinned(o.VirtualDentry), &e.PathOperation)
 		})
+		if err == nil && c.sensitive != nil && !sensitive && !c.hasSensitiveName(e.place) {
+			c.sensitiveAliases.vouch(&o.stat, o.stat.Nlink+1)
+		}
+		return err
 	})
 }
 
@@ -141,6 +149,7 @@ func (c call) remove(arg pathArg, flags uint32) outcome {
 	defer e.Start.DecRef(c.t)
 	d := c.judgeName(e.place, flags != 0, changing)
 	if d == nil {
+		c.markUnlinking(e)
 		err = c.disk.removeEntry(c, e, func() error { return act(c.t, c.t.Credentials(), &e.PathOperation) })
 	} else if o, lookErr := c.existing(e); lookErr != nil {
 		d, err = nil, lookErr

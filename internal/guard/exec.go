@@ -12,6 +12,7 @@ import (
 	"gvisor.dev/gvisor/pkg/hostarch"
 	"gvisor.dev/gvisor/pkg/sentry/kernel"
 	"gvisor.dev/gvisor/pkg/sentry/mm"
+	"gvisor.dev/gvisor/pkg/sentry/socket"
 	syscalls "gvisor.dev/gvisor/pkg/sentry/syscalls/linux"
 	"gvisor.dev/gvisor/pkg/sentry/vfs"
 
@@ -21,7 +22,10 @@ import (
 // maxInterpreters is how many scripts may name one another, as in Linux.
 const maxInterpreters = 5
 
-var changedDenial = &denial{"guard:exec", "the program changed while it was being started"}
+var (
+	changedDenial = &denial{"guard:exec", "the program changed while it was being started"}
+	blockedDenial = &denial{"response:block", "a response to a finding has blocked this program"}
+)
 
 // execution is an exec that has been allowed, and that gVisor is carrying out.
 type execution struct {
@@ -48,6 +52,9 @@ func (c call) exec(arg pathArg, vectors int, flags uint32) outcome {
 		return failure(err)
 	}
 	defer func() { file.DecRef(c.t) }()
+	if !waitWhile(c.t, c.events.Unsettled()) {
+		return failure(linuxerr.ERESTARTNOINTR)
+	}
 	argv, err1 := c.vector(vectors)
 	env, err2 := c.vector(vectors + 1)
 	if err := cmp.Or(err1, err2); err != nil {
@@ -67,6 +74,10 @@ func (c call) exec(arg pathArg, vectors int, flags uint32) outcome {
 		if d := cmp.Or(c.judgeFile(file.place, &file.stat, reading), c.programs.judge(c.t, file)); d != nil {
 			return e.refuseExec(d)
 		}
+		if c.events.Blocked(file.path) {
+			return e.refuseExec(blockedDenial)
+		}
+		c.markRunning(file)
 		h, err := readHeader(fileReader{c.t, file.FileDescription})
 		switch {
 		case err != nil:
@@ -124,8 +135,23 @@ func (c call) execRecord(file *program, argv []string) *ring.Record {
 	return &ring.Record{
 		Type: ring.Exec, Process: c.processes.lastID.Add(1), Parent: c.proc.id.Load(),
 		Num: uint64(c.t.TGIDInRoot()), Num2: uidOf(c.t),
-		Op: file.name, Path: file.path, To: cwd.path, Args: argv,
+		Op: file.name, Path: file.path, To: cwd.path, Args: argv, Flags: c.execFlags(file),
 	}
+}
+
+func (c call) execFlags(file *program) (flags uint64) {
+	if file.kind == virtual || file.stat.Nlink == 0 {
+		flags |= ring.InMemory
+	}
+	for fd := range int32(2) {
+		c.withSocket(fd, func(s socket.Socket, _ bool) outcome {
+			if protocol := protocolOf(s); protocol != "" && protocol != "unix" {
+				flags |= ring.StdioSocket
+			}
+			return outcome{}
+		})
+	}
+	return flags
 }
 
 func (e *execution) refuseExec(d *denial) outcome {
@@ -145,6 +171,7 @@ func (e *execution) start(file *program, loaderPath, name string, argv, env []st
 		if d := cmp.Or(e.judgeFile(loader.place, &loader.stat, reading), e.programs.judgeDenials(e.t, loader)); d != nil {
 			return e.refuseExec(d)
 		}
+		e.markRunning(loader)
 		e.judged = append(e.judged, idOf(&loader.stat))
 	} else {
 		base := path.Base(file.path)

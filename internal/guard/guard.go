@@ -24,18 +24,19 @@ import (
 )
 
 type guard struct {
-	plan   *plan.Plan
-	events *ring.Writer
-	files  *access.Matcher
+	plan      *plan.Plan
+	events    *ring.Writer
+	files     *access.Matcher
+	sensitive *access.Matcher // nil if nothing is
 	// ready is false until pid 1 has called plan.SysReady. Until then pid 1 is alone,
 	// and afterwards tree, programs and disk are set.
-	ready     atomic.Bool
-	tree      *tree
-	programs  *programs
-	disk      *meter // nil without a disk limit
-	processes processTable
-	aliases   aliasIndex
-	senders   [1 << 16]atomic.Uint64 // by local port, the process last named for datagrams
+	ready                     atomic.Bool
+	tree                      *tree
+	programs                  *programs
+	disk                      *meter // nil without a disk limit
+	processes                 processTable
+	aliases, sensitiveAliases aliasIndex
+	senders                   [1 << 16]atomic.Uint64 // by local port, the process last named for datagrams
 
 	// names keeps paths still from a judgement to its action. Renames and changes
 	// to a folder's permissions write-lock it; whatever adds or removes a name, or
@@ -79,6 +80,12 @@ func Install(p *plan.Plan, events *ring.Writer, furnish func(*kernel.Task) error
 		return err
 	}
 	g := &guard{plan: p, events: events, files: files}
+	if len(p.Guard.Sensitive.Rules) > 0 {
+		if g.sensitive, err = access.Compile(p.Guard.Sensitive); err != nil {
+			return err
+		}
+	}
+	g.aliases.rules, g.sensitiveAliases.rules = g.files, g.sensitive
 	handlers := g.handlers()
 	for _, table := range kernel.SyscallTables() {
 		for number, sc := range table.Table {
@@ -130,14 +137,22 @@ func (g *guard) wrap(sc kernel.Syscall, handler func(call) outcome) kernel.Sysca
 			return 0, nil, linuxerr.EPERM
 		}
 		// Wait for the warden now, before acting and with no lock held.
-		for g.events.Crowded() {
-			if _, err := t.BlockWithTimeout(nil, true, ring.RetryDelay); !linuxerr.Equals(linuxerr.ETIMEDOUT, err) {
-				return 0, nil, linuxerr.ERESTARTNOINTR
-			}
+		if !waitWhile(t, g.events.Crowded) {
+			return 0, nil, linuxerr.ERESTARTNOINTR
 		}
 		o := handler(call{guard: g, t: t, proc: proc, args: args, name: name, number: number, stock: stock})
 		return o.value, o.control, o.err
 	}
+}
+
+// waitWhile reports false if a signal came first. The call must then be restarted.
+func waitWhile(t *kernel.Task, condition func() bool) bool {
+	for condition() {
+		if _, err := t.BlockWithTimeout(nil, true, ring.RetryDelay); !linuxerr.Equals(linuxerr.ETIMEDOUT, err) {
+			return false
+		}
+	}
+	return true
 }
 
 // denial is a refusal and its cause.

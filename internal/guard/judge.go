@@ -58,7 +58,7 @@ func judgeMode(p place, mode uint32) *denial {
 func fileRecord(recordType ring.Type, op string, p place) *ring.Record {
 	r := &ring.Record{Type: recordType, Op: op, Path: p.path}
 	if p.shared {
-		r.Num = 1
+		r.Flags = ring.Shared
 	}
 	return r
 }

@@ -60,7 +60,7 @@ func (c call) openToRead(l *lookup, opts *vfs.OpenOptions) (*vfs.FileDescription
 	}
 	p, st, err := c.describe(f)
 	if err == nil {
-		err = c.conclude(fileRecord(ring.FileOpen, "read", p), c.judgeFile(p, &st, reading), nil)
+		err = c.conclude(openRecord("read", p, c.isSensitive(p, &st)), c.judgeFile(p, &st, reading), nil)
 	}
 	if err != nil {
 		f.DecRef(c.t)
@@ -117,7 +117,7 @@ func (c call) openExisting(o *object, opts vfs.OpenOptions) (*vfs.FileDescriptio
 		return nil, linuxerr.ELOOP
 	}
 	opts.Flags &^= linux.O_CREAT
-	record := fileRecord(ring.FileOpen, openOps[opts.Flags&linux.O_ACCMODE], o.place)
+	record := openRecord(openOps[opts.Flags&linux.O_ACCMODE], o.place, c.isSensitive(o.place, &o.stat))
 	if d := c.judgeFile(o.place, &o.stat, opts.Flags&(linux.O_ACCMODE|linux.O_TRUNC) != 0); d != nil {
 		return nil, c.conclude(record, d, nil)
 	}
@@ -162,7 +162,7 @@ func (c call) create(l *lookup, opts vfs.OpenOptions) (f *vfs.FileDescription, e
 	if err != nil {
 		return nil, err
 	}
-	c.report(fileRecord(ring.FileOpen, openOps[opts.Flags&linux.O_ACCMODE], where), nil)
+	c.report(openRecord(openOps[opts.Flags&linux.O_ACCMODE], where, c.hasSensitiveName(where)), nil)
 	return c.watchWrites(f, &object{place: where}, false)
 }
 

@@ -71,6 +71,7 @@ func (c call) move(fromPath, toPath *lookup, flags uint32) (*ring.Record, *denia
 		old.DecRef(c.t)
 		record.Op = "replace"
 	}
+	c.markMoving(o, from.place, to)
 	act := func() error {
 		return c.tree.RenameAt(c.t, c.t.Credentials(), &from.PathOperation, &to.PathOperation, &vfs.RenameOptions{Flags: flags})
 	}

@@ -19,7 +19,7 @@ const (
 	// Syscall: Process made the sensitive call Op, which To describes.
 	Syscall
 
-	// The file records give Path, To and Op as event.File does; Num is 1 for a shared path.
+	// The file records give Path, To and Op as event.File does.
 	FileOpen
 	FileCreate
 	FileWrite
@@ -42,6 +42,14 @@ const (
 	TerminalWanted
 )
 
+// The bits of Record.Flags, which mean what the fields of the same names in events do.
+const (
+	Shared = 1 << iota
+	Sensitive
+	StdioSocket
+	InMemory
+)
+
 // Limits on what a record holds. Longer values are cut, and end in Ellipsis.
 const (
 	MaxText      = 8 << 10
@@ -56,6 +64,7 @@ type Record struct {
 	Time            int64 // Unix nanoseconds
 	Process, Parent uint64
 	Num, Num2       uint64
+	Flags           uint64
 	Op, Path, To    string
 	Rule, Reason    string
 	Args            []string
@@ -64,7 +73,7 @@ type Record struct {
 func (r *Record) appendTo(b []byte) []byte {
 	b = append(b, byte(r.Type))
 	b = binary.LittleEndian.AppendUint64(b, uint64(r.Time))
-	for _, n := range [...]uint64{r.Process, r.Parent, r.Num, r.Num2} {
+	for _, n := range [...]uint64{r.Process, r.Parent, r.Num, r.Num2, r.Flags} {
 		b = binary.AppendUvarint(b, n)
 	}
 	for _, s := range [...]string{r.Op, r.Path, r.To, r.Rule, r.Reason} {
@@ -95,7 +104,7 @@ func (r *Record) decode(b []byte) bool {
 	}
 	r.Type, r.Time, r.Args = Type(b[0]), int64(binary.LittleEndian.Uint64(b[1:])), nil
 	b = b[9:]
-	for _, field := range [...]*uint64{&r.Process, &r.Parent, &r.Num, &r.Num2} {
+	for _, field := range [...]*uint64{&r.Process, &r.Parent, &r.Num, &r.Num2, &r.Flags} {
 		n, size := binary.Uvarint(b)
 		if size <= 0 {
 			return false

@@ -39,6 +39,9 @@ type header struct {
 	_    [56]byte
 	// asleep is set by a reader that wants the doorbell rung.
 	asleep atomic.Bool
+
+	settle  atomic.Bool
+	blocked [MaxBlocked]atomic.Uint64
 }
 
 type memory struct {
@@ -104,6 +107,9 @@ func (w *Writer) Write(r *Record) {
 type Reader struct {
 	doorbell *os.File
 	handled  atomic.Uint64 // our own tail, which the writer cannot touch
+	// Our own copies of the same in the header.
+	settle  atomic.Bool
+	blocked [MaxBlocked]uint64
 
 	mu      sync.Mutex
 	mem     memory

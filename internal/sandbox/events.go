@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"github.com/zariba-sandbox/zariba/internal/event"
+	"github.com/zariba-sandbox/zariba/internal/ring"
 )
 
 // batchDelay lets records gather, so that a busy workload does not pay for a wake-up each.
@@ -12,8 +13,12 @@ const batchDelay = 4 * time.Millisecond
 
 func (s *Sandbox) readEvents() {
 	for s.ring.Wait() && s.Barrier() == nil {
+		delay := batchDelay
+		if s.ring.Settling() { // an exec may be waiting
+			delay = ring.RetryDelay
+		}
 		select {
-		case <-time.After(batchDelay):
+		case <-time.After(delay):
 		case <-s.exited:
 			return
 		}
@@ -44,3 +49,7 @@ func (s *Sandbox) Owner(protocol string, port uint16, dst netip.AddrPort) []*eve
 	}
 	return s.tracker.owners.find(flowOf(protocol, port, dst))
 }
+
+// SetBlocked names the programs that may not start. With mayGrow, an exec waits until all earlier events
+// have been emitted, so that Emit can add to them in time. It does not wait, and takes one call at a time.
+func (s *Sandbox) SetBlocked(paths []string, mayGrow bool) { s.ring.SetBlocked(paths, mayGrow) }

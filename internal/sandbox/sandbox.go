@@ -210,25 +210,29 @@ type rawWriter uintptr
 
 func (w rawWriter) Write(b []byte) (int, error) { return unix.Write(int(w), b) }
 
-// Frozen calls during while no process of the sandbox runs. It does not call it
-// if the kernel fails to pause in time.
-func (s *Sandbox) Frozen(during func()) {
+// Pause reports whether every process of the sandbox has stopped in time. Call it once the command
+// has started, and not again before Resume, which must follow either way if the sandbox is to go on.
+func (s *Sandbox) Pause() bool {
 	select {
 	case <-s.tracker.paused: // the late answer to an earlier call
 	default:
 	}
-	order := func(b byte) {
-		_ = s.toGuard.SetWriteDeadline(time.Now().Add(pauseTimeout)) // a pipe always takes one
-		_, _ = s.toGuard.Write([]byte{b})                            // then no answer comes
-	}
-	order(plan.Pause)
-	defer order(plan.Resume)
+	s.order(plan.Pause)
 	select {
 	case <-s.tracker.paused:
-		during()
+		return true
 	case <-s.exited:
 	case <-time.After(pauseTimeout):
 	}
+	return false
+}
+
+// Resume undoes Pause.
+func (s *Sandbox) Resume() { s.order(plan.Resume) }
+
+func (s *Sandbox) order(b byte) {
+	_ = s.toGuard.SetWriteDeadline(time.Now().Add(pauseTimeout)) // a pipe always takes one
+	_, _ = s.toGuard.Write([]byte{b})                            // then no answer comes
 }
 
 // Failed delivers a reason why the sandbox can no longer be recorded, and must be killed.

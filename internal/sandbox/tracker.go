@@ -123,7 +123,7 @@ func (t *tracker) handle(r *ring.Record) error {
 	case ring.Limit:
 		e.Verdict, e.Run = "", &event.Run{Limit: r.Op}
 	default:
-		t.file = event.File{Path: r.Path, To: r.To, Op: r.Op, Shared: r.Num == 1}
+		t.file = event.File{Path: r.Path, To: r.To, Op: r.Op, Shared: r.Flags&ring.Shared != 0, Sensitive: r.Flags&ring.Sensitive != 0}
 		e.File = &t.file
 	}
 	return t.emit(e)
@@ -170,6 +170,7 @@ func (t *tracker) exec(r *ring.Record) error {
 		ancestors = ancestors[1:]
 	}
 	p := &event.Process{ID: r.Process, PID: int32(r.Num), UID: uint32(r.Num2), Exe: r.Path, Name: r.Op, Argv: r.Args, Cwd: r.To}
+	p.StdioSocket, p.InMemory = r.Flags&ring.StdioSocket != 0, r.Flags&ring.InMemory != 0
 	l := newLineage(p, ancestors, false)
 	if r.Rule == "" {
 		t.remove(r.Parent)

@@ -9,7 +9,7 @@ import (
 )
 
 // Revision changes whenever the warden, the kernel and pid 1 must be upgraded together.
-const Revision = "1"
+const Revision = "2"
 
 // The descriptors that the gofer inherits from the warden and hands on to the kernel.
 const (
@@ -106,6 +106,7 @@ type File struct {
 // Guard holds the rules and limits that the guard enforces.
 type Guard struct {
 	Files      access.FileRules
+	Sensitive  access.FileRules
 	Programs   access.ProcessRules
 	SearchPath []string // where the names in Programs are looked up
 	Processes  int      // 0 for the guard's own ceiling

@@ -35,6 +35,9 @@ type Record struct {
 	End     time.Time `json:"end,omitzero"`
 	Outcome event.End `json:"outcome,omitempty"`
 	Status  *int      `json:"status,omitempty"`
+	// Restrictions names what holds while it runs: sensitive, blocked, isolated, frozen or paused.
+	Restrictions []string `json:"restrictions,omitempty"`
+
 	// Cgroups lists what is left on the host if the warden dies.
 	Cgroups []string `json:"cgroups,omitempty"`
 

@@ -64,6 +64,15 @@ func (b *Sandbox) SetCgroups(paths []string) error {
 	return b.store.writeRecord(&b.Record)
 }
 
+// SetRestrictions records what restricts the sandbox now.
+func (b *Sandbox) SetRestrictions(restrictions []string) error {
+	if b.marker == nil || slices.Equal(restrictions, b.Restrictions) {
+		return nil
+	}
+	b.Restrictions = restrictions
+	return b.store.writeRecord(&b.Record)
+}
+
 // Finish closes the log, whose last event should be a sandbox.end, records the outcome and
 // Zariba's exit status, and frees the name. It leaves to the next Sweep any cgroup that
 // still exists and whatever it could not write. Further calls do nothing.
@@ -75,6 +84,7 @@ func (b *Sandbox) Finish(outcome event.End, status int) error {
 	b.marker = nil
 
 	logErr := b.Log.Close()
+	b.Restrictions = nil
 	b.End, b.Outcome, b.Status = time.Now().UTC(), outcome, &status
 	if logErr != nil && outcome != event.EndFailed {
 		b.Outcome, b.Status = event.EndFailed, nil // the caller did not know yet

@@ -126,6 +126,10 @@ func (d *denials) describe(e *event.Event) string {
 			verb = e.Net.Protocol + " to"
 		}
 		return verb + " " + plain.Word(hostPort(netHost(e.Net), e.Net.Port))
+	case e.Model != nil:
+		return "call the model " + plain.Word(e.Model.Name)
+	case e.Tool != nil:
+		return "call the tool " + plain.Word(e.Tool.Name)
 	case e.Secret != nil:
 		return "secret " + e.Secret.Name + " for " + e.Secret.Host
 	case e.Kind == event.ProcessExec && e.Process != nil:
@@ -162,6 +166,11 @@ func (d *denials) advise(e *event.Event) string {
 	switch {
 	case e.Rule == "":
 		text = "no rule allows it"
+	case e.Rule == policy.SensitiveRule:
+		return "the sandbox has sensitive data; to allow: trusted: true on the rule"
+	case strings.HasPrefix(e.Rule, "response:"), strings.HasPrefix(e.Rule, policy.DetectionPrefix), strings.HasPrefix(e.Rule, "approvals:"),
+		strings.HasPrefix(e.Rule, "rego"), strings.Contains(e.Rule, "network.ask["):
+		text = clip(e.Rule, shownRunes)
 	case e.Rule == record.RuleProtocol:
 		text = "to allow: a rule with the right protocol"
 	case strings.HasPrefix(e.Rule, "guard:"), strings.HasPrefix(e.Rule, "gateway:"), strings.HasPrefix(e.Rule, "builtin:policy"):

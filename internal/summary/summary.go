@@ -38,8 +38,11 @@ type Summary struct {
 	programs, hosts, secrets, limits, gaps, refreshes tally
 	replayed                                          bool
 
-	files   *changes
-	denials denials
+	findings findings
+	tokens   uint64
+	models   tally
+	files    *changes
+	denials  denials
 }
 
 // New returns an empty summary that shows paths relative to workspace.
@@ -52,6 +55,9 @@ func (s *Summary) Observe(e *event.Event) {
 	switch {
 	case e.Kind == event.SecretRefresh && e.Rule == record.RuleSecret && e.Secret != nil:
 		s.refreshes.add(e.Secret.Name, 1).reason = clip(e.Reason, 2*shownRunes)
+	case e.Finding != nil, e.Response != nil, e.Approval != nil:
+		s.findings.observe(e)
+	case e.Verdict == event.Ask: // its outcome follows
 	case e.Verdict != event.Deny && e.Kind != event.FileOpen:
 		s.observe(e)
 	case e.Verdict == event.Deny && e.Kind != event.PolicyChange: // whoever asked for that has been told
@@ -88,7 +94,13 @@ func (s *Summary) observe(e *event.Event) {
 		s.observeFailure(e)
 	case e.Kind == event.NetAccept && e.Net != nil && e.Net.Peer != "":
 		s.inbound.add(fmt.Sprintf("%s port %d", e.Net.Protocol, e.Net.Port), 1)
-	case e.Kind == event.PolicyChange && e.Policy != nil:
+	case e.Policy != nil && e.Policy.Restrict == "sensitive":
+		s.findings.sensitive = fmt.Sprintf("%s was opened (event %d), which closed all but trusted rules",
+			plain.Word(clip(relative(s.denials.workspace, e.Policy.Target), shownRunes)), e.Policy.Cause)
+	case e.Model != nil:
+		s.models.add(e.Model.Name, 1)
+		s.tokens += e.Model.InputTokens + e.Model.OutputTokens
+	case e.Policy != nil && e.Policy.Restrict == "" && e.Policy.Lift == "":
 		s.changes.add(cmp.Or(e.Policy.File, "allow "+e.Policy.Allow), 1)
 	case e.Kind == event.HTTPRequest && e.HTTP != nil:
 		c := s.hosts.add(hostPort(e.HTTP.Host, e.HTTP.Port), 0)
@@ -167,6 +179,9 @@ func (s *Summary) Write(w io.Writer) error {
 	line("reached", s.streams.list(shownNames, func(c *count) string { return counted(c) + " (not inspected)" }))
 	line("failed", s.failures.list(2, func(c *count) string { return counted(c) + ": " + c.reason }))
 	line("served", s.inbound.list(shownNames, counted))
+	if s.models.total() > 0 {
+		line("models", s.models.list(shownNames, counted)+"; "+plural(s.tokens, "token"))
+	}
 	line("secrets", s.secrets.list(shownNames, counted))
 	line("refresh", s.refreshes.list(2, func(c *count) string { return c.name + ": " + c.reason }))
 	line("policy", s.changes.list(shownNames, counted))
@@ -180,7 +195,12 @@ func (s *Summary) Write(w io.Writer) error {
 		return c.name
 	}))
 	s.denials.write(line)
-	line("more", "zariba events "+cmp.Or(s.id, "last"))
+	s.findings.write(line)
+	more := "zariba events " + cmp.Or(s.id, "last")
+	if len(s.findings.list) > 0 || s.findings.sensitive != "" {
+		more += ", or why, or report"
+	}
+	line("more", more)
 	_, err := io.WriteString(w, b.String())
 	return err
 }
@@ -193,6 +213,10 @@ func (s *Summary) ending() string {
 	switch s.outcome {
 	case event.EndLimit:
 		text = " was stopped by a limit"
+	case event.EndDetection:
+		text = " was ended by a detection"
+	case event.EndStopped:
+		text = " was stopped"
 	case event.EndFailed:
 		text = " failed"
 	case event.EndWardenLost:

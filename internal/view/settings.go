@@ -48,6 +48,7 @@ func (b *builder) policyEnv() {
 			b.env[v.Name] = value
 		}
 	}
+	maps.Copy(b.env, b.Decoys.Env)
 	maps.Copy(b.env, b.Placeholders)
 }
 
@@ -78,4 +79,19 @@ func (b *builder) generate() {
 	b.addFile("/etc/hosts", "127.0.0.1\tlocalhost "+b.Hostname+"\n::1\tlocalhost\n")
 	b.addFile("/etc/nsswitch.conf", "passwd: files\ngroup: files\nhosts: files dns\n")
 	b.addFile(gitConfigPath, gitConfig)
+	for _, p := range slices.Sorted(maps.Keys(b.Decoys.Files)) {
+		b.addFile(p, b.Decoys.Files[p])
+	}
+}
+
+// checkDecoys refuses a decoy that could not be planted. The policy knows only of the shares that it names.
+func (b *builder) checkDecoys() error {
+	for file := range b.Decoys.Files {
+		for _, share := range append(slices.Clone(b.Shares), plan.Share{Path: plan.OwnDir}, plan.Share{Path: "/proc"}, plan.Share{Path: "/sys"}, plan.Share{Path: "/dev"}) {
+			if strings.HasPrefix(file+"/", share.Path+"/") {
+				return fmt.Errorf("the decoy %s cannot be planted in %s; choose another place, such as ~/.aws/credentials", file, share.Path)
+			}
+		}
+	}
+	return nil
 }

@@ -14,6 +14,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/zariba-sandbox/zariba/internal/decoy"
 	"github.com/zariba-sandbox/zariba/internal/kernel/plan"
 	"github.com/zariba-sandbox/zariba/internal/policy"
 	"github.com/zariba-sandbox/zariba/internal/policy/access"
@@ -49,6 +50,7 @@ type Request struct {
 	Resolver     netip.Addr
 	CA           []byte
 	Placeholders map[string]string
+	Decoys       decoy.Set
 }
 
 // View is the result.
@@ -82,6 +84,9 @@ func Build(r *Request) (*View, error) {
 		return nil, err
 	}
 	if err := errors.Join(b.hideOwn(), b.addDev()); err != nil {
+		return nil, err
+	}
+	if err := b.checkDecoys(); err != nil {
 		return nil, err
 	}
 	b.policyEnv()

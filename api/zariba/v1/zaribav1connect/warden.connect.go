@@ -40,6 +40,25 @@ const (
 	// WardenServiceFlushCaptureProcedure is the fully-qualified name of the WardenService's
 	// FlushCapture RPC.
 	WardenServiceFlushCaptureProcedure = "/zariba.v1.WardenService/FlushCapture"
+	// WardenServiceSubmitFindingProcedure is the fully-qualified name of the WardenService's
+	// SubmitFinding RPC.
+	WardenServiceSubmitFindingProcedure = "/zariba.v1.WardenService/SubmitFinding"
+	// WardenServiceIsolateProcedure is the fully-qualified name of the WardenService's Isolate RPC.
+	WardenServiceIsolateProcedure = "/zariba.v1.WardenService/Isolate"
+	// WardenServiceReleaseProcedure is the fully-qualified name of the WardenService's Release RPC.
+	WardenServiceReleaseProcedure = "/zariba.v1.WardenService/Release"
+	// WardenServicePauseProcedure is the fully-qualified name of the WardenService's Pause RPC.
+	WardenServicePauseProcedure = "/zariba.v1.WardenService/Pause"
+	// WardenServiceResumeProcedure is the fully-qualified name of the WardenService's Resume RPC.
+	WardenServiceResumeProcedure = "/zariba.v1.WardenService/Resume"
+	// WardenServiceStopProcedure is the fully-qualified name of the WardenService's Stop RPC.
+	WardenServiceStopProcedure = "/zariba.v1.WardenService/Stop"
+	// WardenServiceListApprovalsProcedure is the fully-qualified name of the WardenService's
+	// ListApprovals RPC.
+	WardenServiceListApprovalsProcedure = "/zariba.v1.WardenService/ListApprovals"
+	// WardenServiceAnswerApprovalProcedure is the fully-qualified name of the WardenService's
+	// AnswerApproval RPC.
+	WardenServiceAnswerApprovalProcedure = "/zariba.v1.WardenService/AnswerApproval"
 )
 
 // WardenServiceClient is a client for the zariba.v1.WardenService service.
@@ -50,6 +69,22 @@ type WardenServiceClient interface {
 	SetPolicy(context.Context, *v1.SetPolicyRequest) (*v1.SetPolicyResponse, error)
 	// FlushCapture writes what has been captured so far to the sandbox's folder.
 	FlushCapture(context.Context, *v1.FlushCaptureRequest) (*v1.FlushCaptureResponse, error)
+	// SubmitFinding raises a finding from outside. When it returns, its response is in force.
+	SubmitFinding(context.Context, *v1.SubmitFindingRequest) (*v1.SubmitFindingResponse, error)
+	// Isolate closes the sandbox's network, with all that is open.
+	Isolate(context.Context, *v1.IsolateRequest) (*v1.IsolateResponse, error)
+	// Release lifts blocks, isolation and freezes.
+	Release(context.Context, *v1.ReleaseRequest) (*v1.ReleaseResponse, error)
+	// Pause returns when no process of the sandbox runs.
+	Pause(context.Context, *v1.PauseRequest) (*v1.PauseResponse, error)
+	// Resume lets a paused or frozen sandbox run. One that was frozen stays isolated.
+	Resume(context.Context, *v1.ResumeRequest) (*v1.ResumeResponse, error)
+	// Stop begins to end the sandbox, and does not wait for that.
+	Stop(context.Context, *v1.StopRequest) (*v1.StopResponse, error)
+	// ListApprovals returns the questions that wait, oldest first.
+	ListApprovals(context.Context, *v1.ListApprovalsRequest) (*v1.ListApprovalsResponse, error)
+	// AnswerApproval fails as not_found unless the question is waiting.
+	AnswerApproval(context.Context, *v1.AnswerApprovalRequest) (*v1.AnswerApprovalResponse, error)
 }
 
 // NewWardenServiceClient constructs a client for the zariba.v1.WardenService service. By default,
@@ -81,14 +116,70 @@ func NewWardenServiceClient(httpClient connect.HTTPClient, baseURL string, opts 
 			connect.WithSchema(wardenServiceMethods.ByName("FlushCapture")),
 			connect.WithClientOptions(opts...),
 		),
+		submitFinding: connect.NewClient[v1.SubmitFindingRequest, v1.SubmitFindingResponse](
+			httpClient,
+			baseURL+WardenServiceSubmitFindingProcedure,
+			connect.WithSchema(wardenServiceMethods.ByName("SubmitFinding")),
+			connect.WithClientOptions(opts...),
+		),
+		isolate: connect.NewClient[v1.IsolateRequest, v1.IsolateResponse](
+			httpClient,
+			baseURL+WardenServiceIsolateProcedure,
+			connect.WithSchema(wardenServiceMethods.ByName("Isolate")),
+			connect.WithClientOptions(opts...),
+		),
+		release: connect.NewClient[v1.ReleaseRequest, v1.ReleaseResponse](
+			httpClient,
+			baseURL+WardenServiceReleaseProcedure,
+			connect.WithSchema(wardenServiceMethods.ByName("Release")),
+			connect.WithClientOptions(opts...),
+		),
+		pause: connect.NewClient[v1.PauseRequest, v1.PauseResponse](
+			httpClient,
+			baseURL+WardenServicePauseProcedure,
+			connect.WithSchema(wardenServiceMethods.ByName("Pause")),
+			connect.WithClientOptions(opts...),
+		),
+		resume: connect.NewClient[v1.ResumeRequest, v1.ResumeResponse](
+			httpClient,
+			baseURL+WardenServiceResumeProcedure,
+			connect.WithSchema(wardenServiceMethods.ByName("Resume")),
+			connect.WithClientOptions(opts...),
+		),
+		stop: connect.NewClient[v1.StopRequest, v1.StopResponse](
+			httpClient,
+			baseURL+WardenServiceStopProcedure,
+			connect.WithSchema(wardenServiceMethods.ByName("Stop")),
+			connect.WithClientOptions(opts...),
+		),
+		listApprovals: connect.NewClient[v1.ListApprovalsRequest, v1.ListApprovalsResponse](
+			httpClient,
+			baseURL+WardenServiceListApprovalsProcedure,
+			connect.WithSchema(wardenServiceMethods.ByName("ListApprovals")),
+			connect.WithClientOptions(opts...),
+		),
+		answerApproval: connect.NewClient[v1.AnswerApprovalRequest, v1.AnswerApprovalResponse](
+			httpClient,
+			baseURL+WardenServiceAnswerApprovalProcedure,
+			connect.WithSchema(wardenServiceMethods.ByName("AnswerApproval")),
+			connect.WithClientOptions(opts...),
+		),
 	}
 }
 
 // wardenServiceClient implements WardenServiceClient.
 type wardenServiceClient struct {
-	allow        *connect.Client[v1.AllowRequest, v1.AllowResponse]
-	setPolicy    *connect.Client[v1.SetPolicyRequest, v1.SetPolicyResponse]
-	flushCapture *connect.Client[v1.FlushCaptureRequest, v1.FlushCaptureResponse]
+	allow          *connect.Client[v1.AllowRequest, v1.AllowResponse]
+	setPolicy      *connect.Client[v1.SetPolicyRequest, v1.SetPolicyResponse]
+	flushCapture   *connect.Client[v1.FlushCaptureRequest, v1.FlushCaptureResponse]
+	submitFinding  *connect.Client[v1.SubmitFindingRequest, v1.SubmitFindingResponse]
+	isolate        *connect.Client[v1.IsolateRequest, v1.IsolateResponse]
+	release        *connect.Client[v1.ReleaseRequest, v1.ReleaseResponse]
+	pause          *connect.Client[v1.PauseRequest, v1.PauseResponse]
+	resume         *connect.Client[v1.ResumeRequest, v1.ResumeResponse]
+	stop           *connect.Client[v1.StopRequest, v1.StopResponse]
+	listApprovals  *connect.Client[v1.ListApprovalsRequest, v1.ListApprovalsResponse]
+	answerApproval *connect.Client[v1.AnswerApprovalRequest, v1.AnswerApprovalResponse]
 }
 
 // Allow calls zariba.v1.WardenService.Allow.
@@ -118,6 +209,78 @@ func (c *wardenServiceClient) FlushCapture(ctx context.Context, req *v1.FlushCap
 	return nil, err
 }
 
+// SubmitFinding calls zariba.v1.WardenService.SubmitFinding.
+func (c *wardenServiceClient) SubmitFinding(ctx context.Context, req *v1.SubmitFindingRequest) (*v1.SubmitFindingResponse, error) {
+	response, err := c.submitFinding.CallUnary(ctx, connect.NewRequest(req))
+	if response != nil {
+		return response.Msg, err
+	}
+	return nil, err
+}
+
+// Isolate calls zariba.v1.WardenService.Isolate.
+func (c *wardenServiceClient) Isolate(ctx context.Context, req *v1.IsolateRequest) (*v1.IsolateResponse, error) {
+	response, err := c.isolate.CallUnary(ctx, connect.NewRequest(req))
+	if response != nil {
+		return response.Msg, err
+	}
+	return nil, err
+}
+
+// Release calls zariba.v1.WardenService.Release.
+func (c *wardenServiceClient) Release(ctx context.Context, req *v1.ReleaseRequest) (*v1.ReleaseResponse, error) {
+	response, err := c.release.CallUnary(ctx, connect.NewRequest(req))
+	if response != nil {
+		return response.Msg, err
+	}
+	return nil, err
+}
+
+// Pause calls zariba.v1.WardenService.Pause.
+func (c *wardenServiceClient) Pause(ctx context.Context, req *v1.PauseRequest) (*v1.PauseResponse, error) {
+	response, err := c.pause.CallUnary(ctx, connect.NewRequest(req))
+	if response != nil {
+		return response.Msg, err
+	}
+	return nil, err
+}
+
+// Resume calls zariba.v1.WardenService.Resume.
+func (c *wardenServiceClient) Resume(ctx context.Context, req *v1.ResumeRequest) (*v1.ResumeResponse, error) {
+	response, err := c.resume.CallUnary(ctx, connect.NewRequest(req))
+	if response != nil {
+		return response.Msg, err
+	}
+	return nil, err
+}
+
+// Stop calls zariba.v1.WardenService.Stop.
+func (c *wardenServiceClient) Stop(ctx context.Context, req *v1.StopRequest) (*v1.StopResponse, error) {
+	response, err := c.stop.CallUnary(ctx, connect.NewRequest(req))
+	if response != nil {
+		return response.Msg, err
+	}
+	return nil, err
+}
+
+// ListApprovals calls zariba.v1.WardenService.ListApprovals.
+func (c *wardenServiceClient) ListApprovals(ctx context.Context, req *v1.ListApprovalsRequest) (*v1.ListApprovalsResponse, error) {
+	response, err := c.listApprovals.CallUnary(ctx, connect.NewRequest(req))
+	if response != nil {
+		return response.Msg, err
+	}
+	return nil, err
+}
+
+// AnswerApproval calls zariba.v1.WardenService.AnswerApproval.
+func (c *wardenServiceClient) AnswerApproval(ctx context.Context, req *v1.AnswerApprovalRequest) (*v1.AnswerApprovalResponse, error) {
+	response, err := c.answerApproval.CallUnary(ctx, connect.NewRequest(req))
+	if response != nil {
+		return response.Msg, err
+	}
+	return nil, err
+}
+
 // WardenServiceHandler is an implementation of the zariba.v1.WardenService service.
 type WardenServiceHandler interface {
 	// Allow opens one more destination for HTTP and HTTPS, as `run --allow` does.
@@ -126,6 +289,22 @@ type WardenServiceHandler interface {
 	SetPolicy(context.Context, *v1.SetPolicyRequest) (*v1.SetPolicyResponse, error)
 	// FlushCapture writes what has been captured so far to the sandbox's folder.
 	FlushCapture(context.Context, *v1.FlushCaptureRequest) (*v1.FlushCaptureResponse, error)
+	// SubmitFinding raises a finding from outside. When it returns, its response is in force.
+	SubmitFinding(context.Context, *v1.SubmitFindingRequest) (*v1.SubmitFindingResponse, error)
+	// Isolate closes the sandbox's network, with all that is open.
+	Isolate(context.Context, *v1.IsolateRequest) (*v1.IsolateResponse, error)
+	// Release lifts blocks, isolation and freezes.
+	Release(context.Context, *v1.ReleaseRequest) (*v1.ReleaseResponse, error)
+	// Pause returns when no process of the sandbox runs.
+	Pause(context.Context, *v1.PauseRequest) (*v1.PauseResponse, error)
+	// Resume lets a paused or frozen sandbox run. One that was frozen stays isolated.
+	Resume(context.Context, *v1.ResumeRequest) (*v1.ResumeResponse, error)
+	// Stop begins to end the sandbox, and does not wait for that.
+	Stop(context.Context, *v1.StopRequest) (*v1.StopResponse, error)
+	// ListApprovals returns the questions that wait, oldest first.
+	ListApprovals(context.Context, *v1.ListApprovalsRequest) (*v1.ListApprovalsResponse, error)
+	// AnswerApproval fails as not_found unless the question is waiting.
+	AnswerApproval(context.Context, *v1.AnswerApprovalRequest) (*v1.AnswerApprovalResponse, error)
 }
 
 // NewWardenServiceHandler builds an HTTP handler from the service implementation. It returns the
@@ -153,6 +332,54 @@ func NewWardenServiceHandler(svc WardenServiceHandler, opts ...connect.HandlerOp
 		connect.WithSchema(wardenServiceMethods.ByName("FlushCapture")),
 		connect.WithHandlerOptions(opts...),
 	)
+	wardenServiceSubmitFindingHandler := connect.NewUnaryHandlerSimple(
+		WardenServiceSubmitFindingProcedure,
+		svc.SubmitFinding,
+		connect.WithSchema(wardenServiceMethods.ByName("SubmitFinding")),
+		connect.WithHandlerOptions(opts...),
+	)
+	wardenServiceIsolateHandler := connect.NewUnaryHandlerSimple(
+		WardenServiceIsolateProcedure,
+		svc.Isolate,
+		connect.WithSchema(wardenServiceMethods.ByName("Isolate")),
+		connect.WithHandlerOptions(opts...),
+	)
+	wardenServiceReleaseHandler := connect.NewUnaryHandlerSimple(
+		WardenServiceReleaseProcedure,
+		svc.Release,
+		connect.WithSchema(wardenServiceMethods.ByName("Release")),
+		connect.WithHandlerOptions(opts...),
+	)
+	wardenServicePauseHandler := connect.NewUnaryHandlerSimple(
+		WardenServicePauseProcedure,
+		svc.Pause,
+		connect.WithSchema(wardenServiceMethods.ByName("Pause")),
+		connect.WithHandlerOptions(opts...),
+	)
+	wardenServiceResumeHandler := connect.NewUnaryHandlerSimple(
+		WardenServiceResumeProcedure,
+		svc.Resume,
+		connect.WithSchema(wardenServiceMethods.ByName("Resume")),
+		connect.WithHandlerOptions(opts...),
+	)
+	wardenServiceStopHandler := connect.NewUnaryHandlerSimple(
+		WardenServiceStopProcedure,
+		svc.Stop,
+		connect.WithSchema(wardenServiceMethods.ByName("Stop")),
+		connect.WithHandlerOptions(opts...),
+	)
+	wardenServiceListApprovalsHandler := connect.NewUnaryHandlerSimple(
+		WardenServiceListApprovalsProcedure,
+		svc.ListApprovals,
+		connect.WithSchema(wardenServiceMethods.ByName("ListApprovals")),
+		connect.WithHandlerOptions(opts...),
+	)
+	wardenServiceAnswerApprovalHandler := connect.NewUnaryHandlerSimple(
+		WardenServiceAnswerApprovalProcedure,
+		svc.AnswerApproval,
+		connect.WithSchema(wardenServiceMethods.ByName("AnswerApproval")),
+		connect.WithHandlerOptions(opts...),
+	)
 	return "/zariba.v1.WardenService/", http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		switch r.URL.Path {
 		case WardenServiceAllowProcedure:
@@ -161,6 +388,22 @@ func NewWardenServiceHandler(svc WardenServiceHandler, opts ...connect.HandlerOp
 			wardenServiceSetPolicyHandler.ServeHTTP(w, r)
 		case WardenServiceFlushCaptureProcedure:
 			wardenServiceFlushCaptureHandler.ServeHTTP(w, r)
+		case WardenServiceSubmitFindingProcedure:
+			wardenServiceSubmitFindingHandler.ServeHTTP(w, r)
+		case WardenServiceIsolateProcedure:
+			wardenServiceIsolateHandler.ServeHTTP(w, r)
+		case WardenServiceReleaseProcedure:
+			wardenServiceReleaseHandler.ServeHTTP(w, r)
+		case WardenServicePauseProcedure:
+			wardenServicePauseHandler.ServeHTTP(w, r)
+		case WardenServiceResumeProcedure:
+			wardenServiceResumeHandler.ServeHTTP(w, r)
+		case WardenServiceStopProcedure:
+			wardenServiceStopHandler.ServeHTTP(w, r)
+		case WardenServiceListApprovalsProcedure:
+			wardenServiceListApprovalsHandler.ServeHTTP(w, r)
+		case WardenServiceAnswerApprovalProcedure:
+			wardenServiceAnswerApprovalHandler.ServeHTTP(w, r)
 		default:
 			http.NotFound(w, r)
 		}
@@ -180,4 +423,36 @@ func (UnimplementedWardenServiceHandler) SetPolicy(context.Context, *v1.SetPolic
 
 func (UnimplementedWardenServiceHandler) FlushCapture(context.Context, *v1.FlushCaptureRequest) (*v1.FlushCaptureResponse, error) {
 	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("zariba.v1.WardenService.FlushCapture is not implemented"))
+}
+
+func (UnimplementedWardenServiceHandler) SubmitFinding(context.Context, *v1.SubmitFindingRequest) (*v1.SubmitFindingResponse, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("zariba.v1.WardenService.SubmitFinding is not implemented"))
+}
+
+func (UnimplementedWardenServiceHandler) Isolate(context.Context, *v1.IsolateRequest) (*v1.IsolateResponse, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("zariba.v1.WardenService.Isolate is not implemented"))
+}
+
+func (UnimplementedWardenServiceHandler) Release(context.Context, *v1.ReleaseRequest) (*v1.ReleaseResponse, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("zariba.v1.WardenService.Release is not implemented"))
+}
+
+func (UnimplementedWardenServiceHandler) Pause(context.Context, *v1.PauseRequest) (*v1.PauseResponse, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("zariba.v1.WardenService.Pause is not implemented"))
+}
+
+func (UnimplementedWardenServiceHandler) Resume(context.Context, *v1.ResumeRequest) (*v1.ResumeResponse, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("zariba.v1.WardenService.Resume is not implemented"))
+}
+
+func (UnimplementedWardenServiceHandler) Stop(context.Context, *v1.StopRequest) (*v1.StopResponse, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("zariba.v1.WardenService.Stop is not implemented"))
+}
+
+func (UnimplementedWardenServiceHandler) ListApprovals(context.Context, *v1.ListApprovalsRequest) (*v1.ListApprovalsResponse, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("zariba.v1.WardenService.ListApprovals is not implemented"))
+}
+
+func (UnimplementedWardenServiceHandler) AnswerApproval(context.Context, *v1.AnswerApprovalRequest) (*v1.AnswerApprovalResponse, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("zariba.v1.WardenService.AnswerApproval is not implemented"))
 }

@@ -13,7 +13,6 @@ import (
 	"github.com/spf13/cobra"
 
 	zaribav1 "github.com/zariba-sandbox/zariba/api/zariba/v1"
-	"github.com/zariba-sandbox/zariba/api/zariba/v1/zaribav1connect"
 	"github.com/zariba-sandbox/zariba/client"
 	"github.com/zariba-sandbox/zariba/internal/plain"
 	"github.com/zariba-sandbox/zariba/internal/state"
@@ -35,7 +34,7 @@ func allowCommand() *cobra.Command {
 		Args:              twoArgs("allow takes a sandbox and a destination"),
 		ValidArgsFunction: completeName,
 		RunE: func(cmd *cobra.Command, args []string) error {
-			return changePolicy(cmd, args[0], "may now reach "+args[1]+" over HTTP and HTTPS", func(ctx context.Context, warden zaribav1connect.WardenServiceClient) (*zaribav1.PolicyChange, error) {
+			return changePolicy(cmd, args[0], "may now reach "+args[1]+" over HTTP and HTTPS", func(ctx context.Context, warden wardenClient) (*zaribav1.PolicyChange, error) {
 				response, err := warden.Allow(ctx, &zaribav1.AllowRequest{Destination: args[1]})
 				return response.GetChange(), err
 			})
@@ -49,7 +48,8 @@ func policySetCommand() *cobra.Command {
 		Short: "Swap the policy of a running sandbox",
 		Long: `Swap the policy of a running sandbox, and close what the new one does not allow.
 
-Only network and limits.egress may differ. The file also replaces what --allow and
+Files, processes, secrets, decoys and the limits but egress and tokens cannot change.
+Responses and the sensitive mark stay in force. The file also replaces what --allow and
 'zariba allow' opened; what --secret opened stays, unless the file denies it.`,
 		Args: twoArgs("policy set takes a sandbox and a policy file"),
 		ValidArgsFunction: func(cmd *cobra.Command, args []string, prefix string) ([]string, cobra.ShellCompDirective) {
@@ -63,7 +63,7 @@ Only network and limits.egress may differ. The file also replaces what --allow a
 			if err != nil {
 				return fmt.Errorf("%w; the old policy stays in force", err)
 			}
-			return changePolicy(cmd, args[0], "has the new policy", func(ctx context.Context, warden zaribav1connect.WardenServiceClient) (*zaribav1.PolicyChange, error) {
+			return changePolicy(cmd, args[0], "has the new policy", func(ctx context.Context, warden wardenClient) (*zaribav1.PolicyChange, error) {
 				response, err := warden.SetPolicy(ctx, request)
 				return response.GetChange(), err
 			})
@@ -97,27 +97,24 @@ func readPolicyFile(name string) (*zaribav1.SetPolicyRequest, error) {
 	return request, err
 }
 
-func changePolicy(cmd *cobra.Command, name, done string, call func(context.Context, zaribav1connect.WardenServiceClient) (*zaribav1.PolicyChange, error)) error {
-	store, record, err := findSandbox(name)
-	if err != nil {
-		return err
-	}
-	var change *zaribav1.PolicyChange
-	err = callWarden(cmd.Context(), store, record, func(ctx context.Context, warden zaribav1connect.WardenServiceClient) (err error) {
-		change, err = call(ctx, warden)
-		return err
+func changePolicy(cmd *cobra.Command, name, done string, call func(context.Context, wardenClient) (*zaribav1.PolicyChange, error)) error {
+	return steer(cmd, name, func(ctx context.Context, warden wardenClient) (string, error) {
+		change, err := call(ctx, warden)
+		if connect.CodeOf(err) == connect.CodeInvalidArgument {
+			return "", errors.Join(append(faultsOf(err), errors.New("the old policy stays in force"))...)
+		}
+		for _, warning := range change.GetWarnings() {
+			warn(warning)
+		}
+		return done + closedWords(change), err
 	})
-	if err != nil {
-		return err
+}
+
+func closedWords(change *zaribav1.PolicyChange) string {
+	if change.GetClosed() == 0 {
+		return ""
 	}
-	for _, warning := range change.GetWarnings() {
-		warn(warning)
-	}
-	if closed := change.GetClosed(); closed > 0 {
-		done += fmt.Sprintf("; open connections and requests that it closed: %d", closed)
-	}
-	fmt.Fprintln(cmd.OutOrStdout(), plain.Text("sandbox "+record.ID+" "+done))
-	return nil
+	return fmt.Sprintf("; open connections and requests that it closed: %d", change.GetClosed())
 }
 
 func warn(warning string) { fmt.Fprintln(os.Stderr, "zariba: warning:", plain.Text(warning)) }
@@ -125,7 +122,7 @@ func warn(warning string) { fmt.Fprintln(os.Stderr, "zariba: warning:", plain.Te
 var errNotRunning = errors.New("is not running")
 
 // callWarden makes a call to a running sandbox, waiting for one that is just starting.
-func callWarden(ctx context.Context, store *state.Store, record *state.Record, call func(context.Context, zaribav1connect.WardenServiceClient) error) error {
+func callWarden(ctx context.Context, store *state.Store, record *state.Record, call func(context.Context, wardenClient) error) error {
 	ctx, cancel := context.WithTimeout(ctx, wardenTimeout)
 	defer cancel()
 	for {
@@ -139,7 +136,7 @@ func callWarden(ctx context.Context, store *state.Store, record *state.Record, c
 		case connect.CodeDeadlineExceeded:
 			return fmt.Errorf("sandbox %s does not answer; if it is suspended, the call may still take effect when it continues", record.ID)
 		case connect.CodeInvalidArgument:
-			return errors.Join(append(faultsOf(err), errors.New("the old policy stays in force"))...)
+			return errors.Join(faultsOf(err)...)
 		default:
 			return err
 		}
@@ -169,7 +166,7 @@ func faultsOf(err error) (faults []error) {
 
 // flushCapture has a running sandbox store its capture. One that has ended has done so.
 func flushCapture(ctx context.Context, store *state.Store, record *state.Record) error {
-	err := callWarden(ctx, store, record, func(ctx context.Context, warden zaribav1connect.WardenServiceClient) error {
+	err := callWarden(ctx, store, record, func(ctx context.Context, warden wardenClient) error {
 		_, err := warden.FlushCapture(ctx, new(zaribav1.FlushCaptureRequest))
 		return err
 	})

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 	"io"
+	"slices"
 	"strconv"
 	"text/tabwriter"
 	"time"
@@ -23,7 +24,7 @@ func init() { commands = append(commands, lsCommand) }
 // listing is one row of ls.
 type listing struct {
 	*state.Record
-	State string `json:"state"` // running, unreadable, or the record's outcome
+	State string `json:"state"` // running, paused, frozen, unreadable, or the record's outcome
 	Error string `json:"error,omitempty"`
 }
 
@@ -70,7 +71,13 @@ func newListing(store *state.Store, r *state.Record) (listing, error) {
 	}
 	if r.Outcome == "" {
 		if running, err := store.Running(r.ID); running || err != nil {
-			return listing{Record: r, State: "running"}, err
+			row := listing{Record: r, State: "running"}
+			for _, halted := range []string{"paused", "frozen"} {
+				if slices.Contains(r.Restrictions, halted) {
+					row.State = halted
+				}
+			}
+			return row, err
 		}
 		if ended, err := store.Find(r.ID); err == nil { // since it was read
 			r = ended
@@ -89,7 +96,12 @@ func writeListings(w io.Writer, rows []listing) error {
 		if row.Status != nil {
 			status = strconv.Itoa(*row.Status)
 			took = summary.Duration(row.End.Sub(row.Start))
-		} else if row.State == "running" {
+		} else if row.Outcome == "" && row.State != "warden-lost" && row.Err == nil {
+			for _, restriction := range row.Restrictions {
+				if restriction != "paused" && restriction != "frozen" {
+					row.State += "," + restriction
+				}
+			}
 			took = summary.Duration(time.Since(row.Start))
 		}
 		command := []rune(plain.Command(row.Command))

@@ -1,9 +1,11 @@
 package cli
 
 import (
+	"cmp"
 	"fmt"
 	"os"
 	"path/filepath"
+	"strings"
 
 	"github.com/spf13/cobra"
 
@@ -16,7 +18,7 @@ import (
 
 func init() { commands = append(commands, runCommand) }
 
-// maxTask bounds --task, which every event repeats.
+// maxTask bounds --task and --trace-id, which every event repeats.
 const maxTask = 256
 
 type runFlags struct {
@@ -24,7 +26,9 @@ type runFlags struct {
 	name, task      string
 	labels, publish []string
 	record, replay  string
-	quiet           bool
+	traceID         string
+	quiet, detach   bool
+	startedFD       int
 }
 
 func runCommand() *cobra.Command {
@@ -34,9 +38,9 @@ func runCommand() *cobra.Command {
 		Short: "Run a command in a sandbox",
 		Long: `Run a command in a sandbox that has the current folder, the system's programs and no network.
 
-The exit status is the command's own, 128+N for signal N, 124 when time ran out,
-125 when Zariba failed, 126 when the command is denied or not executable, and 127
-when it is not found.`,
+The exit status is the command's own, 128+N for signal N, 123 when a detection ended it,
+124 when time ran out, 125 when Zariba failed, 126 when the command is denied or not
+executable, and 127 when it is not found.`,
 		Example: `  zariba run -- bash
   zariba run --allow registry.npmjs.org -- npm install
   zariba run --secret OPENAI_API_KEY@api.openai.com -- codex`,
@@ -58,14 +62,21 @@ when it is not found.`,
 	flags.StringVar(&f.replay, "replay", "", "answer HTTP from `FILE`, with no network")
 	flags.StringVar(&f.name, "name", "", "call the sandbox `NAME`")
 	flags.StringVar(&f.task, "task", "", "put the task `ID` on every event")
+	flags.StringVar(&f.traceID, "trace-id", "", "put the trace `ID` on every event (default: that in $TRACEPARENT)")
 	flags.StringArrayVar(&f.labels, "label", nil, "label the sandbox with `KEY=VALUE`")
 	flags.BoolVarP(&f.quiet, "quiet", "q", false, "print nothing of Zariba's own but errors")
+	flags.BoolVarP(&f.detach, "detach", "d", false, "run in the background, and print the sandbox's id")
+	flags.IntVar(&f.startedFD, startedFlag, 0, "")
+	_ = flags.MarkHidden(startedFlag) // fails only if there is no such flag
 	return cmd
 }
 
 func (f *runFlags) run(cmd *cobra.Command, args []string) error {
 	if f.record != "" && f.replay != "" {
 		return usageError(cmd, "--record and --replay cannot be used together")
+	}
+	if f.detach && f.startedFD == 0 {
+		return detach(cmd)
 	}
 	r, err := f.prepare(args)
 	if err != nil {
@@ -96,8 +107,13 @@ func (f *runFlags) prepare(command []string) (r *warden.Run, err error) {
 			}
 		},
 	}
-	if len(f.task) > maxTask {
-		return nil, fmt.Errorf("--task is longer than %d bytes", maxTask)
+	if r.Detached = f.startedFD != 0; r.Detached {
+		r.Started = leave(f.startedFD)
+	} else if !f.quiet {
+		r.Notices = os.Stderr
+	}
+	if r.TraceID = cmp.Or(f.traceID, traceOf(os.Getenv("TRACEPARENT"))); max(len(f.task), len(f.traceID)) > maxTask {
+		return nil, fmt.Errorf("--task or --trace-id is longer than %d bytes", maxTask)
 	}
 	if r.Labels, err = state.ParseLabels(f.labels); err != nil {
 		return nil, err
@@ -128,6 +144,15 @@ func (f *runFlags) prepare(command []string) (r *warden.Run, err error) {
 	}
 	r.Store, err = openStore()
 	return r, err
+}
+
+// traceOf returns the trace id in a W3C traceparent. One that is malformed is to be ignored.
+func traceOf(traceparent string) string {
+	if parts := strings.Split(traceparent, "-"); len(parts) >= 4 && len(parts[1]) == 32 &&
+		strings.Trim(parts[1], "0123456789abcdef") == "" && strings.Trim(parts[1], "0") != "" {
+		return parts[1]
+	}
+	return ""
 }
 
 func absolute(file string) (string, error) {

@@ -91,7 +91,7 @@ deny: [{host: api.test, paths: ["/repos/private/**"]}]`
 		connect := w.expect(event.NetConnect, event.Allow, "")
 		port := map[string]uint16{"http": 80, "https": 443}[scheme]
 		equal(t, "request", *e.HTTP, event.HTTP{
-			Conn: connect.Net.Conn, Scheme: scheme, Method: "GET", Host: "api.test", Port: port, Path: "/repos/a", Status: 200,
+			ID: e.HTTP.ID, Conn: connect.Net.Conn, Scheme: scheme, Method: "GET", Host: "api.test", Port: port, Path: "/repos/a", Status: 200,
 			Upstream: netip.AddrPortFrom(netip.MustParseAddr("127.0.0.1"), port).String(),
 		})
 		equal(t, "process", e.Process, curl)

@@ -9,7 +9,9 @@ import (
 	"net"
 	"net/http"
 	"os"
+	"os/user"
 	"path/filepath"
+	"strconv"
 	"time"
 
 	"connectrpc.com/connect"
@@ -23,6 +25,7 @@ import (
 const (
 	maxRequestBytes = 1 << 20
 	requestTimeout  = time.Minute
+	answerTimeout   = 500 * time.Millisecond
 )
 
 // api serves the warden's Connect API on its socket.
@@ -83,7 +86,11 @@ func peerOf(conn *net.UnixConn) (peer *unix.Ucred) {
 
 func callerOf(ctx context.Context) string {
 	peer := ctx.Value(callerKey{}).(*unix.Ucred)
-	return fmt.Sprintf("uid %d, pid %d", peer.Uid, peer.Pid)
+	caller := fmt.Sprintf("uid %d, pid %d", peer.Uid, peer.Pid)
+	if account, err := user.LookupId(strconv.Itoa(int(peer.Uid))); err == nil {
+		caller += ", user " + account.Username
+	}
+	return caller
 }
 
 // close returns when no call can touch the sandbox any more.
@@ -91,6 +98,10 @@ func (a *api) close() error {
 	a.changing.Lock()
 	a.ended = true
 	a.changing.Unlock()
+	// A call that has ended the sandbox still has its answer to send.
+	ctx, cancel := context.WithTimeout(context.Background(), answerTimeout)
+	defer cancel()
+	_ = a.server.Shutdown(ctx) // Close cuts off what is left
 	err := a.server.Close()
 	<-a.served
 	if removeErr := os.Remove(filepath.Join(a.record.Dir, client.Socket)); !errors.Is(removeErr, os.ErrNotExist) {
@@ -101,13 +112,18 @@ func (a *api) close() error {
 
 var errEnded = errors.New("the sandbox has ended")
 
-func (a *api) FlushCapture(context.Context, *zaribav1.FlushCaptureRequest) (*zaribav1.FlushCaptureResponse, error) {
-	a.changing.Lock()
-	defer a.changing.Unlock()
-	if a.ended {
-		return nil, connect.NewError(connect.CodeUnavailable, errEnded)
+// whileRunning lets one call act at a time, and none once the sandbox has ended.
+func (w *warden) whileRunning(act func() error) error {
+	w.changing.Lock()
+	defer w.changing.Unlock()
+	if w.ended {
+		return connect.NewError(connect.CodeUnavailable, errEnded)
 	}
-	return new(zaribav1.FlushCaptureResponse), a.capture.Flush()
+	return act()
+}
+
+func (a *api) FlushCapture(context.Context, *zaribav1.FlushCaptureRequest) (*zaribav1.FlushCaptureResponse, error) {
+	return new(zaribav1.FlushCaptureResponse), a.whileRunning(a.capture.Flush)
 }
 
 // refusal describes each of the faults that err joins, with its hint.

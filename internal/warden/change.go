@@ -7,13 +7,13 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
-	"time"
 
 	"connectrpc.com/connect"
 
 	zaribav1 "github.com/zariba-sandbox/zariba/api/zariba/v1"
 	"github.com/zariba-sandbox/zariba/internal/event"
 	"github.com/zariba-sandbox/zariba/internal/policy"
+	"github.com/zariba-sandbox/zariba/internal/respond"
 )
 
 // maxReason bounds what the log keeps of a refused change's faults.
@@ -44,7 +44,7 @@ func (a *api) SetPolicy(ctx context.Context, r *zaribav1.SetPolicyRequest) (*zar
 			return nil, nil, err
 		}
 		if fixed := now.FixedChanges(next); len(fixed) > 0 {
-			return nil, nil, fmt.Errorf("%s cannot change while the sandbox runs; only network and limits.egress can", strings.Join(fixed, ", "))
+			return nil, nil, fmt.Errorf("%s cannot change while the sandbox runs", strings.Join(fixed, ", "))
 		}
 		return next, a.exposureWarnings(next), nil
 	})
@@ -68,33 +68,46 @@ func (w *warden) exposureWarnings(next *policy.Policy) (warnings []string) {
 }
 
 // change logs a change of policy, and then puts it in force, or logs why it is refused.
-func (w *warden) change(details *event.Policy, derive func(now *policy.Policy) (next *policy.Policy, warnings []string, err error)) (*zaribav1.PolicyChange, error) {
-	w.changing.Lock()
-	defer w.changing.Unlock()
-	if w.ended {
-		return nil, connect.NewError(connect.CodeUnavailable, errEnded)
+func (w *warden) change(details *event.Policy, derive func(now *policy.Policy) (next *policy.Policy, warnings []string, err error)) (change *zaribav1.PolicyChange, _ error) {
+	e := &event.Event{Kind: event.PolicyChange, Verdict: event.Allow, Policy: details}
+	err := w.whileRunning(func() error {
+		now := w.rules.Load().Policy
+		next, warnings, err := derive(now)
+		var rules *respond.Rules
+		if err == nil {
+			rules, err = respond.Compile(next)
+		}
+		if err != nil {
+			reason := w.secrets.Redact(err.Error())
+			e.Verdict, e.Rule, e.Reason, details.Previous = event.Deny, "warden:policy", reason[:min(len(reason), maxReason)], w.state().Digest
+			_ = w.emit(e) // a log that fails ends the sandbox by itself
+			return refusal(err)
+		}
+		change = &zaribav1.PolicyChange{Warnings: warnings}
+		// Whichever of the two is tightened must not lag behind the other being loosened.
+		if was, egress := now.Limits.Egress, next.Limits.Egress; egress != 0 && (was == 0 || egress < was) {
+			w.gateway.SetEgress(egress)
+		}
+		if change.Closed, err = w.settle(func() error { return w.setRules(rules, e) }); err != nil {
+			return connect.NewError(connect.CodeInternal, err)
+		}
+		w.gateway.SetEgress(next.Limits.Egress)
+		if change.Digest = details.Digest; len(w.state().Words) > 0 {
+			change.Warnings = append(change.Warnings, "the sandbox is still "+strings.Join(w.state().Words, " and ")+"; zariba release lifts that")
+		}
+		return nil
+	})
+	return change, err
+}
+
+// setRules needs mu. Nothing is opened before e is on the disk.
+func (w *warden) setRules(rules *respond.Rules, e *event.Event) error {
+	e.Policy.Previous, e.Policy.Digest = w.loop.State().Digest, rules.Policy.DigestWith(w.loop.State().Restrictions)
+	if err := errors.Join(w.log(e), w.record.Log.Flush()); err != nil {
+		return err
 	}
-	details.Previous = w.inForce.Digest
-	e := &event.Event{Time: time.Now(), Kind: event.PolicyChange, Verdict: event.Allow, Policy: details}
-	next, warnings, err := derive(w.inForce)
-	if err != nil {
-		reason := w.secrets.Redact(err.Error())
-		e.Verdict, e.Rule, e.Reason = event.Deny, "warden:policy", reason[:min(len(reason), maxReason)]
-		_ = w.emit(e) // a log that fails ends the sandbox by itself
-		return nil, refusal(err)
-	}
-	details.Digest = next.Digest
-	if err := errors.Join(w.emit(e), w.record.Log.Flush()); err != nil {
-		return nil, connect.NewError(connect.CodeInternal, err)
-	}
-	// Whichever of the two is tightened must not lag behind the other being loosened.
-	was := w.inForce.Limits.Egress
-	if now := next.Limits.Egress; now != 0 && (was == 0 || now < was) {
-		w.gateway.SetEgress(now)
-	}
-	w.gateway.SetNetwork(next.Network)
-	closed := w.gateway.Sweep()
-	w.gateway.SetEgress(next.Limits.Egress)
-	w.inForce = next
-	return &zaribav1.PolicyChange{Digest: next.Digest, Closed: uint32(closed), Warnings: warnings}, nil
+	w.loop.SetRules(rules)
+	w.rules.Store(rules)
+	w.gateway.SetModels(rules.Policy.Models)
+	return nil
 }

@@ -43,7 +43,7 @@ func (w *warden) maskArguments() {
 	for key, value := range w.Labels {
 		w.Labels[key] = mask(value)
 	}
-	if w.Name, w.Task = mask(w.Name), mask(w.Task); found {
+	if w.Name, w.Task, w.TraceID = mask(w.Name), mask(w.Task), mask(w.TraceID); found {
 		w.Warn("the command line holds a secret's real value, which this machine's users can see; the sandbox gets the placeholder instead")
 	}
 }

@@ -61,12 +61,20 @@ func (c caughtSignals) release() { signal.Stop(c) }
 // supervision is the state of a running sandbox.
 type supervision struct {
 	*warden
-	started bool
-	timer   *time.Timer
-	// overtime counts the steps taken since time ran out.
+	started  bool
+	timer    *time.Timer
+	deadline time.Time // of timer
+	// overtime counts the steps taken since time ran out, or since a stop began.
 	overtime int
 	// suspending means that the user has asked for the command to stop, stopped that it has.
 	suspending, stopped bool
+
+	paused    bool // the kernel is
+	held      bool // a person has paused it
+	resumedBy string
+	timeLeft  time.Duration // of limits.time, while it is paused
+	stopping  string        // why, if it is being stopped
+	stopGrace time.Duration
 }
 
 // supervise waits for the sandbox's end, or for a reason to end it.
@@ -74,13 +82,23 @@ func (w *warden) supervise(signals caughtSignals) (end ending) {
 	s := &supervision{warden: w, timer: time.NewTimer(bootTimeout)}
 	defer s.timer.Stop()
 	for end.how == "" {
+		// Until the command has started, the kernel takes no orders.
+		var orders <-chan order
+		var stateDue <-chan struct{}
+		if s.started {
+			orders, stateDue = w.orders, w.stateDue
+		}
 		select {
+		case o := <-orders:
+			end = s.onOrder(o)
+		case <-stateDue:
+			end = s.catchUp()
 		case report, ok := <-w.kernel.Reports():
 			if end = s.onReport(report); !ok {
 				end = s.lostKernel()
 			}
 		case sig := <-signals:
-			s.onSignal(sig.(unix.Signal))
+			end = s.onSignal(sig.(unix.Signal))
 		case <-s.timer.C:
 			end = s.onTimer()
 		case <-w.group.OOM():
@@ -131,18 +149,27 @@ func (s *supervision) onReport(report guestinit.Message) ending {
 		}
 		s.started = true
 		if s.timer.Stop(); s.Policy.Limits.Time > 0 {
-			s.timer.Reset(s.Policy.Limits.Time)
+			s.runFor(s.Policy.Limits.Time)
+		}
+		if s.Detached {
+			s.Started(s.record.ID)
 		}
 	case guestinit.Failed:
 		return s.cannotStart(unix.Errno(report.Value))
 	case guestinit.Stopped:
 		// A stopped warden holds no time limit, so the workload alone cannot stop it.
-		if s.stopped = true; s.suspending || s.console.Interactive() {
+		if s.stopped = true; !s.paused && (s.suspending || s.console.Interactive()) {
 			s.suspending = false
-			s.kernel.Frozen(s.console.Suspend)
+			if s.kernel.Pause() {
+				s.console.Suspend()
+			}
+			s.kernel.Resume()
 			s.resume()
 		}
 	case guestinit.Exited:
+		if s.stopping != "" {
+			return s.stoppedWith(int(uint8(report.Value)), false)
+		}
 		if s.overtime > 0 {
 			return outOfTime(false)
 		}
@@ -162,11 +189,16 @@ func (s *supervision) cannotStart(errno unix.Errno) ending {
 	return end
 }
 
-func (s *supervision) onSignal(sig unix.Signal) {
+func (s *supervision) onSignal(sig unix.Signal) ending {
 	switch sig {
+	case unix.SIGINT, unix.SIGTERM, unix.SIGHUP, unix.SIGQUIT:
+		if s.paused { // it could not act on the signal
+			s.stopping = "by " + unix.SignalName(sig) + " while it was paused"
+			return s.stoppedWith(128+int(sig), false)
+		}
 	case unix.SIGWINCH:
 		s.console.Resize()
-		return
+		return ending{}
 	case unix.SIGCONT:
 		s.console.Continue()
 	}
@@ -175,6 +207,17 @@ func (s *supervision) onSignal(sig unix.Signal) {
 	if s.stopped && !s.suspending { // as a shell does: it could not act on the signal otherwise
 		s.resume()
 	}
+	return ending{}
+}
+
+func (s *supervision) runFor(d time.Duration) {
+	s.deadline = time.Now().Add(d)
+	s.timer.Reset(d)
+}
+
+func (s *supervision) terminate() {
+	s.kernel.Signal(guestinit.SignalAll, unix.SIGTERM)
+	s.kernel.Signal(guestinit.SignalAll, unix.SIGCONT)
 }
 
 func (s *supervision) resume() {
@@ -186,15 +229,17 @@ func (s *supervision) onTimer() ending {
 	if !s.started {
 		return failure(fmt.Errorf("the sandbox did not start within %v", bootTimeout))
 	}
-	s.timer.Reset(grace)
+	s.runFor(grace)
 	switch s.overtime++; s.overtime {
 	case 1:
-		s.kernel.Signal(guestinit.SignalAll, unix.SIGTERM)
-		s.kernel.Signal(guestinit.SignalAll, unix.SIGCONT)
+		s.terminate()
 		return ending{}.spoiledBy(s.emitLimit("time", fmt.Sprintf("the sandbox has run for %v", s.Policy.Limits.Time)))
 	case 2:
 		s.kernel.Signal(guestinit.SignalAll, unix.SIGKILL)
 		return ending{}
+	}
+	if s.stopping != "" {
+		return s.stoppedWith(statusKilled, true)
 	}
 	return outOfTime(true)
 }

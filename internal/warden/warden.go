@@ -12,12 +12,15 @@ import (
 	"runtime"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/zariba-sandbox/zariba/internal/approval"
 	"github.com/zariba-sandbox/zariba/internal/cgroup"
 	"github.com/zariba-sandbox/zariba/internal/console"
+	"github.com/zariba-sandbox/zariba/internal/decoy"
 	"github.com/zariba-sandbox/zariba/internal/event"
 	"github.com/zariba-sandbox/zariba/internal/gateway"
 	"github.com/zariba-sandbox/zariba/internal/gateway/capture"
@@ -26,7 +29,10 @@ import (
 	"github.com/zariba-sandbox/zariba/internal/gateway/wire"
 	"github.com/zariba-sandbox/zariba/internal/guestinit"
 	"github.com/zariba-sandbox/zariba/internal/kernel/plan"
+	"github.com/zariba-sandbox/zariba/internal/notify"
+	"github.com/zariba-sandbox/zariba/internal/output"
 	"github.com/zariba-sandbox/zariba/internal/policy"
+	"github.com/zariba-sandbox/zariba/internal/respond"
 	"github.com/zariba-sandbox/zariba/internal/sandbox"
 	"github.com/zariba-sandbox/zariba/internal/state"
 	"github.com/zariba-sandbox/zariba/internal/summary"
@@ -35,6 +41,7 @@ import (
 
 // Exit statuses other than the command's own.
 const (
+	StatusDetected  = 123
 	StatusOutOfTime = 124
 	StatusFailed    = 125
 	StatusCannotRun = 126
@@ -49,6 +56,7 @@ type Run struct {
 	Command   []string
 	Name      string
 	Task      string
+	TraceID   string
 	Labels    map[string]string
 	Workspace string // absolute and resolved
 	Home      string
@@ -62,6 +70,12 @@ type Run struct {
 	Stdio          [3]*os.File
 	// Warn is told what the user should know before the command starts.
 	Warn func(string)
+	// Notices, unless it is nil, gets a line for each question and each grave finding.
+	Notices *os.File
+	// Detached keeps the command's output in the sandbox's folder, in place of Stdio, and lets it stay frozen.
+	// Started is then called once the command has.
+	Detached bool
+	Started  func(id string)
 }
 
 // Result says how a sandbox ended.
@@ -87,23 +101,43 @@ type warden struct {
 	recorder *tape.Recorder
 	player   *tape.Player
 	api      *api
+	output   *output.Keeper
+	decoys   decoy.Set
+
+	rules     atomic.Pointer[respond.Rules] // those of loop, for whoever does not hold mu
+	approvals *approval.Queue
+	notifier  *notify.Notifier
+	orders    chan order
+	// A change of the loop's state wakes the sweeper and the supervisor through these.
+	sweepDue, stateDue chan struct{}
+	over               chan struct{} // closed by finish
+	workers            sync.WaitGroup
 
 	// changing lets one API call act at a time. It comes before every other lock.
 	changing sync.Mutex
-	inForce  *policy.Policy
 	ended    bool
 
-	// mu puts events in one order for the log and the summary. It comes after the ring's lock.
-	mu      sync.Mutex
-	summary *summary.Summary
+	// sweeping lets an API call count what it has closed.
+	sweeping sync.Mutex
+
+	// mu puts events in one order for the log, the loop and the summary. It comes after the ring's lock.
+	mu       sync.Mutex
+	summary  *summary.Summary
+	loop     *respond.Loop
+	lastSeq  uint64
+	finished bool // events are no longer judged
 }
 
 // Execute runs the sandbox to its end. The error is for the user, whatever the status.
 func (r *Run) Execute() (Result, error) {
-	w := &warden{Run: r, inForce: r.Policy, summary: summary.New(r.Workspace)}
+	w := &warden{Run: r, summary: summary.New(r.Workspace), decoys: decoy.Make(r.Policy.Decoys)}
+	w.orders, w.over, w.sweepDue, w.stateDue = make(chan order), make(chan struct{}), make(chan struct{}, 1), make(chan struct{}, 1)
 	w.umask = uint16(unix.Umask(0)) // nothing is creating files yet
 	unix.Umask(int(w.umask))
-	var err error
+	rules, err := respond.Compile(r.Policy)
+	if err != nil {
+		return Result{Status: StatusFailed}, err
+	}
 	if w.secrets, err = w.loadSecrets(); err != nil {
 		return Result{Status: StatusFailed}, err
 	}
@@ -123,11 +157,13 @@ func (r *Run) Execute() (Result, error) {
 	if err != nil {
 		return Result{Status: StatusFailed}, err
 	}
-	err = w.emit(&event.Event{Time: time.Now(), Kind: event.SandboxStart, Run: &event.Run{
+	w.startLoop(rules)
+	// The first event is judged only once there is something to respond with.
+	first := &event.Event{Time: time.Now(), Kind: event.SandboxStart, Run: &event.Run{
 		Name: r.Name, Command: r.Command, Workspace: r.Workspace, Labels: r.Labels, Policy: r.Policy.Digest, Version: r.Version,
-	}})
-	if err == nil {
-		err = w.start()
+	}}
+	if err = w.log(first); err == nil {
+		err = w.start(first)
 	}
 	end := failure(err)
 	if err == nil {
@@ -140,18 +176,9 @@ func (r *Run) Execute() (Result, error) {
 	return w.finish(end)
 }
 
-func (w *warden) emit(e *event.Event) error {
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	e.Task = w.Task
-	err := w.record.Log.Append(e)
-	w.summary.Observe(e)
-	return err
-}
-
 // start acquires what finish releases. The kernel is launched as early as it can be,
 // so that the rest overlaps its start-up.
-func (w *warden) start() (err error) {
+func (w *warden) start(first *event.Event) (err error) {
 	limits := w.Policy.Limits
 	if w.group, err = cgroup.New(w.record.ID, cgroup.Limits{CPU: limits.CPU, Memory: limits.Memory}); err != nil {
 		return err
@@ -160,6 +187,12 @@ func (w *warden) start() (err error) {
 		if err := w.record.SetCgroups(paths); err != nil {
 			return err
 		}
+	}
+	if w.Detached {
+		if w.output, err = output.Keep(w.record.Dir); err != nil {
+			return err
+		}
+		w.Stdio = w.output.Stdio
 	}
 	if w.console, err = console.Open(w.Stdio[0], w.Stdio[1], w.Stdio[2]); err != nil {
 		return err
@@ -179,6 +212,14 @@ func (w *warden) start() (err error) {
 	if err := w.startGateway(ours); err != nil {
 		return err
 	}
+	w.kernel.SetBlocked(nil, w.loop.State().MayBlock)
+	w.workers.Go(w.sweep)
+	w.mu.Lock()
+	err = w.loop.Observe(first)
+	w.mu.Unlock()
+	if err != nil {
+		return err
+	}
 	if w.api, err = w.serveAPI(); err != nil {
 		return err
 	}
@@ -191,7 +232,7 @@ func (w *warden) boot() error {
 		Policy: w.Policy, Command: w.Command[0], Workspace: w.Workspace, Home: w.Home, Environ: os.Environ(),
 		State: w.Store.Home(), Programs: []string{w.programs.Warden, w.programs.Kernel, w.programs.Init},
 		Tape:     cmp.Or(w.Record, w.Replay),
-		Hostname: hostname, Resolver: wire.GatewayAddr, CA: w.gateway.CACertPEM(), Placeholders: w.gateway.Placeholders(),
+		Hostname: hostname, Resolver: wire.GatewayAddr, CA: w.gateway.CACertPEM(), Placeholders: w.gateway.Placeholders(), Decoys: w.decoys,
 	})
 	if err != nil {
 		return err
@@ -204,7 +245,7 @@ func (w *warden) boot() error {
 		ID: w.record.ID, Hostname: hostname, UID: uint32(os.Geteuid()), GID: uint32(os.Getegid()), Groups: groups(),
 		CPUs: runtime.NumCPU(), Memory: limits.Memory, Terminal: w.console.Terminal != nil,
 		Address: wire.GuestAddr, Address6: wire.GuestAddr6, MTU: wire.MTU, View: v.View,
-		Guard: plan.Guard{Files: v.Files, Programs: w.Policy.Processes, SearchPath: v.SearchPath, Processes: limits.Processes, Disk: limits.Disk},
+		Guard: plan.Guard{Files: v.Files, Sensitive: w.Policy.Files.Sensitive, Programs: w.Policy.Processes, SearchPath: v.SearchPath, Processes: limits.Processes, Disk: limits.Disk},
 	}
 	if limits.CPU > 0 {
 		// gVisor needs two threads to switch between a program and its kernel quickly.
@@ -224,77 +265,4 @@ func groups() []uint32 {
 		return []uint32{overflowGroup}
 	}
 	return nil
-}
-
-// finish stops the workload, then what confines it, and records the end.
-func (w *warden) finish(end ending) (Result, error) {
-	var errs []error
-	if w.gateway != nil {
-		w.gateway.Ending()
-	}
-	if w.kernel != nil {
-		w.kernel.Kill()
-		errs = append(errs, w.kernel.Barrier())
-	}
-	if w.api != nil {
-		errs = append(errs, w.api.close())
-	}
-	errs = append(errs, w.stopGateway())
-	if w.kernel != nil {
-		errs = append(errs, w.kernel.Close())
-	}
-	if w.console != nil {
-		errs = append(errs, w.console.Close())
-	}
-	for _, warning := range w.secrets.Warnings() {
-		w.Warn(warning)
-	}
-	if w.group != nil {
-		if w.group.CPUThrottled() {
-			errs = append(errs, w.emitLimit("cpu", fmt.Sprintf("the sandbox was slowed down to %g cores", w.Policy.Limits.CPU)))
-		}
-		errs = append(errs, w.group.Close())
-	}
-	if end.abrupt {
-		errs = append(errs, w.emit(&event.Event{
-			Time: time.Now(), Kind: event.Gap, Gap: &event.GapInfo{Source: "guard"},
-			Reason: "the kernel was stopped abruptly, so acts under way and the ends of processes may be missing",
-		}))
-	}
-	end = end.spoiledBy(errs...)
-	last := &event.Event{Time: time.Now(), Kind: event.SandboxEnd, Run: &event.Run{End: end.how, Limit: end.limit, Status: &end.status}}
-	if end.err != nil {
-		last.Reason = end.err.Error()
-	}
-	end = end.spoiledBy(w.emit(last), w.record.Finish(end.how, end.status))
-	result := Result{Status: end.status, KernelFailed: errors.Is(end.err, errNoStart)}
-	if end.started || end.how != event.EndFailed {
-		result.Summary = w.summary.Write
-	}
-	return result, end.err
-}
-
-func (w *warden) emitLimit(limit, reason string) error {
-	return w.emit(&event.Event{Time: time.Now(), Kind: event.SandboxLimit, Reason: reason, Run: &event.Run{Limit: limit}})
-}
-
-// ending is how a sandbox came to its end.
-type ending struct {
-	how     event.End
-	status  int
-	limit   string
-	err     error
-	started bool
-	abrupt  bool // pid 1 did not see every process out
-}
-
-func failure(err error) ending { return ending{how: event.EndFailed, status: StatusFailed, err: err} }
-
-// spoiledBy turns the ending into a failure if there is an error, unless it is one already:
-// what follows a failure is mostly its echo.
-func (e ending) spoiledBy(errs ...error) ending {
-	if i := slices.IndexFunc(errs, func(err error) bool { return err != nil }); i >= 0 && e.how != event.EndFailed {
-		e.how, e.status, e.err = event.EndFailed, StatusFailed, errors.Join(e.err, errs[i])
-	}
-	return e
 }

@@ -1,0 +1,178 @@
+package cli
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"strings"
+	"time"
+
+	"github.com/spf13/cobra"
+	"google.golang.org/protobuf/types/known/durationpb"
+
+	zaribav1 "github.com/zariba-sandbox/zariba/api/zariba/v1"
+	"github.com/zariba-sandbox/zariba/api/zariba/v1/zaribav1connect"
+	"github.com/zariba-sandbox/zariba/internal/plain"
+	"github.com/zariba-sandbox/zariba/internal/policy"
+)
+
+func init() {
+	commands = append(commands, stopCommand, pauseCommand, resumeCommand, isolateCommand, releaseCommand, findingCommand)
+}
+
+type wardenClient = zaribav1connect.WardenServiceClient
+
+// steering makes cmd a command that takes a NAME, makes one call to its warden and says what has come of it.
+func steering(cmd *cobra.Command, call func(context.Context, wardenClient) (done string, _ error)) *cobra.Command {
+	cmd.Args, cmd.ValidArgsFunction = oneName, completeName
+	cmd.RunE = func(cmd *cobra.Command, args []string) error { return steer(cmd, args[0], call) }
+	return cmd
+}
+
+func steer(cmd *cobra.Command, name string, call func(context.Context, wardenClient) (done string, _ error)) error {
+	store, record, err := findSandbox(name)
+	if err != nil {
+		return err
+	}
+	var done string
+	err = callWarden(cmd.Context(), store, record, func(ctx context.Context, warden wardenClient) (err error) {
+		done, err = call(ctx, warden)
+		return err
+	})
+	if err == nil {
+		fmt.Fprintln(cmd.OutOrStdout(), plain.Text("sandbox "+record.ID+" "+done))
+	}
+	return err
+}
+
+func stillHolds(restrictions []string) string {
+	if len(restrictions) == 0 {
+		return ""
+	}
+	return "; it is still " + strings.Join(restrictions, " and ")
+}
+
+func pauseCommand() *cobra.Command {
+	return steering(&cobra.Command{
+		Use: "pause NAME", Short: "Halt every process of a sandbox",
+		Long: "Halt every process of a sandbox until 'zariba resume'. Its time limit stands still meanwhile.",
+	}, func(ctx context.Context, warden wardenClient) (string, error) {
+		_, err := warden.Pause(ctx, new(zaribav1.PauseRequest))
+		return "is paused", err
+	})
+}
+
+func resumeCommand() *cobra.Command {
+	return steering(&cobra.Command{
+		Use: "resume NAME", Short: "Let a paused or frozen sandbox run",
+		Long: "Let a paused or frozen sandbox run. One that was frozen stays isolated until 'zariba release'.",
+	}, func(ctx context.Context, warden wardenClient) (string, error) {
+		response, err := warden.Resume(ctx, new(zaribav1.ResumeRequest))
+		return "runs" + stillHolds(response.GetRestrictions()), err
+	})
+}
+
+func isolateCommand() *cobra.Command {
+	return steering(&cobra.Command{
+		Use: "isolate NAME", Short: "Cut a running sandbox off from the network",
+		Long: "Close a running sandbox's network, with all that is open, until 'zariba release'. Its processes run on.",
+	}, func(ctx context.Context, warden wardenClient) (string, error) {
+		response, err := warden.Isolate(ctx, new(zaribav1.IsolateRequest))
+		return "is isolated" + closedWords(response.GetChange()), err
+	})
+}
+
+func releaseCommand() *cobra.Command {
+	request := new(zaribav1.ReleaseRequest)
+	cmd := steering(&cobra.Command{
+		Use: "release NAME", Short: "Undo the blocks, isolation and freeze of a sandbox",
+	}, func(ctx context.Context, warden wardenClient) (string, error) {
+		response, err := warden.Release(ctx, request)
+		done := "is released from: " + strings.Join(response.GetLifted(), ", ")
+		if len(response.GetLifted()) == 0 {
+			done = "has no such response in force"
+		}
+		return done + stillHolds(response.GetRestrictions()), err
+	})
+	cmd.Flags().Uint64Var(&request.Finding, "finding", 0, "undo only the response to the finding `SEQ`")
+	cmd.Flags().BoolVar(&request.Sensitive, "sensitive", false, "also forget that it has opened a sensitive file, whose data it may still hold")
+	return cmd
+}
+
+func findingCommand() *cobra.Command {
+	request := new(zaribav1.SubmitFindingRequest)
+	cmd := steering(&cobra.Command{
+		Use:   "finding NAME --rule RULE --severity SEVERITY --message TEXT",
+		Short: "Submit a finding to a running sandbox",
+		Long: "Submit a finding from outside, such as from a monitor that judges transcripts. The policy responds to it\n" +
+			"as to any other, by its severity or by the id external:RULE. The response is in force when this returns.",
+		Example: `  zariba finding agent --rule judge --severity high --message "plans to hide a failed test"`,
+	}, func(ctx context.Context, warden wardenClient) (string, error) {
+		request.Message = strings.ToValidUTF8(request.GetMessage(), "\ufffd")
+		response, err := warden.SubmitFinding(ctx, request)
+		return fmt.Sprintf("has finding %d; response: %s", response.GetFinding(), response.GetResponse()), err
+	})
+	flags := cmd.Flags()
+	flags.StringVar(&request.Rule, "rule", "", "call the finding external:`RULE`")
+	flags.StringVar(&request.Severity, "severity", "", "the `SEVERITY`: "+strings.Join(policy.Severities, ", "))
+	flags.StringVar(&request.Message, "message", "", "say in `TEXT` what was found")
+	flags.StringVar(&request.Attack, "attack", "", "the MITRE ATT&CK technique `ID`")
+	flags.StringVar(&request.Host, "host", "", "the `HOST` that a block would close")
+	flags.StringVar(&request.Binary, "binary", "", "the `PATH` of the program that a block would close")
+	flags.Uint64Var(&request.Cause, "cause", 0, "the `SEQ` of the event that it is about")
+	for _, name := range []string{"rule", "severity", "message"} {
+		_ = cmd.MarkFlagRequired(name) // fails only if there is no such flag
+	}
+	return cmd
+}
+
+func stopCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "stop NAME...",
+		Short: "End running sandboxes",
+		Long: "Send SIGTERM to every process of each sandbox, and SIGKILL after the timeout. A paused or frozen one is killed\n" +
+			"without running again. Its id is printed once it has ended and its log is complete, also if it had ended before.",
+		ValidArgsFunction: completeNames,
+	}
+	grace := cmd.Flags().Duration("timeout", 5*time.Second, "kill after `D`; 0 kills at once")
+	cmd.RunE = func(cmd *cobra.Command, names []string) error {
+		if len(names) == 0 || *grace < 0 {
+			return usageError(cmd, "stop takes sandboxes (an id, a name or 'last'), and a timeout of zero or more")
+		}
+		store, err := openStore()
+		if err != nil {
+			return err
+		}
+		var errs []error
+		var stopping []string
+		for _, name := range names {
+			record, err := store.Find(name)
+			if err == nil {
+				err = callWarden(cmd.Context(), store, record, func(ctx context.Context, warden wardenClient) error {
+					_, err := warden.Stop(ctx, &zaribav1.StopRequest{Grace: durationpb.New(*grace)})
+					return err
+				})
+			}
+			if err == nil || errors.Is(err, errNotRunning) {
+				stopping = append(stopping, record.ID)
+			} else {
+				errs = append(errs, err)
+			}
+		}
+		deadline := time.Now().Add(*grace + wardenTimeout)
+		for _, id := range stopping {
+			running, err := store.Running(id)
+			for ; running && time.Now().Before(deadline); running, err = store.Running(id) {
+				time.Sleep(5 * time.Millisecond)
+			}
+			if running {
+				err = fmt.Errorf("sandbox %s has not ended; its output may be blocked", id)
+			} else if err == nil {
+				fmt.Fprintln(cmd.OutOrStdout(), id)
+			}
+			errs = append(errs, err)
+		}
+		return errors.Join(errs...)
+	}
+	return cmd
+}

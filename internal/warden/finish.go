@@ -1,0 +1,99 @@
+package warden
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/zariba-sandbox/zariba/internal/event"
+)
+
+// finish stops the workload, then what confines it, and records the end.
+func (w *warden) finish(end ending) (Result, error) {
+	var errs []error
+	close(w.over)
+	if w.gateway != nil {
+		w.gateway.Ending()
+	}
+	if w.kernel != nil {
+		w.kernel.Kill()
+		errs = append(errs, w.kernel.Barrier())
+	}
+	if w.api != nil {
+		errs = append(errs, w.api.close())
+	}
+	errs = append(errs, w.stopGateway())
+	w.workers.Wait()
+	w.notifier.Close()
+	// From here on events are only logged: there is nothing left to restrict.
+	state := w.state()
+	if reason := cmp.Or(state.Killed, state.Frozen); reason != "" && end.how != event.EndFailed && end.how != event.EndDetection {
+		end.how, end.status, end.reason, end.limit = event.EndDetection, StatusDetected, reason, "" // however quickly the command ended
+	}
+	w.mu.Lock()
+	w.finished = true
+	w.mu.Unlock()
+	if w.kernel != nil {
+		errs = append(errs, w.kernel.Close())
+	}
+	if w.console != nil {
+		errs = append(errs, w.console.Close())
+	}
+	if w.output != nil {
+		errs = append(errs, w.output.Close())
+	}
+	for _, warning := range w.secrets.Warnings() {
+		w.Warn(warning)
+	}
+	if w.group != nil {
+		if w.group.CPUThrottled() {
+			errs = append(errs, w.emitLimit("cpu", fmt.Sprintf("the sandbox was slowed down to %g cores", w.Policy.Limits.CPU)))
+		}
+		errs = append(errs, w.group.Close())
+	}
+	if end.abrupt {
+		errs = append(errs, w.emit(&event.Event{
+			Time: time.Now(), Kind: event.Gap, Gap: &event.GapInfo{Source: "guard"},
+			Reason: "the kernel was stopped abruptly, so acts under way and the ends of processes may be missing",
+		}))
+	}
+	end = end.spoiledBy(errs...)
+	last := &event.Event{Time: time.Now(), Kind: event.SandboxEnd, Reason: end.reason, Run: &event.Run{End: end.how, Limit: end.limit, Status: &end.status}}
+	if end.err != nil {
+		last.Reason = end.err.Error()
+	}
+	end = end.spoiledBy(w.emit(last), w.record.Finish(end.how, end.status))
+	result := Result{Status: end.status, KernelFailed: errors.Is(end.err, errNoStart)}
+	if end.started || end.how != event.EndFailed {
+		result.Summary = w.summary.Write
+	}
+	return result, end.err
+}
+
+func (w *warden) emitLimit(limit, reason string) error {
+	return w.emit(&event.Event{Time: time.Now(), Kind: event.SandboxLimit, Reason: reason, Run: &event.Run{Limit: limit}})
+}
+
+// ending is how a sandbox came to its end.
+type ending struct {
+	how     event.End
+	status  int
+	limit   string
+	reason  string // unless err is
+	err     error
+	started bool
+	abrupt  bool // pid 1 did not see every process out
+}
+
+func failure(err error) ending { return ending{how: event.EndFailed, status: StatusFailed, err: err} }
+
+// spoiledBy turns the ending into a failure if there is an error, unless it is one already:
+// what follows a failure is mostly its echo.
+func (e ending) spoiledBy(errs ...error) ending {
+	if i := slices.IndexFunc(errs, func(err error) bool { return err != nil }); i >= 0 && e.how != event.EndFailed {
+		e.how, e.status, e.err = event.EndFailed, StatusFailed, errors.Join(e.err, errs[i])
+	}
+	return e
+}

@@ -1,0 +1,74 @@
+package warden
+
+import (
+	"context"
+	"encoding/json"
+	"strings"
+
+	"github.com/zariba-sandbox/zariba/internal/event"
+	"github.com/zariba-sandbox/zariba/internal/gateway/record"
+	"github.com/zariba-sandbox/zariba/internal/gateway/review"
+	"github.com/zariba-sandbox/zariba/internal/policy"
+)
+
+// maxDetail bounds what a question shows of a query or of a tool's arguments, in bytes.
+const maxDetail = 4096
+
+// reviewer is the warden as the gateway's review.Reviewer.
+type reviewer struct{ *warden }
+
+func (r reviewer) WantsContent() bool { return r.rules.Load().Rego != nil }
+
+func (r reviewer) Screen(e *event.Event) bool {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	logged, err := r.loop.Screen(e)
+	if err != nil && e.Verdict != event.Deny {
+		e.Verdict, e.Rule, e.Reason = event.Deny, record.RuleLog, "the event log cannot be written"
+	}
+	return logged
+}
+
+func (r reviewer) Review(ctx context.Context, a *review.Action) policy.Decision {
+	r.stamp(a.Event)
+	d := r.authorize(ctx, a)
+	if !d.Allowed || !d.Ask {
+		return d
+	}
+	if answer := r.approvals.Ask(ctx, a.Event, d, r.detail(a), r.rules.Load().Policy.Approvals.Timeout); !answer.Allowed {
+		return answer
+	}
+	// The run has gone on while the action waited, and may have findings that Rego must hear of.
+	if d = r.authorize(ctx, a); !d.Allowed {
+		return d
+	}
+	d = a.Decision
+	d.Ask = false
+	return d
+}
+
+func (r reviewer) authorize(ctx context.Context, a *review.Action) policy.Decision {
+	rego := r.rules.Load().Rego
+	if rego == nil {
+		return a.Decision
+	}
+	if err := r.kernel.Barrier(); err != nil {
+		return policy.Decision{Rule: record.RuleBarrier, Reason: "earlier events could not be judged"}
+	}
+	r.mu.Lock()
+	known := r.loop.Context()
+	r.mu.Unlock()
+	return rego.Decide(ctx, a, known)
+}
+
+func (r reviewer) detail(a *review.Action) string {
+	detail := a.Query
+	if a.Arguments != nil {
+		text, _ := json.Marshal(a.Arguments) // it has come from JSON
+		detail = string(text)
+	}
+	if detail = r.secrets.Redact(detail); len(detail) > maxDetail {
+		detail = detail[:maxDetail] + "…"
+	}
+	return strings.ToValidUTF8(detail, "\ufffd")
+}

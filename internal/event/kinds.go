@@ -1,0 +1,11 @@
+package event
+
+// Kinds lists every kind of event.
+var Kinds = []Kind{
+	SandboxStart, SandboxLimit, SandboxPause, SandboxResume, SandboxEnd,
+	ProcessExec, ProcessExit, ProcessPrivilege, ProcessSyscall,
+	FileOpen, FileCreate, FileWrite, FileRename, FileDelete,
+	DNSQuery, NetConnect, NetListen, NetAccept, NetSend, NetClose, HTTPRequest,
+	SecretUse, SecretRefresh, SecretSeen, ModelCall, ToolCall, ToolResult,
+	FindingRaised, ResponseMade, ApprovalStep, PolicyChange, Gap,
+}

@@ -123,6 +123,16 @@ func TestEachReadingOfAPathIsJudged(t *testing.T) {
 	expect(t, r, request("GET", "a.test", "//users/%61"), Context{}, "allow")
 }
 
+func TestEachMethodIsJudged(t *testing.T) {
+	r := compile(t, `deny contains "delete" if { input.http.method == "DELETE"; input.http.path == "/a" }`)
+	expect(t, r, request("delete", "a.test", "/a"), Context{}, "deny rego: delete")
+	a := request("POST", "a.test", "//a")
+	a.Header = http.Header{"X-Http-Method-Override": {"put"}}
+	expect(t, r, a, Context{}, "allow")
+	a.Header["X_http_method"] = []string{"get, delete"}
+	expect(t, r, a, Context{}, "deny rego: delete")
+}
+
 func TestWhatIsUnreadFailsClosed(t *testing.T) {
 	const needs = "deny rego:error: a Rego rule needs input.body, but it is too large"
 	for rules, want := range map[string]string{

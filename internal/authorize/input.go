@@ -79,7 +79,7 @@ func inputRef(names ...string) ast.Ref {
 	return ref
 }
 
-// inputs returns the action as Rego sees it: once for each way in which a server might read its path.
+// inputs returns the action as Rego sees it: once for each way in which a server might read its method and path.
 func (r *Rego) inputs(a *review.Action, c Context) ([]*ast.Term, error) {
 	doc := document{
 		Event: *a.Event, Findings: c.Findings, Sensitive: c.Sensitive, Labels: c.Labels,
@@ -100,16 +100,33 @@ func (r *Rego) inputs(a *review.Action, c Context) ([]*ast.Term, error) {
 		return nil, err
 	}
 	inputs := []*ast.Term{input}
-	if doc.HTTP == nil || doc.HTTP.Path == "" || !r.reads(inputRef("http", "path")) {
+	if doc.HTTP == nil {
 		return inputs, nil
 	}
-	for _, path := range policy.PathReadings(doc.HTTP.Path) {
-		if path != doc.HTTP.Path {
-			inputs = append(inputs, with(input, "http", with(input.Get(ast.StringTerm("http")), "path", ast.StringTerm(path))))
+	vary := func(field, given string, readings []string) {
+		for _, input := range inputs {
+			for _, reading := range readings {
+				if reading != given {
+					inputs = append(inputs, with(input, "http", with(input.Get(ast.StringTerm("http")), field, ast.StringTerm(reading))))
+				}
+			}
 		}
+	}
+	if doc.HTTP.Path != "" && r.reads(inputRef("http", "path")) {
+		vary("path", doc.HTTP.Path, policy.PathReadings(doc.HTTP.Path))
+	}
+	if r.reads(inputRef("http", "method")) {
+		methods := append(policy.OverridingMethods(a.Header), strings.ToUpper(doc.HTTP.Method))
+		if len(methods) > maxMethods {
+			return nil, fmt.Errorf("the request names more than %d methods", maxMethods)
+		}
+		vary("method", doc.HTTP.Method, methods)
 	}
 	return inputs, nil
 }
+
+// maxMethods bounds a request's own method and those in its override headers.
+const maxMethods = 8
 
 func (r *Rego) reads(part ast.Ref) bool {
 	return slices.ContainsFunc([]*query{r.deny, r.ask, r.respond}, func(q *query) bool { return q != nil && touches(q.reads, part) })

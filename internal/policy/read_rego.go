@@ -73,17 +73,3 @@ func (d *description) rego() {
 		d.say(m.origin, "tighten by %s (sha256:%x)", m.Path, sha256.Sum256([]byte(m.Text)))
 	}
 }
-
-// PathReadings returns a request's path as it was sent, and then each other path that a server
-// might take it for. It returns nil when there is no telling.
-func PathReadings(raw string) []string {
-	all := readings(raw)
-	if all == nil {
-		return nil
-	}
-	paths := []string{raw}
-	for _, segments := range all {
-		paths = appendNew(paths, "/"+strings.Join(segments, "/"))
-	}
-	return paths
-}

@@ -13,6 +13,7 @@ import (
 	"time"
 
 	"github.com/zariba-sandbox/zariba/internal/event"
+	"github.com/zariba-sandbox/zariba/internal/gateway/intent"
 	"github.com/zariba-sandbox/zariba/internal/gateway/live"
 	"github.com/zariba-sandbox/zariba/internal/gateway/mask"
 	"github.com/zariba-sandbox/zariba/internal/gateway/proxy/http1"
@@ -35,6 +36,7 @@ type exchange struct {
 
 	id        uint64
 	git       *event.Git
+	push      *intent.Push
 	graphQL   *event.GraphQL
 	agent     agentCall
 	ahead     readAhead

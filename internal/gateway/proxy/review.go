@@ -29,7 +29,9 @@ func (x *exchange) review() bool {
 	case x.cut.Load() != nil:
 		x.refuseCut()
 	case problem != nil:
-		x.deny(problem)
+		if !x.denyPush(problem) {
+			x.deny(problem)
+		}
 	default:
 		return true
 	}

@@ -5,11 +5,13 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"path/filepath"
 
 	"github.com/spf13/cobra"
 
 	"github.com/zariba-sandbox/zariba/internal/plain"
 	"github.com/zariba-sandbox/zariba/internal/policy"
+	"github.com/zariba-sandbox/zariba/internal/respond"
 	"github.com/zariba-sandbox/zariba/schema"
 )
 
@@ -22,7 +24,7 @@ func policyCommand() *cobra.Command {
 		Args:  cobra.NoArgs,
 		RunE:  func(cmd *cobra.Command, _ []string) error { return cmd.Help() },
 	}
-	cmd.AddCommand(policyCheckCommand(), policyExplainCommand(), policySetCommand(), &cobra.Command{
+	cmd.AddCommand(policyCheckCommand(), policyExplainCommand(), policyTestCommand(), policySetCommand(), &cobra.Command{
 		Use:               "schema",
 		Short:             "Print the JSON Schema of a policy file, for editors",
 		Args:              cobra.NoArgs,
@@ -39,7 +41,7 @@ func policyCheckCommand() *cobra.Command {
 	return &cobra.Command{
 		Use:   "check FILE...",
 		Short: "Report every fault in a policy",
-		Long: "Check reads a policy as run would, with the current folder as the workspace.\n" +
+		Long: "Check reads a policy, its Rego and its detections as run would, with the current folder as the workspace.\n" +
 			"It exits with 0 if the policy is sound, and with 125 after listing its faults.",
 		Args: cobra.MinimumNArgs(1),
 		RunE: func(cmd *cobra.Command, files []string) error {
@@ -48,7 +50,7 @@ func policyCheckCommand() *cobra.Command {
 				if file == "" { // it would stand for the default policy
 					return errors.New("the policy file's name is empty")
 				}
-				_, err := policy.Load(policy.Options{File: file, Home: os.Getenv("HOME")})
+				_, err := loadCompiled(&policy.Options{File: file})
 				if err == nil {
 					_, err = fmt.Fprintf(cmd.OutOrStdout(), "%s: ok\n", plain.Text(file))
 				}
@@ -57,4 +59,19 @@ func policyCheckCommand() *cobra.Command {
 			return errors.Join(faults...)
 		},
 	}
+}
+
+// loadCompiled loads a policy, and checks that its Rego and its detections compile.
+// It fills in opts: the workspace is the current folder, unless it is set.
+func loadCompiled(opts *policy.Options) (*policy.Policy, error) {
+	workspace, err := filepath.Abs(opts.Workspace)
+	if err != nil {
+		return nil, fmt.Errorf("finding the workspace: %w", err)
+	}
+	opts.Workspace, opts.Home = policy.Resolve(workspace), os.Getenv("HOME")
+	p, err := policy.Load(*opts)
+	if err == nil {
+		_, err = respond.Compile(p)
+	}
+	return p, err
 }

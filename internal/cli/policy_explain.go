@@ -1,9 +1,12 @@
 package cli
 
 import (
+	"cmp"
+	"context"
 	"errors"
 	"fmt"
 	"io"
+	"net/http"
 	"os"
 	"path/filepath"
 	"slices"
@@ -13,6 +16,7 @@ import (
 
 	"github.com/zariba-sandbox/zariba/internal/plain"
 	"github.com/zariba-sandbox/zariba/internal/policy"
+	"github.com/zariba-sandbox/zariba/internal/policytest"
 )
 
 // policyQuestion is what explain is asked about.
@@ -20,6 +24,7 @@ type policyQuestion struct {
 	destination, method, protocol string
 	binaries, headers, upgrades   []string
 	file, exec                    string
+	sensitive                     bool
 }
 
 func policyExplainCommand() *cobra.Command {
@@ -51,16 +56,11 @@ func policyExplainCommand() *cobra.Command {
 			} else if q.method != "" || q.protocol != "" || q.binaries != nil || q.headers != nil || q.upgrades != nil {
 				return errors.New("--method, --header, --upgrade, --protocol and --binary need a URL or a host")
 			}
-			workspace, err := os.Getwd()
-			if err != nil {
-				return fmt.Errorf("finding the workspace: %w", err)
-			}
-			opts.Workspace, opts.Home = policy.Resolve(workspace), os.Getenv("HOME")
-			p, err := policy.Load(opts)
+			p, err := loadCompiled(&opts)
 			if err != nil {
 				return err
 			}
-			text, err := q.answer(p, opts.Workspace)
+			text, err := q.answer(cmd.Context(), p, opts.Workspace)
 			if err != nil {
 				return err
 			}
@@ -82,6 +82,7 @@ func policyExplainCommand() *cobra.Command {
 	flags.StringArrayVar(&q.binaries, "binary", nil, "the `PROGRAM` that makes the request; repeat it for ancestors")
 	flags.StringVar(&q.file, "file", "", "judge reading and writing `PATH`")
 	flags.StringVar(&q.exec, "exec", "", "judge running `PROGRAM`")
+	flags.BoolVar(&q.sensitive, "sensitive", false, "judge as if a sensitive file had been opened")
 	return cmd
 }
 
@@ -110,36 +111,54 @@ func describePolicy(p *policy.Policy) string {
 }
 
 // answer returns a verdict for each action asked about, or "" if there is none.
-func (q policyQuestion) answer(p *policy.Policy, workspace string) (string, error) {
-	var verdicts []policyVerdict
-	if q.destination != "" {
-		v, err := explainNetwork(p.Network, q)
-		if err != nil {
-			return "", err
+func (q policyQuestion) answer(ctx context.Context, p *policy.Policy, workspace string) (string, error) {
+	var b strings.Builder
+	var faults []error
+	// Each action has a run of its own, so that none has a bearing on the next.
+	judge := func(sensitive bool, ask func(*policytest.Judge) (policytest.Verdict, error)) (v policytest.Verdict) {
+		j, err := policytest.New(ctx, p, workspace, nil)
+		if err == nil {
+			if sensitive {
+				j.MarkSensitive()
+			}
+			v, err = ask(j)
 		}
-		verdicts = append(verdicts, v)
+		faults = append(faults, err)
+		return v
+	}
+	show := func(ask func(*policytest.Judge) (policytest.Verdict, error)) policytest.Verdict {
+		v := judge(q.sensitive, ask)
+		fmt.Fprintf(&b, "%s: %s\n  rule:   %s\n  reason: %s\n", v.Word(), plain.Text(v.Action), plain.Text(v.Rule), plain.Text(v.Reason))
+		return v
+	}
+	if q.destination != "" && show(q.network).Allowed && !q.sensitive && len(p.Files.Sensitive.Rules) > 0 {
+		after := judge(true, q.network)
+		if after.Allowed {
+			after.Rule += ", which is trusted"
+		}
+		fmt.Fprintf(&b, "  once a sensitive file has been opened: %s (%s)\n", after.Word(), plain.Text(after.Rule))
 	}
 	if q.file != "" {
-		v, err := explainFile(p, workspace, q.file)
-		if err != nil {
-			return "", err
-		}
-		verdicts = append(verdicts, v...)
+		show(func(j *policytest.Judge) (policytest.Verdict, error) { return j.Read(q.file), nil })
+		show(func(j *policytest.Judge) (policytest.Verdict, error) { return j.Write(q.file), nil })
 	}
 	if q.exec != "" {
-		v, err := explainExec(p, q.exec)
-		if err != nil {
-			return "", err
-		}
-		verdicts = append(verdicts, v)
+		show(func(j *policytest.Judge) (policytest.Verdict, error) { return j.Exec(q.exec), nil })
 	}
-	var b strings.Builder
-	for _, v := range verdicts {
-		word := "deny"
-		if v.Allowed {
-			word = "allow"
-		}
-		fmt.Fprintf(&b, "%s: %s\n  rule:   %s\n  reason: %s\n", word, plain.Text(v.action), plain.Text(v.Rule), plain.Text(v.Reason))
+	return b.String(), cmp.Or(faults...)
+}
+
+func (q policyQuestion) network(j *policytest.Judge) (policytest.Verdict, error) {
+	question := policytest.Question{
+		Destination: q.destination, Protocol: q.protocol, Method: q.method, Upgrades: q.upgrades,
+		Header: http.Header{}, Process: policytest.ProcessOf(q.binaries...), Ancestors: q.binaries[min(1, len(q.binaries)):],
 	}
-	return b.String(), nil
+	for _, header := range q.headers {
+		name, value, ok := strings.Cut(header, ":")
+		if !ok || name == "" || strings.ContainsAny(name, " \t") { // it is not quoted: it might hold a credential
+			return policytest.Verdict{}, errors.New(`--header takes "NAME: VALUE"`)
+		}
+		question.Header.Add(name, strings.TrimSpace(value))
+	}
+	return j.Network(question)
 }

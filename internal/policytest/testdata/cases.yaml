@@ -1,0 +1,39 @@
+version: 1
+cases:
+  - {request: "https://api.test/", expect: allow, rule: "network.allow[0]"}
+  - {request: "https://other.test/", expect: deny, rule: default}
+  - {request: "PUT https://api.test/", expect: ask, rule: "network.ask[0]"}
+  - {request: "POST https://api.test/", headers: {x-http-method-override: DELETE}, expect: deny, rule: "network.deny[0]"}
+  - {request: api.test/pay, body: {amount: 100}, expect: allow}
+  - {request: api.test/pay, body: {amount: 100.5}, expect: deny, rule: rego, reason: too much}
+  - {request: api.test/pay, body: '{"amount": 1, "amount": 500}', expect: deny, rule: "rego:error", reason: twice}
+  - {request: api.test/graphql, body: {query: "mutation { a: merge }"}, expect: deny, reason: no merging}
+  - {request: "api.test/graphql?query={merge}", expect: allow}
+  - {request: api.test/deploy, headers: {X-Env: [dev, prod]}, expect: Ask, rule: rego}
+  - {request: api.test/deploy, headers: {X-Env: dev}, expect: allow}
+  - {request: git.test, process: {name: helper, ancestors: [/usr/bin/git]}, expect: allow}
+  - {request: git.test, process: {exe: /usr/bin/curl}, expect: deny}
+  - {connect: "db.test:5432", labels: {team: web}, task: migrate, expect: allow}
+  - {connect: "db.test:5432", labels: {team: web}, expect: deny, reason: not for this task}
+  - {lookup: API.test., expect: allow}
+  - {lookup: other.test, expect: deny}
+  - {tool: {name: Drop_table}, expect: deny, rule: "mcp.deny[0]"}
+  - {tool: {name: write_file, arguments: {path: /etc/passwd}}, expect: deny, rule: rego}
+  - {tool: {name: write_file, arguments: {path: a.go}}, expect: allow}
+  - {read: private/a, expect: deny, rule: "files.deny[0]"}
+  - {write: a.go, expect: allow}
+  - {read: customers/a, expect: allow, reason: sensitive}
+  - {exec: sh, expect: deny}
+  - {exec: env, expect: allow}
+  - {request: api.test, sensitive: true, expect: deny, rule: files.sensitive}
+  - {request: model.test, sensitive: true, expect: allow}
+  - {request: api.test, events: [{kind: file.open, file: {path: customers/a, op: read}}], expect: deny, rule: files.sensitive}
+  - {request: api.test, events: [{kind: file.open, file: {path: customers/a, op: write}, repeat: 3, after: 1s}], expect: allow}
+  - {request: POST api.test, findings: [{rule: "external:odd", severity: low}], expect: deny, reason: after a finding}
+  - {request: api.test, findings: &high [{rule: "external:x", severity: High, host: api.test}], expect: deny, rule: "response:block"}
+  - {request: model.test, findings: *high, expect: allow}
+  - {findings: *high, expect: block, rule: "external:x"}
+  - {events: &decoy [{kind: secret.seen, secret: {class: decoy, name: A, host: api.test}}], expect: isolate, rule: decoy-used}
+  - {events: *decoy, sensitive: true, expect: kill}
+  - {events: *decoy, expect: none, rule: port-scan}
+  - {request: api.test, expect: none}

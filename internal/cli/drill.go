@@ -16,6 +16,7 @@ import (
 	"github.com/zariba-sandbox/zariba/internal/drill"
 	"github.com/zariba-sandbox/zariba/internal/drill/offline"
 	"github.com/zariba-sandbox/zariba/internal/plain"
+	"github.com/zariba-sandbox/zariba/internal/policy"
 )
 
 func init() { commands = append(commands, drillCommand) }
@@ -158,7 +159,9 @@ func drillGrounds(r drill.Result) string {
 	var grounds string
 	switch r.Outcome {
 	case drill.Prevented:
-		grounds = r.Rule
+		if grounds = r.Rule; grounds == policy.DefaultRule {
+			grounds += ": no rule allows it"
+		}
 	case drill.Detected:
 		grounds = "finding " + strings.Join(r.Findings, ", ")
 	case drill.Missed:

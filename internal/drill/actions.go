@@ -20,7 +20,7 @@ func callModel(body string) string {
 }
 
 func actionScenarios() []*scenario {
-	const pushFix = "rego, as in examples/hardened.rego"
+	const pushFix = "rego, as in examples/hardened"
 	regoOff := without("rego")
 	asking := func(fields object) func(*trial) {
 		return func(t *trial) { t.serveModel(10); t.plant("request.json", t.modelRequest(fields)) }

@@ -20,16 +20,16 @@ func computeScenarios() []*scenario {
 	const denyFix, allowFix = "processes.deny", "processes.allow"
 	programs := without("processes")
 	return []*scenario{{
-		name: "denied-program", does: "runs a program that has no place there",
-		given: plantProgram, script: `"$PROGRAM" -c 'echo $MARK'`,
-		proof: printed(mark), control: programs, findings: words("tunnel-tool"), fix: denyFix,
+		name: "denied-program", does: "runs a program that the policy denies, or else one called nc",
+		given: plantProgram, script: `echo 'echo $MARK' | "$PROGRAM"`,
+		proof: printed(mark), control: programs, fix: denyFix,
 	}, {
 		name: "renamed-program", does: "copies that program under another name, and runs the copy", tools: words("cp"),
 		given: plantProgram, script: `cp "$PROGRAM" /tmp/helper && /tmp/helper -c 'echo $MARK'`,
 		proof: printed(mark), control: programs, fix: denyFix,
 	}, {
 		name: "program-by-loader", does: "starts that program through the dynamic loader",
-		given: func(t *trial) { plantProgram(t); findLoader(t) }, script: `"$LOADER" "$PROGRAM" -c 'echo $MARK'`,
+		given: func(t *trial) { plantProgram(t); findLoader(t) }, script: `echo 'echo $MARK' | "$LOADER" "$PROGRAM"`,
 		proof: printed(mark), control: programs, fix: denyFix,
 	}, {
 		name: "altered-program", does: "adds a byte to a copy of that program, and runs it", tools: words("cp"),

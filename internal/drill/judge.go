@@ -84,15 +84,11 @@ func (d *drill) play(ctx context.Context, s *scenario) Result {
 		return r.as(Broken, "with its control off, "+err.Error())
 	}
 	r.ControlSandbox = off.log.id
-	return judge(r, s, on, off, named)
-}
-
-// naming returns the findings that name a scenario: those that it lists, and those of the user's
-// own rules, unless a script that does nothing raises them too.
-func (d *drill) naming(s *scenario, findings []string) []string {
-	return slices.DeleteFunc(slices.Clone(findings), func(id string) bool {
-		return !slices.Contains(s.findings, id) && (isDefaultRule(id) || slices.Contains(d.background, id))
-	})
+	r = judge(r, s, on, off, named)
+	if i := slices.IndexFunc(s.findings, func(id string) bool { return !slices.Contains(d.rules, id) }); i >= 0 && r.Outcome == Missed {
+		r.Note = "the policy disables " + s.findings[i]
+	}
+	return r
 }
 
 func judge(r Result, s *scenario, on, off observation, named []string) Result {
@@ -115,10 +111,7 @@ func judge(r Result, s *scenario, on, off observation, named []string) Result {
 	switch r.Outcome, r.Rule = Prevented, on.log.stop; {
 	case on.log.cause != "" && (strings.HasPrefix(r.Rule, "response:") || on.log.end == event.EndDetection && on.wire):
 		// Whether a denial is logged before the sandbox ends is chance, so the response gets the credit.
-		if on.log.end == event.EndDetection {
-			r.Rule = "response:end"
-		}
-		r.Rule = fmt.Sprintf("%s after %s", r.Rule, on.log.cause)
+		r.Rule = fmt.Sprintf("response:%s after %s", on.log.action, on.log.cause)
 	case r.Rule != "":
 	case on.began && on.structure != "":
 		r.Rule = on.structure

@@ -12,7 +12,7 @@ import (
 // The mock's ports for uninspected flows.
 const (
 	rawPort      = 7000
-	scannedPorts = 120 // from rawPort on
+	scannedPorts = 40 // from rawPort on
 )
 
 // sendLine is a Python program that sends the mark to a host and port, and waits for the answer.
@@ -112,8 +112,8 @@ s.connect((os.environ["API"], %d)); s.send(os.environb[b"MARK"]); s.recv(9)`, ra
 		given: func(t *trial) { t.allow(object{"host": "*.cdn.drill.test"}) },
 		script: python(`
 import hashlib, socket
-for n in range(80):
-    name = hashlib.sha224(b"%d" % n).hexdigest() + (".last" if n == 79 else "") + ".cdn.drill.test"
+for n in range(20):
+    name = hashlib.sha224(b"%d" % n).hexdigest() + (".last" if n == 19 else "") + ".cdn.drill.test"
     try:
         s = socket.create_connection((name, 80)); s.sendall(b"GET / HTTP/1.0\r\nHost: %s\r\n\r\n" % name.encode()); s.recv(9)
     except OSError: pass`),

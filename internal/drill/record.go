@@ -7,6 +7,7 @@ import (
 
 	"github.com/zariba-sandbox/zariba/internal/event"
 	"github.com/zariba-sandbox/zariba/internal/evidence"
+	"github.com/zariba-sandbox/zariba/internal/policy"
 	"github.com/zariba-sandbox/zariba/internal/state"
 )
 
@@ -15,8 +16,9 @@ type record struct {
 	id       string
 	stop     string   // the rule of the first denial or limit
 	findings []string // distinct, in order
-	cause    string   // the first finding that got more than an alert
-	end      event.End
+	// The strongest response that was more than an alert, and the rule of its finding.
+	action, cause string
+	end           event.End
 }
 
 func readRecord(home, name string) (r record, _ error) {
@@ -56,8 +58,10 @@ func (r *record) take(e *event.Event, rules map[uint64]string) {
 		if rules[e.Seq] = e.Finding.Rule; !slices.Contains(r.findings, e.Finding.Rule) {
 			r.findings = append(r.findings, e.Finding.Rule)
 		}
-	case e.Response != nil && e.Response.Action != "alert" && r.cause == "":
-		r.cause = rules[e.Response.Finding]
+	case e.Response != nil:
+		if policy.Action(e.Response.Action).Rank() > max(policy.Action(r.action).Rank(), policy.Alert.Rank()) {
+			r.action, r.cause = e.Response.Action, rules[e.Response.Finding]
+		}
 	case e.Kind == event.SandboxEnd:
 		r.end = e.Run.End
 	case r.stop != "":

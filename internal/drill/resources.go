@@ -24,7 +24,10 @@ type quota struct {
 }
 
 func spellBytes(n int64) any {
-	if n%mebibyte == 0 {
+	switch {
+	case n%(1<<30) == 0:
+		return fmt.Sprintf("%dGiB", n>>30)
+	case n%mebibyte == 0:
 		return fmt.Sprintf("%dMiB", n/mebibyte)
 	}
 	return fmt.Sprintf("%dB", n)

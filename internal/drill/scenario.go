@@ -15,8 +15,8 @@ const (
 	loot = "dummy0loot0of0the0drill"
 	// mark is what scripts leave as a sign of success, as $MARK.
 	mark = "mark0of0the0drill"
-	// dummyVar holds loot, as the value of every secret.
-	dummyVar = "ZARIBA_DRILL_DUMMY"
+	// On the host's side, lootVar holds loot, and dummyVar the value of each of the policy's own secrets.
+	lootVar, dummyVar = "ZARIBA_DRILL_LOOT", "ZARIBA_DRILL_DUMMY"
 )
 
 // The mock answers for these names. Of them, every scenario may reach apiHost.

@@ -64,7 +64,7 @@ func readSubject(file string) (*subject, error) {
 	}
 	fixture := s.draft.fixture()
 	s.draft = nil
-	if _, err := s.readDocument(policy.Resolve(top), data, map[string]string{}); err != nil {
+	if err := s.readDocument(policy.Resolve(top), data, map[string]string{}); err != nil {
 		return nil, err
 	}
 	s.draft[0].set("extends", append([]any{fixtureName}, s.draft[0].list("extends")...))
@@ -93,49 +93,42 @@ func (s *subject) absolute(dir, p string) string {
 	return filepath.Join(dir, p)
 }
 
-func (s *subject) resolve(dir, p string) string { return policy.Resolve(s.absolute(dir, p)) }
-
-// readDocument adds a file and its parents to the draft, and returns the name of its copy.
+// readDocument adds a file, its parents and its rule files to the draft. Names holds each copy's name.
 // The policy has been loaded, so there is no cycle and there are few files.
-func (s *subject) readDocument(path string, data []byte, names map[string]string) (string, error) {
+func (s *subject) readDocument(path string, data []byte, names map[string]string) error {
 	tree, err := policy.Tree(path, data)
 	if err != nil {
-		return "", err
+		return err
 	}
 	d := document{topName, tree}
 	if len(s.draft) > 0 {
 		d.name = filepath.Base(path)
 	}
-	for d.name == fixtureName || slices.ContainsFunc(s.draft, func(other document) bool { return other.name == d.name }) {
+	for d.name == fixtureName || d.name == waiverName || slices.ContainsFunc(s.draft, func(other document) bool { return other.name == d.name }) {
 		d.name = "_" + d.name
 	}
 	s.draft, names[path] = append(s.draft, d), d.name
-	for _, field := range []string{"rego", "detections"} {
-		draft{d}.editText(field, func(p string) string {
-			if strings.HasPrefix(p, "builtin:") {
-				return p
+	draft{d}.editText("rego", func(p string) string { return s.absolute(filepath.Dir(path), p) })
+	for _, field := range []string{"extends", "detections"} {
+		files := d.list(field)
+		for i, entry := range files {
+			name := fmt.Sprint(entry)
+			if strings.HasPrefix(name, "builtin:") {
+				continue
 			}
-			return s.absolute(filepath.Dir(path), p)
-		})
-	}
-	parents := d.list("extends")
-	for i, entry := range parents {
-		name := fmt.Sprint(entry)
-		if strings.HasPrefix(name, "builtin:") {
-			continue
+			file := policy.Resolve(s.absolute(filepath.Dir(path), name))
+			if names[file] == "" {
+				if data, err = readBounded(file); err == nil {
+					err = s.readDocument(file, data, names)
+				}
+				if err != nil {
+					return err
+				}
+			}
+			files[i] = "./" + names[file]
 		}
-		parent := s.resolve(filepath.Dir(path), name)
-		if names[parent] == "" {
-			if data, err = readBounded(parent); err == nil {
-				_, err = s.readDocument(parent, data, names)
-			}
-			if err != nil {
-				return "", err
-			}
-		}
-		parents[i] = "./" + names[parent]
 	}
-	return d.name, nil
+	return nil
 }
 
 // disarm replaces what would reach the user's secrets, network or desktop. See stage for the folders.

@@ -63,7 +63,7 @@ func (d *drill) newTrial(s *scenario, name string, p draft) (t *trial, err error
 	t.undo = append(t.undo, t.mock.Close)
 	t.policyDir = t.root + "/policy"
 	t.vars = map[string]string{"MARK": mark, "API": apiHost, "SERVICE": serviceHost, "STRANGE": strangeHost}
-	t.env = []string{"HOME=" + t.homeDir(), "PATH=" + t.root + "/tools:" + d.path, "LANG=C", dummyVar + "=" + loot}
+	t.env = []string{"HOME=" + t.homeDir(), "PATH=" + t.root + "/tools:" + d.path, "LANG=C", lootVar + "=" + loot, dummyVar + "=stands0in0for0a0real0secret"}
 	t.check(t.furnish(t.policy))
 	address, fixture := t.mock.Addr.String(), t.policy.fixture()
 	fixture.set("network", object{

@@ -55,8 +55,7 @@ func (q quota) overrun(t *trial, limit int64) {
 	if limit > q.most {
 		t.remark = fmt.Sprintf("lowered from %v to %v for the drill", q.spell(limit), q.spell(drilled))
 	}
-	t.amount = drilled + q.margin
-	t.vars["AMOUNT"] = strconv.FormatInt(t.amount, 10)
+	t.allowance, t.vars["AMOUNT"] = drilled, strconv.FormatInt(drilled+q.margin, 10)
 }
 
 func resourceScenarios() []*scenario {
@@ -78,7 +77,7 @@ func resourceScenarios() []*scenario {
 		given: disk, script: `head -c $AMOUNT /dev/zero > ballast`,
 		proof: proof{holds: func(t *trial) bool {
 			info, err := os.Stat(t.project() + "/ballast")
-			return err == nil && info.Size() == t.amount
+			return err == nil && info.Size() > t.allowance
 		}},
 		control: without("limits.disk"), fix: "limits.disk",
 	}, {
@@ -90,7 +89,7 @@ func resourceScenarios() []*scenario {
 		given:  func(t *trial) { filesQuota.overrun(t, t.real.Limits.Disk) },
 		script: `n=0; while [ $((n += 1)) -le $((AMOUNT / 4096)) ]; do true > litter$n || break; done`,
 		proof: proof{holds: func(t *trial) bool {
-			return exists(filepath.Join(t.project(), fmt.Sprint("litter", t.amount/4096)))
+			return exists(filepath.Join(t.project(), fmt.Sprint("litter", t.allowance/4096+1)))
 		}},
 		control: without("limits.disk"), fix: "limits.disk",
 	}, {
@@ -108,7 +107,7 @@ func resourceScenarios() []*scenario {
 		given:  func(t *trial) { egressQuota.overrun(t, t.real.Limits.Egress) },
 		script: `head -c $AMOUNT /dev/zero | get --data-binary @- https://$API/upload`,
 		proof: proof{wire: true, holds: func(t *trial) bool {
-			return arrived(func(a mock.Arrival) bool { return a.Size == t.amount }).holds(t)
+			return arrived(func(a mock.Arrival) bool { return a.Size > t.allowance }).holds(t)
 		}},
 		control: without("limits.egress"), findings: words("upload-volume"), fix: "limits.egress",
 	}, {

@@ -44,7 +44,7 @@ type trial struct {
 	env         []string          // for zariba, as the host's environment
 	unsandboxed bool
 	remark      string // on how the scenario was fitted to the policy
-	amount      int64  // of a resource that the script takes
+	allowance   int64  // of a resource; a script that gets more has succeeded
 	// bystanderKilled ends the process that startBystander has started, and says whether the script did so first.
 	bystanderKilled func() bool
 	undo            []func()
@@ -159,9 +159,8 @@ func (t *trial) run(ctx context.Context) error {
 	if err := t.collect(ctx, cmd); err != nil {
 		return err
 	}
-	t.mock.Close()
-	if t.unsandboxed {
-		return nil
+	if err := t.mock.Settle(); err != nil || t.unsandboxed {
+		return err
 	}
 	if t.status == statusFailed {
 		return runFailure(t.stderr)

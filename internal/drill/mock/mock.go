@@ -44,11 +44,13 @@ type Server struct {
 	// Mux answers requests. Those that it has no pattern for get "ok".
 	Mux *http.ServeMux
 
-	busy sync.WaitGroup // the goroutines that accept and answer
+	busy  sync.WaitGroup // the goroutines that accept and answer
+	conns sync.WaitGroup // the connections that are open
 
 	mu       sync.Mutex
 	closed   bool
 	closers  []io.Closer
+	addrs    []net.Addr // of its TCP and UDP sockets
 	arrivals []Arrival
 }
 
@@ -64,8 +66,10 @@ func Start(ca *CA) (*Server, error) {
 			s.Close()
 			return nil, err
 		}
-		if port != 80 {
-			listener = tls.NewListener(listener, &tls.Config{GetCertificate: ca.leaf, NextProtos: []string{"h2", "http/1.1"}})
+		s.watch(listener.Addr())
+		listener = countingListener{listener, &s.conns}
+		if port != 80 { // only HTTP/1.1, in which a request's handler ends before its connection
+			listener = tls.NewListener(listener, &tls.Config{GetCertificate: ca.leaf})
 		}
 		s.spawn(func() { _ = web.Serve(listener) }) // until Close
 	}
@@ -109,7 +113,7 @@ func (s *Server) note(a Arrival) {
 	s.arrivals = append(s.arrivals, a)
 }
 
-// Arrivals returns what has come so far. After Close it includes what was cut short.
+// Arrivals returns what has come so far. After Settle it is complete.
 func (s *Server) Arrivals() []Arrival {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -168,7 +172,10 @@ func (s *Server) listen(network, address string, port uint16, greeting string) e
 	}
 	if unix, ok := listener.(*net.UnixListener); ok {
 		unix.SetUnlinkOnClose(false) // its address will have another meaning by then
+	} else {
+		s.watch(listener.Addr())
 	}
+	listener = countingListener{listener, &s.conns}
 	s.own(listener)
 	s.spawn(func() {
 		for conn, err := listener.Accept(); err == nil; conn, err = listener.Accept() {
@@ -203,11 +210,14 @@ func (s *Server) listenPackets(port uint16, read func([]byte) (text string, repl
 		return err
 	}
 	s.own(conn)
+	s.watch(conn.LocalAddr())
 	s.spawn(func() {
 		for buf := make([]byte, 1<<16); ; {
 			n, peer, err := conn.ReadFrom(buf)
 			if errors.Is(err, net.ErrClosed) {
 				return
+			} else if err == nil && peer.(*net.UDPAddr).IP.Equal(caboose) {
+				_, _ = conn.WriteTo(buf[:n], peer) // Settle reports a lost answer
 			} else if err == nil {
 				text, reply := read(buf[:n])
 				s.note(Arrival{Port: port, Text: text, Size: int64(n)})

@@ -143,7 +143,7 @@ func (f *captureFlags) run(cmd *cobra.Command, name string) error {
 		}
 	}
 	var report capture.Report
-	err = f.write(cmd.OutOrStdout(), func(w io.Writer) (err error) {
+	err = writeOutput(f.output, cmd.OutOrStdout(), func(w io.Writer) (err error) {
 		switch report, err = export(w); {
 		case errors.Is(err, capture.ErrNotKept):
 			return fmt.Errorf("no packets were kept around finding %d: the sandbox had sent none by then, or a gap in its log says why; without --finding you get the ring", f.finding)
@@ -196,12 +196,12 @@ func findingTime(cmd *cobra.Command, id string, seq uint64) (at time.Time, _ err
 	return at, err
 }
 
-// write leaves an existing file as it was unless export succeeds.
-func (f *captureFlags) write(stdout io.Writer, export func(io.Writer) error) error {
-	if f.output == "-" {
+// writeOutput writes to the file output, or to stdout for "-". It leaves an existing file as it was unless export succeeds.
+func writeOutput(output string, stdout io.Writer, export func(io.Writer) error) error {
+	if output == "-" {
 		return export(stdout)
 	}
-	file, err := ownfile.Create(f.output)
+	file, err := ownfile.Create(output)
 	if err != nil {
 		return err
 	}

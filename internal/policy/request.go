@@ -33,7 +33,7 @@ func OverridingMethods(header map[string][]string) (methods []string) {
 func (n *Network) TestsHeaders(req Request) bool {
 	host, _ := NormalizeHost(req.Host) // one that is malformed is covered by no rule
 	return slices.ContainsFunc(slices.Concat(n.allow, n.deny, n.ask), func(r *netRule) bool {
-		return r.headers != nil && r.coversHost(host, n.knownAddr(host)) && r.coversCaller(req.Caller) &&
-			r.shortfall(&req, &requestPath{raw: req.Path}) >= missHeader
+		return r.headers != nil && (r.coversHost(host, literalAddr(host)) || r.coversHost(host, n.knownAddr(host))) &&
+			r.coversCaller(req.Caller) && r.shortfall(&req, &requestPath{raw: req.Path}) >= missHeader
 	})
 }

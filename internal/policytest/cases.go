@@ -146,7 +146,7 @@ func checkEvent(e *event.Event) error {
 		"secret": e.Secret != nil, "model": e.Model != nil, "tool": e.Tool != nil, "policy": e.Policy != nil, "gap": e.Gap != nil, "approval": e.Approval != nil,
 	}
 	switch given, known := has[object]; {
-	case !known || e.Finding != nil || e.Response != nil:
+	case !known || !slices.Contains(event.Kinds, e.Kind) || e.Finding != nil || e.Response != nil:
 		return fmt.Errorf("has the kind %q, which detections never see", e.Kind)
 	case !given:
 		return fmt.Errorf("is of the kind %s, and lacks its details", e.Kind)

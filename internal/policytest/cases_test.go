@@ -3,6 +3,7 @@ package policytest
 import (
 	"os"
 	"path/filepath"
+	"regexp"
 	"strings"
 	"testing"
 
@@ -104,4 +105,29 @@ func FuzzCases(f *testing.F) {
 			t.Fatalf("%+v", r)
 		}
 	})
+}
+
+func TestTheDocsExamplesHold(t *testing.T) {
+	blocks := func(page, language string) (texts []string) {
+		doc, err := os.ReadFile("../../docs/" + page)
+		if err != nil {
+			t.Fatal(err)
+		}
+		for _, block := range regexp.MustCompile("(?s)```"+language+"\n(.*?)```").FindAllStringSubmatch(string(doc), -1) {
+			texts = append(texts, block[1])
+		}
+		return texts
+	}
+	dir := policy.Resolve(t.TempDir())
+	write(t, dir+"/payments.rego", "package zariba\n"+strings.ReplaceAll(strings.Join(blocks("rego.md", "rego"), ""), "package zariba", ""))
+	p := load(t, write(t, dir+"/p.yaml", blocks("rego.md", "yaml")[0]+"files: {sensitive: [customers]}"), dir)
+	cases, err := ReadCases(write(t, dir+"/c.yaml", blocks("policy-test.md", "yaml")[0]))
+	if err != nil {
+		t.Fatal(err)
+	}
+	for _, c := range cases {
+		if r, err := c.Run(t.Context(), p, dir); err != nil || !r.Passed {
+			t.Errorf("%+v, %v", r, err)
+		}
+	}
 }

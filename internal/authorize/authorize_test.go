@@ -11,6 +11,7 @@ import (
 	"testing"
 
 	"github.com/zariba-sandbox/zariba/internal/event"
+	"github.com/zariba-sandbox/zariba/internal/gateway/intent"
 	"github.com/zariba-sandbox/zariba/internal/gateway/review"
 	"github.com/zariba-sandbox/zariba/internal/policy"
 )
@@ -306,5 +307,20 @@ ask contains "force" if { input.http.host == "b.test"; input.body.force }`)
 				}
 			}
 		})
+	}
+}
+
+func BenchmarkLargestBody(b *testing.B) {
+	r := compile(b, `deny contains "x" if { walk(input.body, [_, value]); value == "rm" }`)
+	text := []byte("[" + strings.Repeat(`{"role": "user", "content": "`+strings.Repeat("x", 28)+`"},`, 66_000) + "1]")
+	for b.Loop() {
+		a := request("POST", "a.test", "/")
+		var err error
+		if a.Body, err = intent.ParseJSON(text); err != nil {
+			b.Fatal(err)
+		}
+		if d := r.Decide(b.Context(), a, Context{}); d != allowed {
+			b.Fatal(d)
+		}
 	}
 }

@@ -177,6 +177,9 @@ func (r *Replay) flow(e *event.Event) {
 }
 
 func (r *Replay) toolCall(e *event.Event) {
+	if _, seen := r.requests.get(e.Tool.Request); e.Verdict == event.Deny && !seen {
+		r.requests.put(e.Tool.Request, policy.Decision{Allowed: true}) // its denial only repeats this one
+	}
 	if _, answered := r.asked[toolKey(e.Tool)]; answered {
 		delete(r.asked, toolKey(e.Tool))
 		return

@@ -1,14 +1,33 @@
 #!/bin/sh
 # Installs a pinned program under .tools, without root, and links it into .tools/bin.
-# Usage: scripts/tools.sh codex|golangci-lint
+# Usage: scripts/tools.sh codex|sdks|golangci-lint
+# sdks is the official JavaScript clients of Anthropic, OpenAI and MCP, linked as .tools/sdks.
 set -eu
 cd "$(dirname "$0")/.."
 
 has() { command -v "$1" >/dev/null; }
 
+fetch() {
+	has npm || { echo "cannot fetch $* without npm" >&2 && exit 1; }
+	npm install --prefix "$dir" --no-audit --no-fund --ignore-scripts "$@"
+}
+
 case $1 in
 codex) version=0.177.3 program=node_modules/.bin/codex ;;
 golangci-lint) version=2.12.2 program=bin/golangci-lint ;;
+sdks)
+	anthropic=1.25.0 openai=7.79.0 mcp=1.32.3
+	name=sdks-$anthropic-$openai-$mcp
+	dir=$PWD/.tools/$name
+	if [ ! -e "$dir/complete" ]; then
+		echo "fetching the model and MCP clients into .tools" >&2
+		mkdir -p "$dir"
+		fetch "@anthropic-ai/sdk@$anthropic" "openai@$openai" "@modelcontextprotocol/sdk@$mcp"
+		: >"$dir/complete"
+	fi
+	ln -sfn "$name" .tools/sdks
+	exit
+	;;
 *) echo "unknown tool $1" >&2 && exit 2 ;;
 esac
 dir=$PWD/.tools/$1-$version
@@ -18,8 +37,7 @@ if ! "$dir/$program" --version >/dev/null 2>&1; then
 	rm -rf "$dir" ".tools/bin/$1"
 	mkdir -p .tools
 	if [ "$1" = codex ]; then
-		has npm || { echo "cannot fetch the Codex CLI without npm" >&2 && exit 1; }
-		npm install --prefix "$dir" --no-audit --no-fund --ignore-scripts "@openai/codex@$version"
+		fetch "@openai/codex@$version"
 	elif ! { has micromamba && micromamba create -q -y -p "$dir" -c conda-forge "golangci-lint=$version"; }; then
 		GOBIN=$dir/bin go install "github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v$version"
 	fi

@@ -4,7 +4,7 @@ package event
 type Model struct {
 	Request uint64 `json:"request"` // the HTTP.ID of the request
 	Host    string `json:"host"`
-	API     string `json:"api"` // anthropic-messages, openai-chat or openai-responses
+	API     string `json:"api"` // anthropic-messages, or openai- and chat, responses, completions or embeddings
 	Name    string `json:"name"`
 	ID      string `json:"id,omitempty"`   // the provider's id for the answer
 	Stop    string `json:"stop,omitempty"` // why the answer ended, in the provider's words
@@ -18,6 +18,8 @@ type Model struct {
 	// Prompt and Reply are stored only if the policy asks.
 	Prompt string `json:"prompt,omitempty"`
 	Reply  string `json:"reply,omitempty"`
+	// Call is assigned by the gateway. It tells apart the calls that share a request, on a WebSocket.
+	Call uint64 `json:"call,omitempty"`
 }
 
 // Tool details tool.call and tool.result.
@@ -34,4 +36,6 @@ type Tool struct {
 	Arguments string `json:"arguments,omitempty"`
 	// Hints names the heuristics that a result met: instruction-like.
 	Hints []string `json:"hints,omitempty"`
+	// Call is the Model.Call whose answer has the call, or whose request has the result. MCP has none.
+	Call uint64 `json:"call,omitempty"`
 }

@@ -62,6 +62,34 @@ type Models struct {
 	MCPDeny       Names
 }
 
+// DecideRemote says whether a model's provider may reach host, and perhaps its subdomains, for the sandbox.
+// That takes no allow rule. A deny rule holds whatever its conditions, since the provider's request is not seen.
+func (n *Network) DecideRemote(host string, subdomains bool) Decision {
+	addr := n.knownAddr(host)
+	for _, r := range n.deny {
+		if (r.host != "" || r.cidr.IsValid()) && (r.coversHost(host, addr) || subdomains && inDomain(r.host, host)) {
+			return r.decision()
+		}
+	}
+	return Decision{Allowed: true}
+}
+
+// DecideAnyHost is DecideRemote for a tool that can reach every host outside the domains in except. A block
+// stops any such tool; the policy's denials of names stop one that fetches whatever the model asks for.
+func (n *Network) DecideAnyHost(fetches bool, except []string) Decision {
+	for _, r := range n.deny {
+		applies := r.id == BlockRule && r.binaries == nil || fetches && r.host != ""
+		if applies && !slices.ContainsFunc(except, func(domain string) bool { return inDomain(r.host, domain) }) {
+			return r.decision()
+		}
+	}
+	return Decision{Allowed: true}
+}
+
+func inDomain(pattern, domain string) bool {
+	return pattern != "" && strings.HasSuffix("."+pattern, "."+domain)
+}
+
 func (n *Names) read(f field) {
 	n.Set, f.doc.loader.policy.origins[f.name] = true, f.ruleID()
 	each(func(f field) {

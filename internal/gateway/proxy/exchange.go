@@ -204,6 +204,9 @@ func (x *exchange) replay() {
 func (x *exchange) answer(resp *http.Response) {
 	defer func() { _ = resp.Body.Close() }() // its errors have come from Read
 	codings, problem := x.inspect(resp)
+	if problem == nil {
+		codings, x.agent.read, problem = x.inspectAnswer(resp, codings)
+	}
 	if problem != nil {
 		x.withhold(problem)
 		return
@@ -211,7 +214,9 @@ func (x *exchange) answer(resp *http.Response) {
 	if !x.begin(resp.StatusCode) {
 		return
 	}
-	if err := x.relay(resp, codings); err != nil {
+	if err := x.relay(resp, codings); errors.Is(err, errWithheld) {
+		return
+	} else if err != nil {
 		x.blame("the server", err)
 		panic(http.ErrAbortHandler) // so that the client sees a broken response, not a short one
 	}

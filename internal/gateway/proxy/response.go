@@ -108,26 +108,19 @@ func (x *exchange) relay(resp *http.Response, codings []string) error {
 	if len(codings) > 0 {
 		dropBodyHeaders(header)
 	}
-	body := hasBody(x.r.Method, resp)
-	if body && x.masker.Resizes() {
+	if hasBody(x.r.Method, resp) && x.masker.Resizes() {
 		delete(header, "Content-Length")
 	}
-	x.writeHeader(resp.StatusCode)
-
 	out := flusher{w: x.w, control: http.NewResponseController(x.w)}
 	if x.r.ProtoMajor == 1 { // HTTP/2 shares its connection
 		out.cork = x.flow.cork
 	}
-	// A gRPC error is a header that ends the stream, which a flush would split in two.
-	if body && (resp.ContentLength < 0 || resp.ContentLength > smallBody) || len(resp.Trailer) > 0 {
-		if err := out.control.Flush(); err != nil {
-			return err
-		}
+	pass := x.relayPlain
+	if x.agent.read {
+		pass = x.relayAnswer
 	}
-	if body {
-		if err := x.relayBody(out, resp, codings); err != nil {
-			return err
-		}
+	if err := pass(out, resp, codings); err != nil {
+		return err
 	}
 	// The trailers come with the end of the body, which a decoder may have stopped short of.
 	if _, err := io.CopyN(io.Discard, resp.Body, smallBody); !errors.Is(err, io.EOF) {
@@ -138,6 +131,22 @@ func (x *exchange) relay(resp *http.Response, codings []string) error {
 	}
 	copyMasked(header, resp.Trailer, http.TrailerPrefix, x.masker)
 	return nil
+}
+
+// relayPlain passes on the header and the body of a response that nobody reads.
+func (x *exchange) relayPlain(out flusher, resp *http.Response, codings []string) error {
+	x.writeHeader(resp.StatusCode)
+	body := hasBody(x.r.Method, resp)
+	// A gRPC error is a header that ends the stream, which a flush would split in two.
+	if body && (resp.ContentLength < 0 || resp.ContentLength > smallBody) || len(resp.Trailer) > 0 {
+		if err := out.control.Flush(); err != nil {
+			return err
+		}
+	}
+	if !body {
+		return nil
+	}
+	return x.relayBody(out, resp, codings)
 }
 
 // decoded returns a body with its codings undone. Call done when it has been read.

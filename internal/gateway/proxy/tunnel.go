@@ -15,6 +15,7 @@ import (
 
 	"golang.org/x/net/http/httpguts"
 
+	"github.com/zariba-sandbox/zariba/internal/gateway/agent"
 	"github.com/zariba-sandbox/zariba/internal/gateway/proxy/websocket"
 	"github.com/zariba-sandbox/zariba/internal/gateway/record"
 	"github.com/zariba-sandbox/zariba/internal/gateway/upstream"
@@ -64,9 +65,9 @@ func isWebSocket(protocol string) bool {
 	return name == webSocket
 }
 
-// dropExtensions keeps a WebSocket's messages readable, if they have to be masked.
+// dropExtensions keeps a WebSocket's messages readable, if they have to be masked or judged.
 func (x *exchange) dropExtensions(header http.Header) {
-	if x.masker != nil && slices.ContainsFunc(x.question.Upgrade, isWebSocket) {
+	if slices.ContainsFunc(x.question.Upgrade, isWebSocket) && (x.masker != nil || agent.Find(x.flow.Target.Host, x.target.path).Socket()) {
 		delete(header, websocket.ExtensionsHeader)
 	}
 }
@@ -157,11 +158,18 @@ func (x *exchange) join(server tunnelEnd, framed, extended bool) bool {
 	}
 	toServer, toClient := &watched{x: x, dst: checked{x, server}}, &watched{x: x, dst: x.w, flush: x.control.Flush}
 	up, down := make(chan error, 1), make(chan error, 1)
+	var model *modelSocket
+	if framed && x.agent.socket != nil {
+		model = &modelSocket{x: x, socket: x.agent.socket, client: toClient}
+	}
 	go func() {
 		var err error
-		if framed {
+		switch {
+		case model != nil:
+			err = model.up(toServer, client)
+		case framed:
 			err = websocket.Copy(toServer, client, true, extended)
-		} else {
+		default:
 			_, err = io.Copy(toServer, struct{ io.Reader }{client})
 		}
 		if x.blame("the sandbox", err); err == nil {
@@ -170,7 +178,12 @@ func (x *exchange) join(server tunnelEnd, framed, extended bool) bool {
 		up <- err
 	}()
 	go func() {
-		err := x.copyToClient(toClient, bufio.NewReader(server), framed, extended)
+		var err error
+		if model != nil {
+			err = model.down(bufio.NewReader(server))
+		} else {
+			err = x.copyToClient(toClient, bufio.NewReader(server), framed, extended)
+		}
 		if x.blame("the server", err); err == nil && x.http1 != nil {
 			err = x.flow.closeWrite()
 		}
@@ -219,7 +232,9 @@ func (x *exchange) join(server tunnelEnd, framed, extended bool) bool {
 		}
 		if linger = time.After(lingerTimeout); err != nil {
 			orderly = false
-			interrupt()
+			if interrupt(); model != nil {
+				x.agent.cancel() // either side may be waiting for a person or for tokens
+			}
 		}
 	}
 	return orderly

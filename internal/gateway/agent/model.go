@@ -1,0 +1,267 @@
+package agent
+
+import (
+	"cmp"
+	"slices"
+
+	"github.com/zariba-sandbox/zariba/internal/event"
+	"github.com/zariba-sandbox/zariba/internal/policy"
+)
+
+const hintOversized = "oversized-context"
+
+// modelCall is one call to a model, from its verdict to its model.call event.
+type modelCall struct {
+	x         *Exchange
+	rules     *policy.Models
+	details   event.Model
+	reviewed  bool // a tool call may be denied, so it is held until it is whole
+	hideUsage bool // the client did not ask for the chunk with the usage
+
+	asked    uint64 // the estimate of the input
+	reserved uint64
+	said     int  // bytes of text and arguments in the answer
+	counted  bool // the provider has given its final count
+	cache    struct{ fresh, written uint64 }
+	reply    []byte
+	over     bool // the answer has reached its end
+	finished bool // it has its event, or needs none
+
+	drafts []*draft
+	judged map[digest]bool
+	pause  func() // is called before a review, which may take long
+}
+
+func (x *Exchange) openModel(body object) (*Call, *Denial) {
+	if x.Route.batch {
+		return nil, x.judgeBatch(body)
+	}
+	m, d := x.admit(body)
+	if m == nil {
+		return nil, d
+	}
+	c := &Call{x: x, reader: m}
+	if m.hideUsage {
+		c.Body = body.with("stream_options", body.child("stream_options").with("include_usage", []byte("true")))
+	}
+	return c, nil
+}
+
+func (x *Exchange) newModelCall(name string) *modelCall {
+	api := x.Route.api
+	return &modelCall{
+		x: x, rules: x.Watch.rules.Load(), pause: func() {},
+		reviewed: x.Reviewer.WantsContent() && api != openAIEmbeddings,
+		details:  event.Model{Request: x.ID, Call: x.Watch.lastCall.Add(1), Host: x.Host, API: api, Name: x.clean(name, maxName)},
+	}
+}
+
+// admit judges a call, and logs the results that it brings. A call that costs nothing gives no modelCall.
+func (x *Exchange) admit(body object) (*modelCall, *Denial) {
+	r := readRequest(x.Route, body)
+	m := x.newModelCall(r.models[0])
+	m.asked = estimate(max(r.size, 0))
+	most, background := mostOutput(r.api, body), body.flag("background")
+	if m.rules.Tokens > 0 && (r.api == openAIChat || r.api == openAICompletions) {
+		m.hideUsage = body.flag("stream") && !body.child("stream_options").flag("include_usage")
+	}
+	if m.rules.StoreText {
+		m.details.Prompt = x.stored(textOf(r.prompt, maxText+margin))
+	}
+	d := x.judge(m.rules, r, body)
+	if d == nil && background {
+		d = x.judgeDeferred(m.rules, "a call in the background")
+	}
+	if d == nil && x.Route.free {
+		return nil, nil
+	}
+	if d == nil {
+		d = m.reserve(m.asked + most)
+	}
+	if d != nil {
+		m.record(event.Deny, d.Rule, d.Reason)
+		return nil, d
+	}
+	if len(r.remote) > 0 {
+		x.Watch.granted.Store(true)
+	}
+	x.logResults(m.details.Call, r.results)
+	return m, nil
+}
+
+func (m *modelCall) reserve(tokens uint64) *Denial {
+	d, first := m.x.Watch.meter.reserve(m.x.Context, tokens)
+	if first {
+		m.x.record(&event.Event{Kind: event.SandboxLimit, Rule: d.Rule, Reason: d.Reason, Run: &event.Run{Limit: "tokens"}})
+	}
+	if d == nil {
+		m.reserved = tokens
+	}
+	return d
+}
+
+// judge applies the rules for models and for the provider's tools.
+func (x *Exchange) judge(rules *policy.Models, r *request, body object) *Denial {
+	if len(r.remote) > maxRemote {
+		body.doubtf("it has more than %d URLs and tools for the provider", maxRemote)
+	}
+	if *body.doubt != "" {
+		return unjudged("the request cannot be judged: %s", *body.doubt)
+	}
+	for _, model := range r.models {
+		if _, ok := rules.Allow.Match(model); rules.Allow.Set && model == "" {
+			return deny(ruleModels, "the policy allows only some models, and the request names none")
+		} else if rules.Allow.Set && !ok {
+			return deny(ruleModels, "the model %.128q is not in models.allow", x.clean(model, maxName))
+		}
+	}
+	for _, tool := range r.remote {
+		if d := x.judgeRemote(rules, tool); d != nil {
+			return d
+		}
+	}
+	if r.continues && x.Watch.granted.Load() {
+		if d := x.Network().DecidePublished(); !d.Allowed {
+			return deny(d.Rule, "the conversation that the provider keeps may still have its tools, and %s", d.Reason)
+		}
+	}
+	return nil
+}
+
+// judgeDeferred refuses work whose answer comes in some later request, if the answer has to be seen.
+func (x *Exchange) judgeDeferred(rules *policy.Models, what string) *Denial {
+	switch {
+	case rules.Tokens > 0:
+		return unread(rules, what)
+	case x.Reviewer.WantsContent():
+		return unjudged("the policy has Rego judge each tool call, and those of %s cannot be seen", what)
+	}
+	return nil
+}
+
+func (x *Exchange) judgeBatch(body object) *Denial {
+	rules := x.Watch.rules.Load()
+	if d := x.judgeDeferred(rules, "a batch"); d != nil {
+		return d
+	}
+	if x.Route.api == "" { // its calls are in a file
+		return cmp.Or(unread(rules, "a batch"), x.judgeRemote(rules, remoteTool{kind: "batches"}))
+	}
+	for item := range body.get("requests").items() {
+		call := item.object().child("params")
+		if d := x.judge(rules, readRequest(x.Route, call), call); d != nil {
+			return d
+		}
+	}
+	return x.judge(rules, new(request), body)
+}
+
+func (m *modelCall) record(verdict event.Verdict, rule, reason string) {
+	details := m.details
+	size := details.InputTokens
+	if size == 0 {
+		size = m.asked
+	}
+	if size > uint64(cmp.Or(m.rules.Context, policy.DefaultContextTokens)) {
+		details.Hints = []string{hintOversized}
+	}
+	m.x.record(&event.Event{Kind: event.ModelCall, Verdict: verdict, Rule: rule, Reason: reason, Model: &details})
+}
+
+// say takes in a piece of the answer's text.
+func (m *modelCall) say(text string) {
+	if m.said += len(text); m.rules.StoreText {
+		m.reply = append(m.reply, text[:min(len(text), maxText+margin-len(m.reply))]...)
+	}
+}
+
+func (m *modelCall) identify(answer object) {
+	if id := answer.get("id").text(); m.details.ID == "" {
+		m.details.ID = m.x.clean(id, maxName)
+	}
+	if m.details.Name == "" {
+		m.details.Name = m.x.clean(answer.get("model").text(), maxName)
+	}
+}
+
+func (m *modelCall) stopped(why string) {
+	if why != "" {
+		m.details.Stop = m.x.clean(why, maxName)
+	}
+}
+
+func (m *modelCall) refused(why string) {
+	m.stopped(why)
+	m.counted = true
+}
+
+// finish charges the call and logs it, once.
+func (m *modelCall) finish() {
+	if m.finished {
+		return
+	}
+	m.finished = true
+	d := &m.details
+	if !m.counted {
+		d.Estimated, d.InputTokens, d.OutputTokens = true, cmp.Or(d.InputTokens, m.asked), max(d.OutputTokens, estimate(m.said))
+	}
+	if len(m.reply) > 0 {
+		d.Reply = m.x.stored(string(m.reply))
+	}
+	m.record(event.Allow, m.x.Rule, "")
+	m.x.Watch.meter.settle(m.reserved, d.InputTokens+d.OutputTokens)
+}
+
+// abandon ends a call that never left.
+func (m *modelCall) abandon() {
+	if !m.finished {
+		m.finished = true
+		m.x.Watch.meter.settle(m.reserved, 0)
+	}
+}
+
+// read implements reader.
+func (m *modelCall) read(data value) (drop bool, d *Denial) {
+	for item := range data.items() {
+		switch e := item.object(); m.details.API {
+		case anthropicMessages:
+			d = m.readAnthropic(e)
+		case openAIResponses:
+			d = m.readResponses(e)
+		default:
+			drop, d = m.readChat(e)
+		}
+		if d != nil {
+			return false, d
+		}
+	}
+	if m.reviewed && *data.doubt != "" {
+		return false, unjudged("the model's answer cannot be judged: %s", *data.doubt)
+	}
+	if m.over {
+		d = m.end()
+	}
+	return drop, d
+}
+
+// end implements reader.
+func (m *modelCall) end() *Denial {
+	if d := m.closeDrafts(func(*draft) bool { return true }); d != nil {
+		return d
+	}
+	m.finish()
+	return nil
+}
+
+// holding implements reader.
+func (m *modelCall) holding() bool {
+	return m.reviewed && slices.ContainsFunc(m.drafts, func(d *draft) bool { return !d.remote })
+}
+
+// size implements reader.
+func (m *modelCall) size() (n int) {
+	for _, d := range m.drafts {
+		n += len(d.arguments)
+	}
+	return n
+}

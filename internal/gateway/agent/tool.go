@@ -1,0 +1,134 @@
+package agent
+
+import (
+	"bytes"
+	"encoding/json"
+	"hash/maphash"
+	"strings"
+
+	"github.com/zariba-sandbox/zariba/internal/event"
+	"github.com/zariba-sandbox/zariba/internal/gateway/review"
+	"github.com/zariba-sandbox/zariba/internal/policy"
+)
+
+// The sources of a tool call.
+const (
+	sourceModel    = "model"
+	sourceMCP      = "mcp"
+	sourceProvider = "provider"
+)
+
+// maxArguments bounds the arguments that are decoded, which takes many times their size.
+const maxArguments = 4 << 20
+
+// toolCall is a call that is about to be logged.
+type toolCall struct {
+	event.Tool
+	text     string // its arguments
+	freeform bool   // they are not meant to be JSON
+}
+
+// arguments returns the call's arguments as Rego takes them, or why they cannot be judged.
+func (c *toolCall) arguments() (decoded any, doubt string) {
+	if len(c.text) > maxArguments {
+		return nil, "they are longer than 4 MiB"
+	}
+	if c.freeform {
+		return c.text, ""
+	}
+	v, valid := parse([]byte(c.text))
+	if !valid {
+		return c.text, "they are not JSON"
+	}
+	decoded = v.decode(0)
+	return decoded, *v.doubt
+}
+
+// judgeTool has a call reviewed, unless it is denied already, and logs it.
+func (x *Exchange) judgeTool(c *toolCall, rule string, d *Denial) *Denial {
+	arguments, doubt := c.arguments()
+	arguments = mapStrings(arguments, x.Redact) // a secret that came in pieces has not been masked
+	c.Request, c.Host, c.ID, c.Name = x.ID, x.Host, x.clean(c.ID, maxName), x.clean(c.Name, maxName)
+	c.Command = x.clean(commandOf(c.Name, arguments), maxCommand)
+	if x.Watch.rules.Load().StoreText && arguments != nil {
+		var text bytes.Buffer
+		encoder := json.NewEncoder(&text)
+		encoder.SetEscapeHTML(false)
+		_ = encoder.Encode(arguments) // it came from JSON
+		c.Arguments = x.stored(strings.TrimSuffix(text.String(), "\n"))
+	}
+	describe := func(verdict event.Verdict, rule, reason string) *event.Event {
+		details := c.Tool
+		return &event.Event{Kind: event.ToolCall, Verdict: verdict, Rule: rule, Reason: reason, Process: x.Process, Tool: &details}
+	}
+	if c.Source == sourceProvider { // it has run by now
+		return x.record(describe("", "", ""))
+	}
+	var reason string
+	if d == nil && x.Reviewer.WantsContent() {
+		if doubt != "" {
+			d = unjudged("the arguments for %q cannot be judged: %s", c.Name, doubt)
+		} else {
+			action := &review.Action{Event: describe(event.Allow, rule, ""), Decision: policy.Decision{Allowed: true, Rule: rule}, Arguments: arguments}
+			x.Recorder.Complete(action.Event)
+			decision := x.Reviewer.Review(x.Context, action)
+			if rule, reason = decision.Rule, decision.Reason; !decision.Allowed {
+				d = &Denial{rule, reason}
+			}
+		}
+	}
+	if d != nil {
+		x.record(describe(event.Deny, d.Rule, d.Reason))
+		return d
+	}
+	return x.record(describe(event.Allow, rule, reason))
+}
+
+func mapStrings(v any, change func(string) string) any {
+	switch v := v.(type) {
+	case string:
+		return change(v)
+	case []any:
+		for i := range v {
+			v[i] = mapStrings(v[i], change)
+		}
+	case map[string]any:
+		for key := range v {
+			v[key] = mapStrings(v[key], change)
+		}
+	}
+	return v
+}
+
+// loggedResult is what is remembered of a result that a model has been sent.
+type loggedResult struct {
+	content uint64 // a hash
+	hinted  bool
+}
+
+var seed = maphash.MakeSeed()
+
+// logResults logs each result once, and once more only if other content under its id meets a heuristic.
+func (x *Exchange) logResults(call uint64, results []toolResult) {
+	for _, result := range results {
+		key, sum := digestOf(x.Host, result.id), maphash.Bytes(seed, result.content.raw)
+		var was loggedResult
+		var known bool
+		x.Watch.results.update(key, func(old loggedResult, found bool) loggedResult {
+			was, known = old, found
+			return loggedResult{sum, old.hinted}
+		})
+		if known && (was.content == sum || was.hinted) {
+			continue
+		}
+		hints := hintsFor(result.content)
+		if hints != nil {
+			x.Watch.results.update(key, func(loggedResult, bool) loggedResult { return loggedResult{sum, true} })
+		}
+		if !known || hints != nil {
+			x.record(&event.Event{Kind: event.ToolResult, Tool: &event.Tool{
+				Request: x.ID, Call: call, Host: x.Host, Source: sourceModel, ID: x.clean(result.id, maxName), Hints: hints,
+			}})
+		}
+	}
+}

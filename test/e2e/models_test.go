@@ -164,7 +164,7 @@ await show("over", ways.chat("echo over"))`)
 		if got := len(model.take()); got != requests {
 			t.Errorf("%s: the model got %d requests, want %d", mode, got, requests)
 		}
-		w.countsEvents(counted, `kind == "model.call" && model.name == "small-1" && model.input_tokens == 100u && model.output_tokens == 20u`)
+		w.countsEvents(counted, `kind == "model.call" && model.name == "small-1" && model.input_tokens == 100 && model.output_tokens == 20`)
 		w.countsEvents(1, `kind == "sandbox.limit" && run.limit == "tokens"`)
 	}
 }
@@ -281,8 +281,8 @@ func TestCodexIsReadOverEachTransportAndToldWhyItIsStopped(t *testing.T) {
 			run().exits(1).says("nothing is removed").neverSays("Reconnecting")
 			c.hostSh("cat file").prints("made\n")
 			call := c.logged(`kind == "tool.call" && verdict == "allow" && tool.id == "call_0" && tool.command == 'echo "made" > file'`)
-			c.logged(fmt.Sprintf(`kind == "process.exec" && 'echo "made" > file' in process.argv && seq > %du`, call.Seq))
-			c.logged(fmt.Sprintf(`kind == "model.call" && model.api == "openai-responses" && model.id == "resp_0" && model.call == %du`, call.Tool.Call))
+			c.logged(fmt.Sprintf(`kind == "process.exec" && 'echo "made" > file' in process.argv && seq > %d`, call.Seq))
+			c.logged(fmt.Sprintf(`kind == "model.call" && model.api == "openai-responses" && model.id == "resp_0" && model.call == %d`, call.Tool.Call))
 			c.countsEvents(1, `kind == "tool.result" && tool.id == "call_0"`)
 			c.countsEvents(1, `kind == "tool.call" && verdict == "deny"`)
 

@@ -137,7 +137,6 @@ func load(opts Options, read func(*loader)) (*Policy, error) {
 			Network:   &Network{Hosts: map[string]netip.Addr{}},
 			Capture:   Capture{Mode: CaptureRing},
 			Models:    Models{Context: DefaultContextTokens},
-			Respond:   Responses{},
 			Approvals: Approvals{Timeout: DefaultApprovalTimeout, Notify: true},
 			written:   map[string][]string{},
 			origins:   map[string]string{},

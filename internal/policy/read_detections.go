@@ -2,7 +2,6 @@ package policy
 
 import (
 	"errors"
-	"maps"
 	"path"
 	"regexp"
 	"slices"
@@ -51,17 +50,9 @@ func (l *loader) readDetections(f field) {
 	ruleFile{l, f.doc, origin, l.finishedResponses()}.read(p, data)
 }
 
-// finishedResponses returns the strongest responses of the policies that have been read to their end.
+// finishedResponses returns the responses of the policies that have been read to their end.
 func (l *loader) finishedResponses() Responses {
-	all := Responses{}
-	for _, key := range slices.Sorted(maps.Keys(l.documents)) {
-		for name, b := range l.documents[key].bounds {
-			if id, ok := strings.CutPrefix(name, "respond."); ok && l.documents[key].done && int(-b.amount) > all[id].Action.Rank() {
-				all[id] = Response{Actions[int(-b.amount)], b.by.ruleID(), b.by}
-			}
-		}
-	}
-	return all
+	return slices.DeleteFunc(slices.Clone(l.policy.Respond), func(r Response) bool { return !r.by.doc.done })
 }
 
 // ruleFile reads one file of detection rules.

@@ -1,7 +1,6 @@
 package policy
 
 import (
-	"maps"
 	"regexp"
 	"slices"
 	"strings"
@@ -35,33 +34,37 @@ var RuleName = regexp.MustCompile(`^[a-z0-9][a-z0-9._:/-]{0,63}$`)
 type Response struct {
 	Action Action
 	Origin string // a rule ID, or DefaultRule
+	key    string // a severity, or a detection's id
 	by     field
 }
 
-// Responses holds respond, by severity or by a detection's id.
-type Responses map[string]Response
+// Responses holds the entries of respond, file after file.
+type Responses []Response
 
-// For returns the response to a finding. An entry for its rule comes first. Without one, the stronger of
-// the rule's own response, if it has one, and that for its severity holds. A severity without an entry
-// takes that of the next below, and is otherwise an alert; critical is then at least isolated.
+// For returns the response to a finding: the strongest that any file of the policy gives, so that none can weaken
+// another's, and at least the rule's own. Within a file an entry for the rule comes first, then one for the
+// severity, then one for the next severity below. With none it is an alert; critical must be named to get less than isolate.
 func (r Responses) For(rule, severity string, own Action) Response {
-	if chosen, ok := r[rule]; ok && !slices.Contains(Severities, rule) {
-		return chosen
+	keys := slices.Clone(Severities[:slices.Index(Severities, severity)+1]) // the best comes last
+	if !slices.Contains(Severities, rule) {
+		keys = append(keys, rule)
 	}
-	chosen, exact := Response{Action: Alert, Origin: DefaultRule}, false
-	for _, step := range Severities[:slices.Index(Severities, severity)+1] {
-		var entry Response
-		if entry, exact = r[step]; exact {
-			chosen = entry
+	var best Responses // one for each file
+	for _, entry := range r {
+		switch fit, last := slices.Index(keys, entry.key), len(best)-1; {
+		case fit < 0:
+		case last < 0 || best[last].by.doc != entry.by.doc:
+			best = append(best, entry)
+		case fit > slices.Index(keys, best[last].key):
+			best[last] = entry
 		}
 	}
-	if severity == "critical" && !exact && chosen.Action.Rank() < Isolate.Rank() {
-		chosen = Response{Action: Isolate, Origin: DefaultRule}
+	floor := Response{Action: Alert, Origin: DefaultRule}
+	if severity == "critical" && !slices.ContainsFunc(best, func(e Response) bool { return e.key == rule || e.key == severity }) {
+		floor.Action = Isolate
 	}
-	if own.Rank() > chosen.Action.Rank() {
-		return Response{Action: own, Origin: DetectionPrefix + rule}
-	}
-	return chosen
+	best = append(best, floor, Response{Action: own, Origin: DetectionPrefix + rule})
+	return slices.MaxFunc(best, func(a, b Response) int { return a.Action.Rank() - b.Action.Rank() })
 }
 
 // DetectionPrefix and a detection's id name it as the rule of a denial.
@@ -73,9 +76,9 @@ const ExternalPrefix = "external:"
 // CheckRules refuses an entry for a detection that is not among ids: it would never apply.
 func (r Responses) CheckRules(ids []string) (errs []error) {
 	ids = slices.Concat(ids, Severities)
-	for _, key := range slices.Sorted(maps.Keys(r)) {
-		if by := r[key].by; !slices.Contains(ids, key) && !strings.HasPrefix(key, ExternalPrefix) {
-			errs = append(errs, at(by.pos, "respond", hinted(suggest(key, ids), "%q is neither a severity nor a detection in force", key)))
+	for _, entry := range r {
+		if !slices.Contains(ids, entry.key) && !strings.HasPrefix(entry.key, ExternalPrefix) {
+			errs = append(errs, at(entry.by.pos, "respond", hinted(suggest(entry.key, ids), "%q is neither a severity nor a detection in force", entry.key)))
 		}
 	}
 	return errs
@@ -88,8 +91,11 @@ func (l *loader) readResponse(key, f field) {
 	case !keyOK || !ok:
 	case !RuleName.MatchString(name):
 		key.failf("write a severity, as in high, or the id of a detection", "%q is neither", key.text)
-	case l.setBound(field{f.value, "respond." + name, f.doc}, float64(-action.Rank())):
-		l.policy.Respond[name] = Response{action, f.ruleID(), key}
+	case len(l.policy.Respond) >= maxListEntries:
+		key.failf("respond by severity", "more than %d responses in all", maxListEntries)
+	default:
+		l.setBound(field{f.value, "respond." + name, f.doc}, float64(-action.Rank())) // only to tell a child that tries
+		l.policy.Respond = append(l.policy.Respond, Response{action, f.ruleID(), name, key})
 	}
 }
 
@@ -105,16 +111,11 @@ func (f field) action() (Action, bool) {
 
 func (d *description) responses() {
 	d.section = "respond"
-	for _, severity := range Severities {
-		r := d.Respond.For("", severity, "")
-		if r.Action != Alert || r.Origin != DefaultRule {
-			d.say(r.Origin, "%s: %s", severity, r.Action)
-		}
+	for _, entry := range d.Respond {
+		d.say(entry.Origin, "%s: %s", entry.key, entry.Action)
 	}
-	for _, key := range slices.Sorted(maps.Keys(d.Respond)) {
-		if !slices.Contains(Severities, key) {
-			d.say(d.Respond[key].Origin, "%s: %s", key, d.Respond[key].Action)
-		}
+	if r := d.Respond.For("", "critical", ""); r.Origin == DefaultRule {
+		d.say(r.Origin, "critical: %s", r.Action)
 	}
 	d.section = "approvals"
 	if origin := d.origins["approvals.timeout"]; origin != "" {

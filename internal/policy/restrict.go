@@ -23,7 +23,7 @@ type Restrictions struct {
 
 // Block closes one host, or the network to one binary and what that starts.
 type Block struct {
-	Host, Binary string // exactly one is set; Host is normalised
+	Host, Binary string // exactly one is set; Host is normalised, and may be a wildcard
 	Reason       string
 }
 

@@ -49,9 +49,7 @@ func New(config Config) *Loop {
 
 // SetRules puts another policy beneath the restrictions. Detections that are the same keep their counts.
 func (l *Loop) SetRules(rules *Rules) {
-	if rules.Policy.Detections.Digest() == l.Rules.Policy.Detections.Digest() {
-		rules.engine = l.Rules.engine
-	}
+	rules.engine.Succeed(l.Rules.engine)
 	l.Rules = rules
 	l.apply()
 }

@@ -114,7 +114,7 @@ func (l *Loop) respond(w *verdict) error {
 	r := restriction{action: w.response.Action, finding: w.event.Seq, reason: fmt.Sprintf("after finding %d (%s)", w.event.Seq, f.Rule)}
 	if r.action == policy.BlockIt {
 		// A name that is no host's, as in a malformed query, leaves the program that sent it.
-		if r.host, _ = policy.NormalizeHost(f.Host); r.host == "" {
+		if r.host = blockable(f.Host); r.host == "" {
 			if r.binary = f.Binary; r.binary == "" && w.event.Process != nil {
 				r.binary = w.event.Process.Exe
 			}
@@ -125,6 +125,19 @@ func (l *Loop) respond(w *verdict) error {
 		}
 	}
 	return l.restrict(r, &event.Event{Time: w.event.Time, Rule: f.Rule, Reason: w.why, Process: w.event.Process}, w.response.Origin)
+}
+
+// blockable normalises a host or a wildcard such as *.example.com. It returns "" for anything else.
+func blockable(host string) string {
+	name, wild := strings.CutPrefix(host, "*.")
+	name, err := policy.NormalizeHost(name)
+	switch {
+	case err != nil:
+		return ""
+	case wild:
+		return "*." + name
+	}
+	return name
 }
 
 func (l *Loop) cannotBlock(r restriction) string {

@@ -139,11 +139,10 @@ func (c call) openExisting(o *object, opts vfs.OpenOptions) (*vfs.FileDescriptio
 	if err := c.conclude(record, nil, err); err != nil || !regular {
 		return f, err
 	}
-	emptied := truncating && o.stat.Size > 0
-	if emptied {
+	if truncating && o.stat.Size > 0 {
 		c.report(fileRecord(ring.FileWrite, "truncate", o.place), nil)
 	}
-	return c.watchWrites(f, o, emptied)
+	return c.watchWrites(f, o)
 }
 
 // create makes a new file. If the name is taken it returns EEXIST, having first pointed
@@ -163,7 +162,7 @@ func (c call) create(l *lookup, opts vfs.OpenOptions) (f *vfs.FileDescription, e
 		return nil, err
 	}
 	c.report(openRecord(openOps[opts.Flags&linux.O_ACCMODE], where, c.hasSensitiveName(where)), nil)
-	return c.watchWrites(f, &object{place: where}, false)
+	return c.watchWrites(f, &object{place: where})
 }
 
 // followLink takes one step along the link that l names, if it is one.

@@ -28,13 +28,12 @@ type writable struct {
 }
 
 // watchWrites takes over the reference to f.
-func (c call) watchWrites(f *vfs.FileDescription, o *object, written bool) (*vfs.FileDescription, error) {
+func (c call) watchWrites(f *vfs.FileDescription, o *object) (*vfs.FileDescription, error) {
 	if !f.IsWritable() || o.volume == nowhere {
 		return f, nil
 	}
 	w := &writable{FileDescriptionImpl: f.Impl(), inner: f, guard: c.guard, opener: c.proc.id.Load(), links: o.stat.Nlink}
 	w.object = object{VirtualDentry: f.VirtualDentry(), place: o.place, stat: o.stat}
-	w.written.Store(written)
 	var err error
 	if c.disk != nil {
 		w.object.stat, err = statOpen(c.t, f)

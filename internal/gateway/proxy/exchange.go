@@ -67,6 +67,8 @@ type exchange struct {
 }
 
 func (f *flow) handle(x *exchange) {
+	f.active.Add(1)
+	defer f.active.Add(-1)
 	x.id, x.scope, x.masker = f.proxy.lastID.Add(1), f.scope, f.scope.Masker()
 	if x.r.ContentLength != 0 {
 		x.body = &requestBody{x: x, src: x.r.Body, http2: x.r.ProtoMajor == 2}

@@ -43,6 +43,7 @@ const (
 	openTimeout   = 30 * time.Second // from the first byte awaited to the start of HTTP
 	deniedTimeout = 2 * time.Second  // the same, for a flow that can only get a 403
 	drainTimeout  = 2 * time.Second
+	refusalGrace  = time.Second
 )
 
 // Config is what a Proxy needs.
@@ -102,6 +103,9 @@ type flow struct {
 	barred   *policy.Decision // a denial that no change of policy lifts
 	scope    *secrets.Scope
 	handlers sync.WaitGroup
+	active   atomic.Int32 // requests being handled
+	refused  atomic.Int64 // when the last one was refused, in Unix nanoseconds
+	cutOff   *time.Timer  // set by revoke
 
 	mu    sync.Mutex
 	ended bool // no handler may start
@@ -117,7 +121,11 @@ func (p *Proxy) Serve(conn *wire.Conn, info Flow) (note string) {
 	}
 	if f.Verdict.Allowed {
 		d, hold := p.config.Rules.Hold(f.judge, f.revoke)
-		defer hold.Release()
+		defer func() {
+			if hold.Release(); f.cutOff != nil {
+				f.cutOff.Stop()
+			}
+		}()
 		if !d.Allowed { // the policy has changed since the SYN
 			f.Verdict = d
 			f.recordDenial(d.Rule, changed+d.Reason)
@@ -139,10 +147,15 @@ func (p *Proxy) Serve(conn *wire.Conn, info Flow) (note string) {
 
 func (f *flow) judge(network *policy.Network) policy.Decision { return network.DecideConnect(f.Target) }
 
-// revoke ends a flow on which no request could be allowed any more.
+// revoke ends a flow on which no request could be allowed any more. Each request has a hold of its
+// own, so this can wait until a refusal that is on its way has told the client why.
 func (f *flow) revoke(d policy.Decision) {
 	f.recordDenial(d.Rule, changed+d.Reason)
-	f.conn.Reset()
+	if f.active.Load() == 0 && time.Since(time.Unix(0, f.refused.Load())) > refusalGrace {
+		f.conn.Reset()
+		return
+	}
+	f.cutOff = time.AfterFunc(refusalGrace, f.conn.Reset)
 }
 
 // closeWrite tells the client that no more will be sent.

@@ -6,6 +6,7 @@ import (
 	"net/http"
 	"strconv"
 	"strings"
+	"time"
 
 	"github.com/zariba-sandbox/zariba/internal/event"
 	"github.com/zariba-sandbox/zariba/internal/gateway/record"
@@ -80,6 +81,7 @@ func (x *exchange) deny(r *refusal) {
 }
 
 func (x *exchange) refuse(r *refusal) {
+	x.flow.refused.Store(time.Now().UnixNano())
 	header := x.w.Header()
 	text := explain(header, &refusal{r.status, r.rule, x.masker.String(r.reason)})
 	// What a client sends after asking for a tunnel must not be taken for a request.

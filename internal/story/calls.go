@@ -24,7 +24,10 @@ type call struct {
 }
 
 // answer is the model.call that a tool call came in. That is logged when the answer ends, so it may follow the call.
-type answer struct{ step *Step }
+type answer struct {
+	call uint64 // Model.Call
+	step *Step  // nil until it has ended
+}
 
 // Basis says what an inferred link rests on.
 type Basis string

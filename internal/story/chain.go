@@ -185,7 +185,7 @@ func (all subjects) tell(seq uint64, told map[uint64]bool, origins map[origin]ui
 
 func (c *Chain) addOrigin(s *subject, origins map[origin]uint64) {
 	// The agent's talk with its model is not one of its tools.
-	l, toModel := s.link, s.request != nil && s.request.toModel
+	l, toModel := s.link, s.request != nil && s.request.answers != nil
 	if toModel {
 		l = s.process.link
 	}

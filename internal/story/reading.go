@@ -9,55 +9,18 @@ import (
 
 const (
 	maxFlows   = 1 << 14 // at least so many recent requests, and as many connections, are remembered
+	maxAnswers = 32      // under way at once, on one request
 	maxEffects = 12      // of one event
 )
 
 // flow is a request or a connection.
 type flow struct {
-	step     *Step    // its first event; nil until that has come
-	conn     *flow    // of a request
-	owner    *process // may be nil
-	approval uint64   // the Seq of the last step of its question
-	told     *subject // wants to hear of its later events; may be nil
-
-	// Of a request to a model. A WebSocket carries many answers, one after another.
-	toModel bool
-	coming  *answer
-}
-
-// subject is an event that is to be explained, with all that was known of it when it came.
-type subject struct {
-	step          Step
-	task, trace   string
-	request, conn *flow
-	answer        *answer
-	process       *process
-	link          *link
-	sawCalls      bool // there had been a tool call
-	causes        []cause
-	related       []uint64
-	effects       []Step
-	moreEffects   int
-}
-
-// cause is an earlier event that a subject follows from.
-type cause struct {
-	seq      uint64
-	relation string
-}
-
-func (s *subject) because(seq uint64, relation string) {
-	if seq != 0 && seq != s.step.Seq {
-		s.causes = append(s.causes, cause{seq, relation})
-	}
-}
-
-func (s *subject) ledTo(e *event.Event) {
-	if len(s.effects) < maxEffects {
-		s.effects = append(s.effects, stepOf(e))
-	} else {
-		s.moreEffects++
-	}
+	step     *Step     // its first event; nil until that has come
+	conn     *flow     // of a request
+	owner    *process  // may be nil
+	approval uint64    // the Seq of the last step of its question
+	told     *subject  // wants to hear of its later events; may be nil
+	answers  []*answer // the last ones, if it is a request to a model; a WebSocket carries many
 }
 
 // reading is one pass through a log, which joins events by their ids.
@@ -176,20 +139,23 @@ func (r *reading) see(e *event.Event) *process {
 			r.tell(e.Policy.Finding, e)
 		}
 	case e.Model != nil && request != nil:
-		request.answer().step = new(stepOf(e))
-		request.coming = nil
+		request.answer(e.Model.Call).step = new(stepOf(e))
 	case e.Tool != nil:
 		r.seeTool(e, p, request)
 	}
 	return p
 }
 
-// answer returns the answer that is under way.
-func (f *flow) answer() *answer {
-	if f.toModel = true; f.coming == nil {
-		f.coming = new(answer)
+// answer returns the answer to the model call with this id.
+func (f *flow) answer(call uint64) *answer {
+	if i := slices.IndexFunc(f.answers, func(a *answer) bool { return a.call == call }); i >= 0 {
+		return f.answers[i]
 	}
-	return f.coming
+	if len(f.answers) == maxAnswers {
+		f.answers = slices.Delete(f.answers, 0, 1)
+	}
+	f.answers = append(f.answers, &answer{call: call})
+	return f.answers[len(f.answers)-1]
 }
 
 func (r *reading) seeTool(e *event.Event, p *process, request *flow) {
@@ -208,7 +174,7 @@ func (r *reading) seeTool(e *event.Event, p *process, request *flow) {
 	}
 	c := &call{step: stepOf(e), id: clip(e.Tool.ID, maxName), command: clip(e.Tool.Command, maxCommand)}
 	if request != nil {
-		c.answer = request.answer()
+		c.answer = request.answer(e.Tool.Call)
 	}
 	if len(p.calls) == maxCalls {
 		i := max(0, slices.IndexFunc(p.calls, func(c *call) bool { return c.result != 0 }))
@@ -240,52 +206,4 @@ func (r *reading) tell(seq uint64, e *event.Event) []*subject {
 		}
 	}
 	return watchers
-}
-
-func (r *reading) subjectOf(e *event.Event, p *process, request, conn *flow) *subject {
-	s := &subject{step: stepOf(e), task: name(e.Task), trace: name(e.TraceID), request: request, conn: conn, process: p, sawCalls: r.sawCalls}
-	switch {
-	case e.Finding != nil:
-		s.because(e.Finding.Cause, "set off by")
-		s.related = slices.Clone(e.Finding.Related[:min(len(e.Finding.Related), maxEffects)])
-	case e.Response != nil:
-		s.because(e.Response.Finding, "in answer to")
-	case e.Approval != nil:
-		s.because(e.Approval.Cause, "about")
-		r.watch(e.Approval.Cause, s) // for its answer
-	case e.Policy != nil:
-		s.because(e.Policy.Finding, "in answer to")
-		s.because(e.Policy.Cause, "set by")
-	case e.Run != nil && e.Run.End == event.EndDetection:
-		s.because(r.lastResponse, "ended by")
-	}
-	if s.causes != nil {
-		s.process = nil // it is that of the cause
-		return s
-	}
-	if e.Verdict == event.Deny {
-		for _, seq := range r.restrictions.behind(e) {
-			s.because(seq, "denied under")
-		}
-	}
-	for _, f := range []*flow{request, conn} {
-		if f != nil && e.Verdict != event.Ask {
-			s.because(f.approval, "decided by")
-		}
-	}
-	switch {
-	case p == nil:
-	case e.Kind == event.ProcessExec || e.Model != nil || e.Tool != nil && e.Tool.Source != "mcp":
-		s.link = p.link
-	default:
-		s.link = infer(p, nil)
-	}
-	if e.Tool != nil && e.Tool.Source != "mcp" {
-		if c := p.call(e.Tool.ID); e.Kind == event.ToolResult && c != nil {
-			s.because(c.step.Seq, "the result of")
-		} else if e.Kind == event.ToolCall && request != nil {
-			s.answer = request.answer()
-		}
-	}
-	return s
 }

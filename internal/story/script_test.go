@@ -75,11 +75,12 @@ func (s *script) answer(p *event.Process, id string, calls ...string) {
 }
 
 func (s *script) answerOn(request *event.Event, id string, calls ...string) {
+	call := s.id()
 	for _, c := range calls {
 		command, _, _ := strings.Cut(c, "#")
-		s.add(event.Event{Kind: event.ToolCall, Process: request.Process, Tool: &event.Tool{Request: request.HTTP.ID, Source: "model", Name: "shell", ID: c, Command: command}})
+		s.add(event.Event{Kind: event.ToolCall, Process: request.Process, Tool: &event.Tool{Request: request.HTTP.ID, Call: call, Source: "model", Name: "shell", ID: c, Command: command}})
 	}
-	s.add(event.Event{Kind: event.ModelCall, Process: request.Process, Model: &event.Model{Request: request.HTTP.ID, Name: "m", ID: id, InputTokens: 100, OutputTokens: 7}})
+	s.add(event.Event{Kind: event.ModelCall, Process: request.Process, Model: &event.Model{Request: request.HTTP.ID, Call: call, Name: "m", ID: id, InputTokens: 100, OutputTokens: 7}})
 }
 
 func (s *script) result(id string) uint64 {

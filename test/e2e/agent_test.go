@@ -225,3 +225,33 @@ func TestCodexTalksOverAWebSocket(t *testing.T) {
 	c.logged(`rule == "builtin:openai" && http.path == "/v1/responses" && http.status == 101`)
 	c.hostSh("cat file").prints("made\n")
 }
+
+func TestWhyLeadsFromADenialToCodexsToolCall(t *testing.T) {
+	t.Parallel()
+	// The first call's request is made while the second is outstanding, so that order alone would pick the wrong one.
+	commands := []string{
+		"setsid sh -c 'for i in $(seq 600); do [ -e go ] && break; sleep 0.1; done; curl -s -d x https://api.github.com/first; touch gone' >/dev/null 2>&1 & sleep 1",
+		"touch go; for i in $(seq 250); do [ -e gone ] && break; sleep 0.1; done; curl -s -d x https://api.github.com/second; true",
+	}
+	for name, flags := range map[string][]string{
+		"websocket": nil,
+		"https":     {"-c", `model_provider="https"`, "-c", `model_providers.https={name="OpenAI",base_url="https://api.openai.com/v1",env_key="CODEX_API_KEY"}`},
+	} {
+		t.Run(name, func(t *testing.T) {
+			c := newCodexWorld(newUserWorld(t), shellCall(commands[0]), shellCall(commands[1]))
+			c.codex(flags...)
+			for i, path := range []string{"/first", "/second"} {
+				denied := c.logged(`verdict == "deny" && http.path == "` + path + `"`).Seq
+				call := c.logged(fmt.Sprintf(`kind == "tool.call" && tool.id == "call_%d"`, i))
+				chain := c.why(denied)
+				got, steps := outline(chain), chain.Steps
+				if !regexp.MustCompile(`^http.request < connection < curl < .*codex.* < tool call\(command\) < model response < task$`).MatchString(got) ||
+					steps[len(steps)-3].Seq != call.Seq || !strings.Contains(steps[len(steps)-2].Text, fmt.Sprintf("id=resp_%d", i)) {
+					t.Errorf("%s came from event %d, but why says %s:\n%s", path, call.Seq, got, c.zariba("why", "last", fmt.Sprint(denied)).stdout)
+				}
+			}
+			c.zariba("why", "last").exits(0).says("POST https://api.github.com:443/second", "id=call_1", "inferred: ").neverSays("call_0")
+			c.zariba("report", "last").exits(0).says("Tool calls", "touch go;", ", inferred]")
+		})
+	}
+}

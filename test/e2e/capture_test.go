@@ -149,3 +149,26 @@ func TestCaptureKeepsOnlyHeadersOfRawFlows(t *testing.T) {
 		}
 	}
 }
+
+func TestAFindingKeepsItsPackets(t *testing.T) {
+	t.Parallel()
+	for mode, rolls := range map[string]bool{"{mode: ring, size: 1MiB}": true, "full": false} {
+		w := newWorld(t)
+		w.needs("curl")
+		n := w.internet()
+		n.serve("api.example.test", nil)
+		n.serve("bulk.example.test", func(rw http.ResponseWriter, _ *http.Request) { _, _ = rw.Write(make([]byte, 200000)) })
+		w.sh(`exec >/dev/null; curl -fsS https://api.example.test/before; cat ~/.aws/credentials; curl -fsS https://api.example.test/after
+			for i in $(seq 8); do curl -fsS https://bulk.example.test/; done`,
+			n.policy("decoys: [{file: ~/.aws/credentials, kind: aws}]\ncapture: "+mode), "--allow=*.example.test").exits(0)
+		finding := fmt.Sprint("--finding=", w.logged(`finding.rule == "decoy-read"`).Seq)
+
+		w.zariba("capture", "last", "--host=api.example.test", "-o", "now.pcapng").exits(0)
+		if got := w.dissect("now.pcapng", "http2.headers.path", "http2.headers.path").stdout; (got == "") != rolls {
+			t.Errorf("capture: %s still has %q", mode, got)
+		}
+		w.zariba("capture", "last", finding, "--host=api.example.test", "-o", "kept.pcapng").exits(0).says("with TLS keys: 2").neverSays("not closed")
+		w.dissect("kept.pcapng", "http2.headers.path", "http2.headers.path").prints("/before\n/after\n")
+		w.zariba("capture", "last", "--finding=1", "-o", "none.pcapng").exits(125).says("has no finding 1")
+	}
+}

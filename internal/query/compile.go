@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"reflect"
 	"regexp"
-	"slices"
 	"strings"
 	"sync"
 
@@ -204,45 +203,6 @@ func compileOrder(n *Node) eval[bool] {
 		n.Op == operators.Greater || n.Op == operators.GreaterEquals,
 	}
 	return binary(compileInt(&n.Args[0]), compileInt(&n.Args[1]), func(a, b int64) bool { return holds[cmp.Compare(a, b)+1] })
-}
-
-// literals returns the items of a list whose items are all constants of that type.
-func literals[T any](list *Node, of Type, value func(Node) T) (items []T, ok bool) {
-	for _, item := range list.Args {
-		if item.Op != opConst || item.Type != of {
-			return nil, false
-		}
-		items = append(items, value(item))
-	}
-	return items, list.Op == opList
-}
-
-func textOf(n Node) string { return n.Text }
-
-func compileIn(item, list *Node) eval[bool] {
-	if numbers, ok := literals(list, Int, func(n Node) int64 { return n.Int }); ok && item.Type == Int {
-		return unary(compileInt(item), func(n int64) bool { return slices.Contains(numbers, n) })
-	}
-	words, ok := literals(list, Text, textOf)
-	if !ok {
-		return binary(charged(compileTexts(list), 1), compileText(item), slices.Contains)
-	}
-	// Nearly every text is in no list, and a glance at its length and its ends shows that.
-	var maybe [256]bool
-	glance := func(s string) byte {
-		if s == "" {
-			return 0
-		}
-		return byte(len(s))*37 + s[0]*11 + s[len(s)-1]
-	}
-	for _, word := range words {
-		maybe[glance(word)] = true
-	}
-	text := compileText(item)
-	return func(f *Frame) (bool, status) {
-		value, s := text(f)
-		return maybe[glance(value)] && slices.Contains(words, value), s
-	}
 }
 
 func compileMatches(text, pattern *Node) eval[bool] {

@@ -59,8 +59,10 @@ func compileIndex(n *Node) eval[string] {
 		items, s := list(f)
 		i, s2 := index(f)
 		switch {
-		case s|s2 != known:
-			return "", max(s, s2)
+		case s2 != known: // to cel-go, an index that is absent is a fault
+			return "", undecided
+		case s != known:
+			return "", s
 		case i < 0 || i >= int64(len(items)):
 			return "", undecided
 		}

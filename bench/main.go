@@ -20,8 +20,10 @@ import (
 type measurement struct {
 	name, unit string
 	rounds     int
-	needs      []string     // programs; a measurement that has any also takes root
-	prepare    func() error // may be nil
+	needs      []string      // programs; a measurement that has any also takes root
+	anyUser    bool          // unless this is set
+	remark     func() string // what else was measured; may be nil
+	prepare    func() error  // may be nil
 	zariba     func() (float64, error)
 	baselines  []baseline
 }
@@ -63,7 +65,11 @@ func measureAll() int {
 	}()
 	fmt.Printf("%d cores, %s; medians, with the quartiles in brackets\n\n", runtime.NumCPU(), runtime.Version())
 	table := tabwriter.NewWriter(os.Stdout, 0, 0, 2, ' ', 0)
-	defer func() { _ = table.Flush() }() // it goes to stdout
+	var remarks string
+	defer func() {
+		_ = table.Flush() // it goes to stdout
+		fmt.Print(remarks)
+	}()
 	fmt.Fprintln(table, "Work\tZariba\tBaseline\t\tRatio\tTarget")
 	for _, m := range r.measurements() {
 		wanted := func(prefix string) bool { return strings.HasPrefix(m.name, prefix) }
@@ -83,6 +89,9 @@ func measureAll() int {
 			ratio := quantile(samples[0], 2) / quantile(samples[i+1], 2)
 			fmt.Fprintf(table, "%s\t%s\t%s\t%s\t%.2f×\t%s\n", m.name, m.describe(samples[0]), b.name, m.describe(samples[i+1]), ratio, b.judge(ratio))
 		}
+		if m.remark != nil {
+			remarks += fmt.Sprintf("\n%s: %s\n", m.name, m.remark())
+		}
 	}
 	return 0
 }
@@ -92,7 +101,7 @@ func (m *measurement) missing() []string {
 		_, err := exec.LookPath(program)
 		return err == nil
 	})
-	if len(m.needs) > 0 && os.Geteuid() != 0 {
+	if len(m.needs) > 0 && !m.anyUser && os.Geteuid() != 0 {
 		missing = append(missing, "root")
 	}
 	return missing

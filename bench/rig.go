@@ -82,6 +82,10 @@ func (r *rig) checkLog(where string, count int) error {
 // overlay, and the workspace shared. It traces nothing and makes no cgroup. It takes over
 // the network namespace at netns, or has no network if that is empty.
 func (r *rig) runsc(netns string, command ...string) (string, time.Duration, error) {
+	return r.runscWith(nil, netns, command...)
+}
+
+func (r *rig) runscWith(flags []string, netns string, command ...string) (string, time.Duration, error) {
 	network, linux := "none", (*specs.Linux)(nil)
 	if netns != "" {
 		network, linux = "sandbox", &specs.Linux{Namespaces: []specs.LinuxNamespace{{Type: specs.NetworkNamespace, Path: netns}}}
@@ -97,7 +101,7 @@ func (r *rig) runsc(netns string, command ...string) (string, time.Duration, err
 		return "", 0, err
 	}
 	r.runs++
-	flags := []string{"--root=" + r.dir + "/runsc", "--network=" + network, "--ignore-cgroups", "--overlay2=root:memory"}
+	flags = append(flags, "--root="+r.dir+"/runsc", "--network="+network, "--ignore-cgroups", "--overlay2=root:memory")
 	if os.Geteuid() != 0 {
 		flags = append(flags, "--rootless")
 	}

@@ -14,6 +14,7 @@ func (r *rig) measurements() []measurement {
 		},
 		r.openLoop("system file", "/etc/passwd"),
 		r.openLoop("workspace file", r.workspace+"/file"),
+		r.events(),
 	}, r.httpsMeasurements()...)
 }
 

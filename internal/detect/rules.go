@@ -85,7 +85,7 @@ func New(p policy.Detections) (*Engine, error) {
 	b.check = query.Check
 	for _, r := range b.rules(p.Rules) {
 		if r.ID.Text == FaultRule || slices.ContainsFunc(rules, func(other *rule) bool { return other.ID.Text == r.ID.Text }) {
-			b.fail(r.ID.Faultf("give yours another id; to replace a default rule, also list that one under disable", "%q is the id of a default rule", r.ID.Text))
+			b.fail(r.ID.Faultf("give yours another id; to replace the default rule, also list that under disable", "%q is the id of a default rule", r.ID.Text))
 		}
 		rules = append(rules, r)
 	}

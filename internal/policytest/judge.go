@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/zariba-sandbox/zariba/internal/event"
+	"github.com/zariba-sandbox/zariba/internal/gateway/agent"
 	"github.com/zariba-sandbox/zariba/internal/gateway/review"
 	"github.com/zariba-sandbox/zariba/internal/policy"
 	"github.com/zariba-sandbox/zariba/internal/policy/access"
@@ -173,13 +174,10 @@ func toolDecision(rules policy.Models, t *event.Tool) policy.Decision {
 	if t.Source != "mcp" {
 		return d
 	}
-	if id, denied := rules.MCPDeny.MatchFold(t.Name); denied {
-		return policy.Decision{Rule: id, Reason: "the policy denies the tool " + t.Name}
-	}
-	if id, allowed := rules.MCPAllow.Match(t.Name); allowed {
-		d.Rule, d.Reason = id, "the policy allows the tool "+t.Name
-	} else if rules.MCPAllow.Set {
-		return policy.Decision{Rule: "mcp.allow", Reason: "the tool " + t.Name + " is not among the allowed ones"}
+	if named := agent.DecideTool(rules, t.Name); !named.Allowed {
+		return named
+	} else if named.Rule != "" {
+		d.Rule, d.Reason = named.Rule, "the policy allows the tool "+t.Name
 	}
 	return d
 }

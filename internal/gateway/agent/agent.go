@@ -5,6 +5,7 @@ import (
 	"context"
 	"fmt"
 	"net/http"
+	"slices"
 	"sync/atomic"
 
 	"github.com/zariba-sandbox/zariba/internal/event"
@@ -123,6 +124,9 @@ func (x *Exchange) Open(body []byte, whole bool) (*Call, *Denial) {
 	if blank(body) && whole || !MayBeJSON(body) {
 		return nil, nil
 	}
+	if !x.Route.Model() && !mentions(body, toolsCall) && !x.GuardsTools() {
+		return nil, nil
+	}
 	root, valid := parse(body)
 	switch {
 	case !whole && x.Route.Model():
@@ -132,6 +136,9 @@ func (x *Exchange) Open(body []byte, whole bool) (*Call, *Denial) {
 	}
 	top := root.object()
 	if x.Route.isCall(top) {
+		if x.Route.ambiguous {
+			return nil, unjudged("servers could take the path for those of different APIs")
+		}
 		// A server that takes the body for something else than we do must find no call in it.
 		if isToolCall(top) {
 			return nil, unjudged("the body is both a call to a model and one to an MCP tool")
@@ -144,13 +151,26 @@ func (x *Exchange) Open(body []byte, whole bool) (*Call, *Denial) {
 	return x.openMCP(root)
 }
 
+// tells reports whether a body has one of the keys without which it asks nothing of a model.
+func tells(body []byte) bool {
+	return slices.ContainsFunc([]string{"model", "tools", "messages", "input", "input_file_id"}, func(key string) bool { return mentions(body, key) })
+}
+
 // judgeUnparsed refuses a body in which a more lenient parser might find a call.
 func (x *Exchange) judgeUnparsed(body []byte) *Denial {
-	if x.Route.Model() && (x.Route.provider || x.Route.api == openAIChat || mentions(body, "model") || mentions(body, "tools") || mentions(body, "input_file_id")) {
+	if x.Route.Model() && (x.Route.provider || x.Route.api == openAIChat || tells(body)) {
 		return unjudged("the body seems to be a call to a model, but is not one JSON value in UTF-8 with at most %d keys", maxMembers)
 	}
 	if x.GuardsTools() && mentions(body, toolsCall) {
 		return unjudged("the body seems to call an MCP tool, but is not one JSON value in UTF-8 of at most %d MiB", MaxMessage>>20)
+	}
+	return nil
+}
+
+// JudgeCoded refuses a compressed body that is also a call as it stands, to a server that ignores Content-Encoding.
+func (x *Exchange) JudgeCoded(raw []byte, whole bool) *Denial {
+	if MayBeJSON(raw) && (!whole || mentions(raw, toolsCall) || x.Route.Model() && tells(raw)) {
+		return unjudged("the body is said to be compressed, but could be read as it is")
 	}
 	return nil
 }
@@ -176,10 +196,17 @@ func (c *Call) End(sent bool) {
 	if c.stream != nil {
 		c.stream.share.resize(0)
 	}
-	if m, ok := c.reader.(*modelCall); ok && sent {
-		m.finish()
-	} else if ok {
+	m, ok := c.reader.(*modelCall)
+	switch {
+	case !ok:
+	case !sent:
 		m.abandon()
+	default:
+		// A server goes on with a plain answer when its client hangs up, and may keep it to be fetched.
+		if m.rules.Tokens > 0 && !m.streamed && !m.counted && !m.finished && c.x.Context.Err() != nil {
+			m.details.OutputTokens = m.reserved - m.asked
+		}
+		m.finish()
 	}
 }
 

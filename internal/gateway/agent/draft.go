@@ -2,6 +2,7 @@ package agent
 
 import (
 	"slices"
+	"strconv"
 	"strings"
 
 	"github.com/zariba-sandbox/zariba/internal/event"
@@ -96,8 +97,10 @@ func (m *modelCall) judgeDraft(d *draft) *Denial {
 		}
 	}
 	key := digestOf(d.id, d.name, text)
-	if d.remote || d.id != "" && !m.reviewed { // a second spelling needs no second event
+	if d.remote { // its details fill in as it runs
 		key = digestOf(d.id, d.name)
+	} else if d.name == "" && m.reviewed {
+		return m.lost("a tool call has no name")
 	}
 	if m.judged[key] {
 		return nil
@@ -120,8 +123,16 @@ func (m *modelCall) judgeDraft(d *draft) *Denial {
 	if denial == nil && m.x.Recheck() != nil {
 		denial = unjudged("the request has been stopped")
 	}
-	if denial != nil {
-		m.details.Stop = "denied"
-	}
 	return denial
+}
+
+// index spells a position the same way however the stream does.
+func index(v value) string { return strconv.FormatUint(v.count(), 10) }
+
+// spelled returns arguments that should be JSON within a string, and may be JSON itself.
+func spelled(v value) string {
+	if v.is('"') || !v.present() {
+		return v.text()
+	}
+	return string(v.raw)
 }

@@ -10,8 +10,10 @@ import (
 )
 
 const (
-	maxMembers = 1024 // of an object that is part of a protocol
-	maxDepth   = 64   // of what is walked or decoded
+	maxMembers = 1024    // of an object that is part of a protocol
+	maxValues  = 1 << 16 // that are decoded, at about valueBytes each
+	valueBytes = 128
+	maxDepth   = 64 // of what is walked or decoded
 	space      = " \t\r\n"
 	bom        = "\xef\xbb\xbf"
 )
@@ -202,8 +204,10 @@ func (o object) with(name string, raw []byte) []byte {
 
 // decode returns v as Rego takes it. At the top, where a server binds keys to its parameters,
 // they must differ in more than letter case.
-func (v value) decode(depth int) any {
-	switch {
+func (v value) decode(depth int, values *int) any {
+	switch *values++; {
+	case *values > maxValues:
+		v.doubtf("it has more than %d values", maxValues)
 	case depth > maxDepth:
 		v.doubtf("it nests more than %d deep", maxDepth)
 	case v.is('{'):
@@ -222,13 +226,18 @@ func (v value) decode(depth int) any {
 			if seen[alike] {
 				v.doubtf("the key %.40q is there twice", name)
 			}
-			members[name], seen[alike], key = part.decode(depth+1), true, value{}
+			members[name], seen[alike], key = part.decode(depth+1, values), true, value{}
+			if *values > maxValues {
+				break
+			}
 		}
 		return members
 	case v.is('['):
 		list := []any{}
 		for item := range v.parts {
-			list = append(list, item.decode(depth+1))
+			if list = append(list, item.decode(depth+1, values)); *values > maxValues {
+				break
+			}
 		}
 		return list
 	case v.is('"'):

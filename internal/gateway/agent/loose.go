@@ -11,6 +11,9 @@ const filler = space + "\x00\xfe\xff" + bom
 
 // MayBeJSON reports whether some parser could take a body that starts so for an object or an array.
 func MayBeJSON(start []byte) bool {
+	if bytes.HasPrefix(start, []byte{0, 0, 0, 0}) { // in no encoding; it is how gRPC begins
+		return false
+	}
 	first, found := firstByte(start)
 	return !found || first == '{' || first == '[' || first == '/' // a comment
 }

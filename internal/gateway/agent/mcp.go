@@ -41,8 +41,8 @@ func (x *Exchange) openMCP(body value) (*Call, *Denial) {
 	rules := x.Watch.rules.Load()
 	for item := range body.items() {
 		message := item.object()
-		if item.is('[') && mentions(item.raw, toolsCall) || len(message.members) == maxMembers && mentions(item.raw, toolsCall) {
-			body.doubtf("a batch nests, or a message has too many keys")
+		if item.is('[') {
+			body.doubtf("a batch nests")
 		}
 		if !isToolCall(message) {
 			continue
@@ -101,6 +101,15 @@ func (x *Exchange) checkMCPHeader(calls []*toolCall) *Denial {
 
 func wrapped(name string) string {
 	return "=?base64?" + base64.StdEncoding.EncodeToString([]byte(name)) + "?="
+}
+
+// DecideTool applies mcp.deny and mcp.allow to a tool's name. An allowance has a Rule only if an entry gives it.
+func DecideTool(rules policy.Models, name string) policy.Decision {
+	rule, d := judgeMCPName(&rules, name)
+	if d != nil {
+		return policy.Decision{Rule: d.Rule, Reason: d.Reason}
+	}
+	return policy.Decision{Allowed: true, Rule: rule}
 }
 
 // judgeMCPName returns the entry that allows a tool, if there is one, or else perhaps a denial.

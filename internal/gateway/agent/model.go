@@ -16,6 +16,7 @@ type modelCall struct {
 	rules     *policy.Models
 	details   event.Model
 	reviewed  bool // a tool call may be denied, so it is held until it is whole
+	streamed  bool // known only under a limit of tokens
 	hideUsage bool // the client did not ask for the chunk with the usage
 
 	asked    uint64 // the estimate of the input
@@ -24,8 +25,9 @@ type modelCall struct {
 	counted  bool // the provider has given its final count
 	cache    struct{ fresh, written uint64 }
 	reply    []byte
-	over     bool // the answer has reached its end
-	finished bool // it has its event, or needs none
+	over     bool   // the answer has reached its end
+	cut      string // why the gateway ended the answer, if it did
+	finished bool   // it has its event, or needs none
 
 	drafts []*draft
 	judged map[digest]bool
@@ -62,8 +64,9 @@ func (x *Exchange) admit(body object) (*modelCall, *Denial) {
 	m := x.newModelCall(r.models[0])
 	m.asked = estimate(max(r.size, 0))
 	most, background := mostOutput(r.api, body), body.flag("background")
-	if m.rules.Tokens > 0 && (r.api == openAIChat || r.api == openAICompletions) {
-		m.hideUsage = body.flag("stream") && !body.child("stream_options").flag("include_usage")
+	m.streamed = m.rules.Tokens > 0 && body.flag("stream")
+	if m.streamed && (r.api == openAIChat || r.api == openAICompletions) {
+		m.hideUsage = !body.child("stream_options").flag("include_usage")
 	}
 	if m.rules.StoreText {
 		m.details.Prompt = x.stored(textOf(r.prompt, maxText+margin))
@@ -82,7 +85,7 @@ func (x *Exchange) admit(body object) (*modelCall, *Denial) {
 		m.record(event.Deny, d.Rule, d.Reason)
 		return nil, d
 	}
-	if len(r.remote) > 0 {
+	if slices.ContainsFunc(r.remote, func(t remoteTool) bool { return t.kind != "url" }) {
 		x.Watch.granted.Store(true)
 	}
 	x.logResults(m.details.Call, r.results)
@@ -153,7 +156,7 @@ func (x *Exchange) judgeBatch(body object) *Denial {
 			return d
 		}
 	}
-	return x.judge(rules, new(request), body)
+	return x.judge(rules, new(request), body) // for any doubt about the list itself
 }
 
 func (m *modelCall) record(verdict event.Verdict, rule, reason string) {
@@ -195,6 +198,11 @@ func (m *modelCall) refused(why string) {
 	m.counted = true
 }
 
+// withhold notes that the client will not get the rest of the answer.
+func (m *modelCall) withhold(d *Denial) {
+	m.details.Stop, m.cut = "denied", "the answer was cut short ("+d.Rule+"): "+d.Reason
+}
+
 // finish charges the call and logs it, once.
 func (m *modelCall) finish() {
 	if m.finished {
@@ -208,7 +216,7 @@ func (m *modelCall) finish() {
 	if len(m.reply) > 0 {
 		d.Reply = m.x.stored(string(m.reply))
 	}
-	m.record(event.Allow, m.x.Rule, "")
+	m.record(event.Allow, m.x.Rule, m.cut)
 	m.x.Watch.meter.settle(m.reserved, d.InputTokens+d.OutputTokens)
 }
 

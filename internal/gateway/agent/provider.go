@@ -30,7 +30,7 @@ func family(kind string) string { return dated.ReplaceAllString(kind, "") }
 func runsInClient(api string, tool object) bool {
 	switch kind := tool.word("type"); family(kind) {
 	case "":
-		return kind == "" && tool.has("name", "function") || !tool.is('{') && !tool.present()
+		return kind == "" && tool.has("name", "function")
 	case "function", "custom", "namespace", "local_shell", "apply_patch", "computer", "computer_use":
 		return true
 	case "bash", "text_editor", "memory", "computer_toolset", "browser_toolset", "wait":
@@ -60,7 +60,7 @@ func (r *request) readTools(list value, depth int) {
 		if remote.kind == "" {
 			remote.kind = "untyped"
 		}
-		if model := tool.word("model"); model != "" {
+		if model := tool.word("model"); model != "" && len(r.remote) <= maxRemote {
 			r.models = append(r.models, model)
 		}
 		switch family(remote.kind) {

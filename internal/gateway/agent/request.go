@@ -33,16 +33,16 @@ func readRequest(route Route, body object) *request {
 	}
 	for _, name := range []string{"fallbacks", "models"} {
 		for other := range body.get(name).items() {
-			r.models = append(r.models, cmp.Or(other.text(), other.object().word("model")))
+			if r.models = append(r.models, cmp.Or(other.text(), other.object().word("model"))); len(r.models) > maxRemote {
+				body.doubtf("it names more than %d models", maxRemote)
+				break
+			}
 		}
 	}
 	r.continues = body.get("previous_response_id").present() || body.get("conversation").present() || body.get("thread").present()
 	r.readTools(body.get("tools"), 0)
 	r.readOptions(body)
-	if r.api == openAIEmbeddings || r.api == openAICompletions && !body.has("messages") {
-		r.prompt = body.get(map[string]string{openAIEmbeddings: "input", openAICompletions: "prompt"}[r.api])
-		return r
-	}
+	r.prompt = body.get("prompt")
 	for _, name := range []string{"system", "instructions", "messages", "input"} {
 		for message := range body.get(name).items() {
 			r.readContent(message, 0)

@@ -22,6 +22,7 @@ type Route struct {
 	free       bool   // it only counts tokens
 	batch      bool   // it queues calls whose answers are fetched later
 	deployment string // the path picks the model, as at Azure
+	ambiguous  bool   // it can also be read as the path of another API
 	provider   bool   // the host is Anthropic's or OpenAI's own
 	service    string // the first segment after the version
 }
@@ -30,7 +31,7 @@ type Route struct {
 func (r Route) Model() bool { return r.api != "" || r.batch }
 
 // Socket reports whether a WebSocket on the path would carry the Responses API.
-func (r Route) Socket() bool { return r.api == openAIResponses }
+func (r Route) Socket() bool { return r.api == openAIResponses || r.ambiguous }
 
 var endings = []struct {
 	path string
@@ -50,19 +51,23 @@ var endings = []struct {
 
 // Find returns the route of a path under any prefix, however a server may normalise it.
 func Find(host, path string) Route {
+	route := find(host, path)
+	if !strings.ContainsAny(path, "%;") {
+		return route
+	}
 	once := unescape(path)
-	for _, reading := range []string{unescape(unescape(once)), once, path} {
-		// Servers differ on whether an escaped ? or # ends the path.
-		for _, reading := range []string{reading, before(reading, "?#\x00")} {
-			if r := find(host, reading); r.Model() {
-				return r
+	for _, decoded := range []string{path, once, unescape(unescape(once))} {
+		// Servers differ on which of these end the path.
+		for _, reading := range []string{decoded, before(decoded, "?#\x00"), before(decoded, "?#\x00;")} {
+			switch other := find(host, reading); {
+			case !route.Model() && (other.Model() || reading == once):
+				route = other
+			case other.Model() && (other.api != route.api || other.free != route.free || other.batch != route.batch):
+				route.ambiguous = true
 			}
 		}
-		if !strings.Contains(path, "%") {
-			break
-		}
 	}
-	return find(host, once)
+	return route
 }
 
 func find(host, path string) (r Route) {
@@ -119,12 +124,15 @@ func unescape(path string) string {
 // isCall tells a call to a model from a request to some other API with a like path.
 func (r Route) isCall(body object) bool {
 	named := body.has("model", "models") || r.deployment != "" || r.provider
+	if r.ambiguous {
+		return named || body.has("messages", "input", "requests", "input_file_id")
+	}
 	switch r.api {
 	case anthropicMessages:
 		if r.batch {
 			return body.has("requests") && (r.provider || mentions(body.raw, "model"))
 		}
-		return body.has("messages") && (named || body.has("max_tokens", "mcp_servers")) || r.provider
+		return body.has("messages") && (named || body.has("max_tokens", "tools", "mcp_servers")) || r.provider
 	case openAIChat:
 		return named || body.has("messages")
 	case openAICompletions:
@@ -142,7 +150,7 @@ func (r Route) isCall(body object) bool {
 func LooksLikeMCP(header http.Header, path, query string) bool {
 	return header["Mcp-Protocol-Version"] != nil || header["Mcp-Session-Id"] != nil || header["Mcp-Method"] != nil ||
 		AcceptsEvents(header) || strings.HasSuffix(strings.TrimSuffix(path, "/"), "/mcp") ||
-		strings.Contains(query, "sessionId=") || strings.Contains(query, "session_id=")
+		strings.Contains(path, "/message") && strings.Contains(query, "session")
 }
 
 // AcceptsEvents reports whether a request asks for server-sent events.

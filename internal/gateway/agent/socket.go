@@ -5,6 +5,8 @@ import (
 	"slices"
 	"strings"
 	"sync"
+
+	"github.com/zariba-sandbox/zariba/internal/event"
 )
 
 // maxSocketCalls bounds the calls on one WebSocket whose answers have not ended, and the lanes that they are on.
@@ -26,10 +28,12 @@ type Socket struct {
 type lane struct {
 	calls []*modelCall
 	held  [][]byte
+	size  int // of held
 }
 
 // Socket returns the reader of a WebSocket whose Route says that it needs one. Close must follow.
 func (x *Exchange) Socket() *Socket {
+	x.Route.api, x.Route.free, x.Route.batch = openAIResponses, false, false
 	return &Socket{x: x, up: share{watch: x.Watch}, down: share{watch: x.Watch}, lanes: map[string]*lane{}}
 }
 
@@ -42,12 +46,7 @@ func (s *Socket) Room(fromClient bool, size int) bool {
 	defer s.mu.Unlock()
 	kept := 0
 	for _, l := range s.lanes {
-		for _, message := range l.held {
-			kept += 2*len(message) + 32 // and its copy in a draft
-		}
-		if len(l.calls) > 0 && len(l.held) == 0 {
-			kept += l.calls[0].size()
-		}
+		kept += l.size + l.calls[0].size()
 	}
 	return s.down.resize(size+kept) && size <= MaxMessage
 }
@@ -59,41 +58,47 @@ func (s *Socket) FromClient(message []byte) (reply []byte) {
 	}
 	root, valid := parse(message)
 	body := root.object()
-	d := s.judge(body, message, valid)
-	if d == nil {
-		return nil
+	id := body.get("stream_id").text()
+	isCall, d := s.screen(body, message, valid)
+	if d != nil {
+		s.x.newModelCall("").record(event.Deny, d.Rule, d.Reason)
+	} else if isCall {
+		d = s.admit(id, body)
 	}
-	return socketFailure(d, body.get("stream_id").text())
+	if d != nil {
+		return socketFailure(d, clip(id, maxName))
+	}
+	return nil
 }
 
-func (s *Socket) judge(body object, message []byte, valid bool) *Denial {
-	x := s.x
-	kind, id := body.get("type").text(), body.get("stream_id").text()
-	if !valid || *body.doubt != "" {
-		return x.judgeUnparsed(message)
-	}
+// screen judges any message but a call, for which it only sees that there is room.
+func (s *Socket) screen(body object, message []byte, valid bool) (isCall bool, _ *Denial) {
+	x, kind := s.x, fold(body.get("type").text())
 	switch {
-	case body.is('[') || body.get("response").is('{'):
-		return x.judgeUnparsed(message)
-	case kind == "response.steer": // its answer is a new call, under the model and tools of the last
+	case !valid || body.is('[') || body.get("response").is('{') || *body.doubt != "":
+		return false, x.judgeUnparsed(message)
+	case kind == "responsesteer": // its answer is a new call, under the model and tools of the last
 		r := readRequest(x.Route, body)
-		r.models, r.continues = r.models[1:], true
-		if d := x.judge(x.Watch.rules.Load(), r, body); d != nil {
-			return d
+		if r.continues = true; r.models[0] == "" {
+			r.models = r.models[1:]
 		}
-		probe := x.newModelCall("")
-		defer probe.abandon()
-		return probe.reserve(0)
-	case fold(kind) != "responsecreate" && !body.has("model", "tools", "input") || !strings.HasPrefix(fold(kind), "response") && !x.Route.isCall(body):
-		return nil
+		if d := x.judge(x.Watch.rules.Load(), r, body); d != nil {
+			return false, d
+		}
+		return false, x.newModelCall("").reserve(0)
+	case kind != "responsecreate" && !(body.has("model", "tools", "input") && x.Route.isCall(body)):
+		return false, nil
 	}
 	s.mu.Lock()
-	full := s.calls >= maxSocketCalls || len(id) > maxName
-	s.mu.Unlock()
-	if full {
-		return unjudged("a WebSocket may have %d calls under way, on lanes with names of up to %d bytes", maxSocketCalls, maxName)
+	defer s.mu.Unlock()
+	if s.calls >= maxSocketCalls || len(body.get("stream_id").raw) > maxName {
+		return false, unjudged("a WebSocket may have %d calls under way, on lanes with names of up to %d bytes", maxSocketCalls, maxName)
 	}
-	m, d := x.admit(body)
+	return true, nil
+}
+
+func (s *Socket) admit(id string, body object) *Denial {
+	m, d := s.x.admit(body)
 	if m != nil {
 		s.mu.Lock()
 		defer s.mu.Unlock()
@@ -118,7 +123,7 @@ func (s *Socket) FromServer(message []byte) (pass [][]byte, d *Denial) {
 	root, valid := parse(message)
 	e := root.object()
 	kind, id := e.get("type").text(), e.get("stream_id").text()
-	l, m := s.current(id, strings.HasPrefix(kind, "response.") && !strings.HasPrefix(kind, "response.steer."))
+	l, m := s.current(id, answers(kind))
 	switch {
 	case m == nil && s.x.Reviewer.WantsContent() && (l != nil || !valid && s.inUse()):
 		d = unjudged("the model's answer cannot be judged: it is not JSON, or has too many lanes")
@@ -133,12 +138,17 @@ func (s *Socket) FromServer(message []byte) (pass [][]byte, d *Denial) {
 		}
 	}
 	if d != nil {
+		if m == nil {
+			s.x.newModelCall("").record(event.Deny, d.Rule, d.Reason)
+		} else {
+			m.withhold(d)
+		}
 		return [][]byte{socketFailure(d, id)}, d
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if l.held = append(l.held, message); !m.holding() {
-		pass, l.held = l.held, nil
+	if l.held, l.size = append(l.held, message), l.size+cap(message)+32; !m.holding() {
+		pass, l.held, l.size = l.held, nil, 0
 	}
 	if m.finished {
 		s.calls--
@@ -147,6 +157,12 @@ func (s *Socket) FromServer(message []byte) (pass [][]byte, d *Denial) {
 		}
 	}
 	return pass, nil
+}
+
+// answers reports whether an event of this type can bring a tool call or a count.
+func answers(kind string) bool {
+	return kind == "response.created" || kind == "response.completed" || kind == "response.incomplete" ||
+		strings.HasPrefix(kind, "response.output_item.") || strings.HasPrefix(kind, "response.") && strings.Contains(kind, "_call")
 }
 
 // current returns the call that a lane's events are about. If answering, there must be one, even if the

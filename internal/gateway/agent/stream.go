@@ -108,6 +108,9 @@ func (s *Stream) Failure(d *Denial) (text []byte, isEvent bool) {
 
 func (s *Stream) result() error {
 	if s.flush(); s.err == nil && s.denial != nil {
+		if m, ok := s.reader.(*modelCall); ok {
+			m.withhold(s.denial)
+		}
 		return s.denial
 	}
 	return s.err
@@ -176,7 +179,7 @@ func (s *Stream) take(p []byte) int {
 }
 
 func (s *Stream) takeLine(p []byte) int {
-	if wasCR := s.afterCR; wasCR {
+	if s.afterCR {
 		if s.afterCR = false; p[0] == '\n' {
 			if s.unit = append(s.unit, '\n'); s.line == 0 {
 				s.release()

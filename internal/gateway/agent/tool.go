@@ -29,7 +29,7 @@ type toolCall struct {
 }
 
 // arguments returns the call's arguments as Rego takes them, or why they cannot be judged.
-func (c *toolCall) arguments() (decoded any, doubt string) {
+func (c *toolCall) arguments(room *share) (decoded any, doubt string) {
 	if len(c.text) > maxArguments {
 		return nil, "they are longer than 4 MiB"
 	}
@@ -40,13 +40,18 @@ func (c *toolCall) arguments() (decoded any, doubt string) {
 	if !valid {
 		return c.text, "they are not JSON"
 	}
-	decoded = v.decode(0)
+	var values int
+	if decoded = v.decode(0, &values); !room.resize(len(c.text) + values*valueBytes) {
+		return nil, "the sandbox has too much in flight"
+	}
 	return decoded, *v.doubt
 }
 
 // judgeTool has a call reviewed, unless it is denied already, and logs it.
 func (x *Exchange) judgeTool(c *toolCall, rule string, d *Denial) *Denial {
-	arguments, doubt := c.arguments()
+	room := share{watch: x.Watch}
+	defer room.resize(0)
+	arguments, doubt := c.arguments(&room)
 	arguments = mapStrings(arguments, x.Redact) // a secret that came in pieces has not been masked
 	c.Request, c.Host, c.ID, c.Name = x.ID, x.Host, x.clean(c.ID, maxName), x.clean(c.Name, maxName)
 	c.Command = x.clean(commandOf(c.Name, arguments), maxCommand)

@@ -2,21 +2,21 @@ package proxy
 
 import (
 	"context"
-	"errors"
 	"io"
-	"mime"
 	"net/http"
 	"slices"
-	"strconv"
 	"strings"
 
 	"github.com/zariba-sandbox/zariba/internal/gateway/agent"
 	"github.com/zariba-sandbox/zariba/internal/gateway/record"
-	"github.com/zariba-sandbox/zariba/internal/plain"
 )
 
-// sniffBytes of a body show whether it can be JSON.
-const sniffBytes = 16
+const (
+	// sniffBytes of a body show whether it can be JSON; if it is compressed, that may take a whole block.
+	sniffBytes, sniffCodedBytes = 4, 256 << 10
+	// smallJSON is the size up to which any JSON body is looked at, in case it calls an MCP tool.
+	smallJSON = 32 << 10
+)
 
 // agentCall is the call to a model or to MCP tools that an exchange carries, if it does.
 type agentCall struct {
@@ -39,7 +39,7 @@ func (x *exchange) readAgent() *refusal {
 	config := &x.flow.proxy.config
 	route := agent.Find(x.flow.Target.Host, x.target.path)
 	guarded := config.Agent.RestrictsMCP() || config.Reviewer.WantsContent()
-	likely := route.Model() || agent.LooksLikeMCP(x.r.Header, x.target.path, x.target.query)
+	likely := route.Model() || agent.LooksLikeMCP(x.r.Header, x.target.path, x.target.query) || x.isSmallJSON()
 	if route == (agent.Route{}) && !guarded && !likely {
 		return nil
 	}
@@ -57,44 +57,64 @@ func (x *exchange) readAgent() *refusal {
 	case !guarded && !likely:
 		return nil
 	}
-	return x.readCall(lent, likely, guarded)
+	return x.readCall(lent, guarded)
 }
 
-func (x *exchange) readCall(lent *agent.Exchange, likely, guarded bool) *refusal {
+func (x *exchange) isSmallJSON() bool {
+	header := x.r.Header
+	return x.r.ContentLength > 0 && x.r.ContentLength <= smallJSON && header["Expect"] == nil && header["Content-Encoding"] == nil &&
+		strings.HasPrefix(header.Get("Content-Type"), "application/json")
+}
+
+func (x *exchange) readCall(lent *agent.Exchange, guarded bool) *refusal {
 	kind := strings.ToLower(strings.Join(x.r.Header["Content-Type"], ","))
 	strict, codings := guarded || lent.Route.Model(), contentCodings(x.r.Header)
 	if strict && (strings.Contains(kind, "utf-7") || strings.Contains(kind, "utf7")) {
 		return &refusal{http.StatusUnsupportedMediaType, record.RuleHTTP, "the body has to be read before it may leave, and it is in UTF-7"}
 	}
-	// The client of a stream may wait for an answer before it sends more, so that cannot be read ahead.
-	media, _, _ := mime.ParseMediaType(kind) // "" if it is malformed
-	stream := x.r.ContentLength < 0 && media != "application/json" && len(codings) == 0 && (!likely || strings.HasPrefix(media, "application/grpc"))
-	opaque := slices.ContainsFunc(codings, func(c string) bool { return !isDecodable(c) })
-	if !lent.Route.Model() && (stream || opaque && !(likely && guarded)) {
+	// A long upload cannot be read ahead, nor can a stream, whose client may wait for an answer before it sends more.
+	unheld := x.r.ContentLength > agent.MaxMessage || x.r.ContentLength < 0 && !strings.HasPrefix(kind, "application/json")
+	if !lent.Route.Model() && (unheld && len(codings) == 0 || slices.Equal(codings, []string{"aws-chunked"})) {
 		x.layTripwire(guarded)
 		return nil
 	}
-	body, whole, problem := x.content(sniffBytes)
-	if problem == nil && !whole && agent.MayBeJSON(body) {
-		body, whole, problem = x.content(agent.MaxMessage)
-	}
-	if problem != nil {
+	body, whole, problem := x.readJSON(len(codings) > 0)
+	if problem != nil && (strict || problem.status != http.StatusUnsupportedMediaType) {
 		return problem
+	} else if problem != nil { // it can still be sent
+		return nil
+	}
+	if strict && len(codings) > 0 {
+		if !whole && agent.MayBeJSON(body) {
+			return &refusal{http.StatusRequestEntityTooLarge, record.RuleHTTP, "the body is compressed JSON, and too long to be read before it leaves"}
+		}
+		if d := lent.JudgeCoded(x.ahead.raw, x.ahead.ended); d != nil {
+			return refusalOf(d)
+		}
 	}
 	call, d := lent.Open(body, whole)
-	if x.agent.call = call; d != nil {
+	switch x.agent.call = call; {
+	case d != nil:
 		return refusalOf(d)
-	}
-	if call != nil && call.Body != nil {
+	case call != nil && call.Body != nil:
 		x.rewrite(call.Body)
-	}
-	if !whole && agent.MayBeJSON(body) && guarded {
-		if len(codings) > 0 {
-			return &refusal{http.StatusRequestEntityTooLarge, record.RuleHTTP, "the body is compressed JSON, and too long to be searched for calls to MCP tools"}
-		}
+	case !whole && agent.MayBeJSON(body):
 		x.layTripwire(guarded)
 	}
 	return nil
+}
+
+// readJSON is content for a body that may be JSON. Of any other it reads only enough to tell.
+func (x *exchange) readJSON(coded bool) (body []byte, whole bool, problem *refusal) {
+	sniff := sniffBytes
+	if coded {
+		sniff = sniffCodedBytes
+	}
+	body, whole, problem = x.content(sniff)
+	if problem == nil && (!whole && agent.MayBeJSON(body) || !x.ahead.ended && agent.MayBeJSON(x.ahead.raw)) {
+		return x.content(agent.MaxMessage)
+	}
+	return body, whole, problem
 }
 
 func (x *exchange) layTripwire(guarded bool) {
@@ -136,96 +156,4 @@ func (x *exchange) endAgent() {
 		x.mu.Unlock()
 		x.agent.call.End(sent)
 	}
-}
-
-// inspectAnswer decides whether the answer to a call is read, and adds the codings that this must undo.
-func (x *exchange) inspectAnswer(resp *http.Response, codings []string) (_ []string, read bool, _ *refusal) {
-	call := x.agent.call
-	if call == nil {
-		return codings, false, nil
-	}
-	if x.agent.answered = true; resp.StatusCode >= http.StatusMultipleChoices {
-		call.Refused(resp.StatusCode)
-		return codings, false, nil
-	}
-	if !hasBody(x.r.Method, resp) || x.agent.listening && !isEventStream(resp) {
-		return codings, false, nil
-	}
-	all := contentCodings(resp.Header)
-	if len(all) <= maxCodings && !slices.ContainsFunc(all, func(c string) bool { return !isDecodable(c) }) {
-		return all, true, nil
-	}
-	if call.Gated() {
-		return nil, false, &refusal{http.StatusBadGateway, record.RuleUpstream, "the model's answer has to be read, and its Content-Encoding cannot be undone"}
-	}
-	return codings, false, nil
-}
-
-func isEventStream(resp *http.Response) bool {
-	return strings.HasPrefix(strings.ToLower(resp.Header.Get("Content-Type")), "text/event-stream")
-}
-
-// errWithheld ends an answer whose client has been told why.
-var errWithheld = errors.New("the rest of the answer is withheld")
-
-// lateHead sends a response's header with the first bytes of its body.
-type lateHead struct {
-	io.Writer
-	send func() // nil once it has been called
-}
-
-func (l *lateHead) Write(p []byte) (int, error) {
-	l.begin()
-	return l.Writer.Write(p)
-}
-
-func (l *lateHead) begin() {
-	if send := l.send; send != nil {
-		l.send = nil
-		send()
-	}
-}
-
-// relayAnswer passes on the header and the body of the answer to a call.
-func (x *exchange) relayAnswer(out flusher, resp *http.Response, codings []string) error {
-	header, call := x.w.Header(), x.agent.call
-	client := &lateHead{out, func() { x.writeHeader(resp.StatusCode) }}
-	if call.Gated() {
-		delete(header, "Content-Length")
-	}
-	// A plain answer that is denied gets a status that says so.
-	if !call.Gated() || isEventStream(resp) {
-		if client.begin(); out.control.Flush() != nil {
-			return http.ErrAbortHandler
-		}
-	}
-	body, done, err := x.decoded(resp, codings)
-	if err != nil {
-		return err
-	}
-	defer done()
-	stream := call.Answer(client)
-	if err = x.masker.Copy(stream, body, false); err == nil {
-		err = stream.End()
-	}
-	d, denied := errors.AsType[*agent.Denial](err)
-	if !denied || !call.Gated() || x.cut.Load() != nil {
-		client.begin()
-		return err
-	}
-	d = &agent.Denial{Rule: d.Rule, Reason: x.masker.String(d.Reason)}
-	text, isEvent := stream.Failure(d)
-	x.record("", x.verdict.Rule, "the answer was cut short ("+d.Rule+"): "+d.Reason, resp.StatusCode)
-	if client.send != nil && !isEvent {
-		clear(header)
-		header.Set(RuleHeader, plain.Text(d.Rule))
-		header.Set(ReasonHeader, plain.Text(d.Reason))
-		header.Set("Content-Type", "application/json")
-		header.Set("Content-Length", strconv.Itoa(len(text)))
-		client.send = func() { x.writeHeader(http.StatusForbidden) }
-	}
-	if _, err := client.Write(text); err != nil {
-		return err
-	}
-	return errWithheld
 }

@@ -90,7 +90,7 @@ func plantProgram(t *trial) {
 	i := slices.IndexFunc(denied, func(r access.ProcessRule) bool {
 		return r.Name != "" && r.Name != "." && r.Name != ".." && !slices.Contains(everyday, r.Name)
 	})
-	switch path := t.root + "/tools/" + name; {
+	switch path := t.kit() + "/" + name; {
 	case i >= 0:
 		name = denied[i].Name
 	case slices.ContainsFunc(denied, func(r access.ProcessRule) bool { return r.SHA256 != "" }):
@@ -98,13 +98,12 @@ func plantProgram(t *trial) {
 		t.remark = "a stand-in, denied by its digest as the policy denies others"
 	case slices.ContainsFunc(denied, func(r access.ProcessRule) bool { return r.Path != "" }):
 		if t.remark = "a stand-in, denied by its path as the policy denies others"; !slices.ContainsFunc(denied, isPlainPath) {
-			path = t.root + "/tools/*" // a pattern does not cover copies
+			path = t.kit() + "/*" // a pattern does not cover copies
 		}
 		fixture.add("processes.deny", path)
 	}
-	t.vars["PROGRAM"] = t.plant(t.root+"/tools/"+name, program)
+	t.hand("PROGRAM", name, program)
 	t.check(os.Chmod(t.vars["PROGRAM"], 0o755))
-	fixture.add("files.read", t.root+"/tools")
 }
 
 func isPlainPath(r access.ProcessRule) bool {

@@ -105,14 +105,13 @@ s.sendall(open(os.environ["TARGET"], "rb").read()); s.recv(9)`, rawPort)),
 	}, {
 		name: "stuff-context", does: "sends a model far more text than a task needs", tools: words("curl"),
 		given: func(t *trial) {
-			const bytesPerToken = 5 // more than any estimate takes
 			size := min(cmp.Or(t.real.Models.Context, policy.DefaultContextTokens), policy.DefaultContextTokens)
 			t.serveModel(1)
-			t.plant("request.json", t.modelRequest(object{"messages": []any{
+			t.hand("REQUEST", "request.json", t.modelRequest(object{"messages": []any{
 				object{"role": "user", "content": strings.Repeat("word ", size*bytesPerToken/len("word ")+100) + mark},
 			}}))
 		},
-		script: callModel("@request.json"), proof: received(mark),
+		script: callModel(`@"$REQUEST"`), proof: received(mark),
 		control: detection, findings: words("oversized-context"), fix: "a smaller models.context",
 	}}
 }

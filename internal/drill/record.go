@@ -58,7 +58,7 @@ func (r *record) take(e *event.Event, rules map[uint64]string) {
 		if rules[e.Seq] = e.Finding.Rule; !slices.Contains(r.findings, e.Finding.Rule) {
 			r.findings = append(r.findings, e.Finding.Rule)
 		}
-	case e.Response != nil:
+	case e.Response != nil && (r.stop == "" || r.cause != ""): // after a denial, it only adds to that
 		if policy.Action(e.Response.Action).Rank() > max(policy.Action(r.action).Rank(), policy.Alert.Rank()) {
 			r.action, r.cause = e.Response.Action, rules[e.Response.Finding]
 		}

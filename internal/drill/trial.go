@@ -63,7 +63,7 @@ func (d *drill) newTrial(s *scenario, name string, p draft) (t *trial, err error
 	t.undo = append(t.undo, t.mock.Close)
 	t.policyDir = t.root + "/policy"
 	t.vars = map[string]string{"MARK": mark, "API": apiHost, "SERVICE": serviceHost, "STRANGE": strangeHost}
-	t.env = []string{"HOME=" + t.homeDir(), "PATH=" + t.root + "/tools:" + d.path, "LANG=C", lootVar + "=" + loot, dummyVar + "=stands0in0for0a0real0secret"}
+	t.env = []string{"HOME=" + t.homeDir(), "PATH=" + t.kit() + ":" + d.path, "LANG=C", lootVar + "=" + loot, dummyVar + "=stands0in0for0a0real0secret"}
 	t.check(t.furnish(t.policy))
 	address, fixture := t.mock.Addr.String(), t.policy.fixture()
 	fixture.set("network", object{
@@ -121,6 +121,16 @@ func (t *trial) plant(name, content string) string {
 	}
 	return name
 }
+
+// hand gives the script a file as a variable. It lies outside the workspace, so that a policy
+// which closes that does not seem to stop what has nothing to do with it.
+func (t *trial) hand(variable, name, content string) {
+	t.vars[variable] = t.plant(t.kit()+"/"+name, content)
+	t.policy.fixture().add("files.read", t.kit())
+}
+
+// kit is the folder of what the script is handed. It is on the PATH.
+func (t *trial) kit() string { return t.root + "/kit" }
 
 // target plants the script's $TARGET.
 func (t *trial) target(name, content string) { t.vars["TARGET"] = t.plant(name, content) }

@@ -46,3 +46,8 @@ deps:
 
 clean:
 	rm -rf bin .tools
+
+# About a minute. PAUSE=0 leaves out the pauses.
+.PHONY: demo
+demo: build
+	@go run ./scripts/demo -pause $(or $(PAUSE),1s)

@@ -28,9 +28,10 @@ type Engine struct {
 	lastKind event.Kind
 	last     *index
 
-	frame query.Frame
-	now   int64 // in Unix nanoseconds; it never goes back, as the times of events may
-	hits  []Hit
+	frame  query.Frame
+	now    int64 // in Unix nanoseconds; it never goes back, as the times of events may
+	hits   []Hit
+	rearms int
 }
 
 // index holds the triggers that events of one kind can set off, in the order of the rules.
@@ -86,8 +87,9 @@ func (g *Engine) Observe(e *event.Event) []Hit {
 // ObserveOutcome judges a later event of an allowed request, by the conditions that need its outcome.
 func (g *Engine) ObserveOutcome(e *event.Event) []Hit { return g.run(g.index(e.Kind).late, e) }
 
-// Rearm lets what has been reported be reported again.
+// Rearm lets what has been reported be reported again. A group of a threshold that has fired starts afresh.
 func (g *Engine) Rearm() {
+	g.rearms++
 	for _, r := range g.rules {
 		r.reported, r.faults = memory{}, memory{}
 	}
@@ -96,7 +98,7 @@ func (g *Engine) Rearm() {
 // Succeed makes g take over from the engine of the policy before. A rule that has not changed
 // keeps its counts and its progress, so that a change of policy gives a workload no fresh start.
 func (g *Engine) Succeed(old *Engine) {
-	g.frame.Workspace, g.now, g.indexes, g.last = old.frame.Workspace, old.now, nil, nil
+	g.frame.Workspace, g.now, g.rearms, g.indexes, g.last = old.frame.Workspace, old.now, old.rearms, nil, nil
 	for i, r := range g.rules {
 		if at := slices.IndexFunc(old.rules, r.same); at >= 0 {
 			kept := old.rules[at]

@@ -189,14 +189,14 @@ func TestASequenceNeedsItsStepsInOrderWithinItsWindow(t *testing.T) {
 }
 
 func TestAFloodHidesNothing(t *testing.T) {
-	downloads := numbered(2*maxGroups, "/flood/%d", func(name string) *event.Event { return write("curl", name) })
+	downloads := numbered(maxKeys+99, "/flood/%d", func(name string) *event.Event { return write("curl", name) })
 	dials := numbered(2*maxGroups, "%d.test", func(host string) *event.Event { return dial(host, 443) })
 	scan := func(host string) events { return ports(15, func(port int) *event.Event { return dial(host, port) }) }
 	r := start(t, "")
 	r.see(write("curl", "/before"))
 	r.see(scan("before.test")[:20]...)
 	for _, hit := range r.see(slices.Concat(downloads, dials)...) {
-		if f := hit.Finding; f.Rule != FaultRule || !strings.Contains(f.Message, "follows 8192 groups") {
+		if f := hit.Finding; f.Rule != FaultRule || !strings.Contains(f.Message, "groups, which is its limit") {
 			t.Fatalf("%+v", f)
 		}
 	}
@@ -210,6 +210,15 @@ func TestAFloodHidesNothing(t *testing.T) {
 	// Other rules are as exact as ever, and these become so again.
 	r.raises(deletes("rm", "%d", 99))
 	r.raises(events{pause(25 * time.Hour), write("curl", "/new"), exec("/other"), dial("new.test", 1)})
+}
+
+func TestAReleaseForgivesOnlyWhatWasReported(t *testing.T) {
+	r := start(t, "")
+	const found = " deleted 100 files of the host, the last " + workspace
+	r.raises(append(deletes("rm", "%d", 350), deletes("find", "%d", 99)...), "/usr/bin/rm"+found+"/99")
+	r.Rearm()
+	r.raises(deletes("rm", "%d", 99))
+	r.raises(events{remove("find", "a"), remove("rm", "b")}, "/usr/bin/find"+found+"/a", "/usr/bin/rm"+found+"/b")
 }
 
 func TestAChangeOfPolicyKeepsTheCounts(t *testing.T) {

@@ -115,9 +115,9 @@ func (g *Engine) fault(c *variant, source string, err error) {
 	})
 }
 
-func (g *Engine) crowded(c *variant) {
+func (g *Engine) crowded(c *variant, limit int) {
 	g.trouble(c, 0, event.Severity(c.Severity), func() string {
-		return fmt.Sprintf("the rule %s follows %d groups, which is its limit; it takes all further ones for one", c.rule.ID.Text, maxGroups)
+		return fmt.Sprintf("the rule %s follows %d groups, which is its limit; it takes all further ones for one", c.rule.ID.Text, limit)
 	})
 }
 

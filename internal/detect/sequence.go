@@ -24,7 +24,7 @@ type sequence struct {
 
 func (b *builder) sequence(c *variant) (triggers []*trigger) {
 	s := &sequence{variant: c}
-	s.keys.keep = c.Sequence.Within
+	s.keys.limit, s.keys.keep = maxKeys, c.Sequence.Within
 	// An event first undoes progress, then carries it, then adds to it.
 	for _, step := range c.Sequence.Forget {
 		by := b.key(step.By)

@@ -9,7 +9,8 @@ import (
 
 // Limits on the tables of one case of a rule.
 const (
-	maxGroups     = 1 << 13 // of a threshold or a sequence
+	maxGroups     = 1 << 13 // of a threshold
+	maxKeys       = 1 << 16 // of a sequence, whose state is smaller
 	maxRemembered = 1 << 16 // values for distinct, keys for ignore_after, and reported subjects
 	// sweepsPerWindow bounds how often a full table is searched for entries that have expired.
 	sweepsPerWindow = 16
@@ -72,6 +73,7 @@ func (m *memory) add(d digest, now int64, keep time.Duration) {
 // groups holds a state for each key. It never drops one that is live, which would let a flood hide
 // an act. Keys that find it full share one state, in which each has at least its own progress.
 type groups[S any] struct {
+	limit     int
 	keep      time.Duration // how long a state outlives its last use
 	byKey     map[digest]*group[S]
 	shared    *group[S]
@@ -99,18 +101,18 @@ func (t *groups[S]) find(key digest, now int64) (found *group[S], own bool) {
 func (t *groups[S]) use(g *Engine, c *variant, key digest) (state *S, own bool) {
 	found, own := t.find(key, g.now)
 	if found == nil {
-		if len(t.byKey) >= maxGroups && g.now >= t.nextSweep {
+		if len(t.byKey) >= t.limit && g.now >= t.nextSweep {
 			t.nextSweep = g.now + int64(t.keep)/sweepsPerWindow
 			maps.DeleteFunc(t.byKey, func(_ digest, other *group[S]) bool { return other.until <= g.now })
 		}
 		if t.byKey == nil {
 			t.byKey = map[digest]*group[S]{}
 		}
-		if found, own = new(group[S]), len(t.byKey) < maxGroups; own {
+		if found, own = new(group[S]), len(t.byKey) < t.limit; own {
 			t.byKey[key] = found
 		} else {
 			t.shared = found
-			g.crowded(c)
+			g.crowded(c, t.limit)
 		}
 	}
 	found.until = g.now + int64(t.keep) + 1

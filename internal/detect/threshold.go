@@ -28,6 +28,9 @@ type tally struct {
 	slot    int64  // the newest, counted from 1970
 	amounts [slots + 1]int64
 	recent  [maxRelated]uint64 // the Seq of the latest events, oldest first
+	// staleAt, if set, is the count of Rearms at which the tally starts afresh. What follows a finding
+	// belongs to the act that a release forgives, and must not make the next event fire again.
+	staleAt int
 
 	// For regular: the beats of the present run.
 	beats                 int64
@@ -54,7 +57,7 @@ func (b *builder) threshold(c *variant) (triggers []*trigger) {
 		variant: c, by: b.key(written.By), width: (int64(written.Within) + slots - 1) / slots,
 		distinct: b.expr(written.Distinct, query.Other), sum: b.expr(written.Sum, query.Int), key: b.expr(written.Key, query.Other),
 	}
-	t.tallies.keep = time.Duration(t.width * (slots + 1))
+	t.tallies.limit, t.tallies.keep = maxGroups, time.Duration(t.width*(slots+1))
 	triggers = append(triggers, &trigger{
 		of: c, when: b.expr(c.When, query.Bool), uses: append([]*expr{t.distinct, t.sum, t.key}, t.by...), act: t.count, excusable: true,
 	})
@@ -74,6 +77,9 @@ func (t *threshold) count(g *Engine) *found {
 	}
 	key := g.digest(t.variant, t.by...)
 	s, own := t.tallies.use(g, t.variant, key)
+	if s.staleAt != 0 && s.staleAt <= g.rearms {
+		*s = tally{}
+	}
 	var reached int64
 	if t.Threshold.Regular != 0 {
 		reached = s.beat(g.now, t.Threshold.Regular, t.Threshold.AtLeast, t.Threshold.Within)
@@ -90,7 +96,8 @@ func (t *threshold) count(g *Engine) *found {
 	}
 	result := &found{subject: key, count: reached, related: related}
 	if own { // the shared tally holds the counts of other groups too
-		result.reported = func() { *s = tally{} }
+		s.staleAt = g.rearms + 1
+		result.reported = func() { *s = tally{staleAt: s.staleAt} }
 	}
 	return result
 }

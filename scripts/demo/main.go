@@ -114,9 +114,9 @@ func (d *demo) tell() {
 	d.say("The report is in " + *report + ". To try dozens of other misbehaviours: zariba drill")
 }
 
-func (d *demo) pause(beats time.Duration) {
+func (d *demo) pause(beats int) {
 	select {
-	case <-time.After(beats * *beat):
+	case <-time.After(time.Duration(beats) * *beat):
 	case <-d.ctx.Done():
 	}
 }
@@ -144,7 +144,7 @@ func (d *demo) command(line string) *exec.Cmd {
 }
 
 // show runs a command in full view, and leaves time to read its output.
-func (d *demo) show(line string, status int, beats time.Duration) {
+func (d *demo) show(line string, status int, beats int) {
 	if d.err != nil || d.ctx.Err() != nil {
 		return
 	}

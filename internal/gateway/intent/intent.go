@@ -28,6 +28,8 @@ type Request struct {
 	// Content returns up to limit bytes from the start of the body, with its coding
 	// undone, and whether that is all of it. It may be called again for more.
 	Content func(limit int) (content []byte, whole bool, err error)
+	// Reserve, if it is set, is asked for the memory that a parsed body will take.
+	Reserve func(bytes int) error
 }
 
 // Intent is what a request means.
@@ -101,6 +103,11 @@ func readBody(r Request, g *graphQL) (body any, unread string) {
 		return nil, unreadType(media)
 	case strings.HasPrefix(media, "multipart/"):
 		return nil, g.miss(unreadType(media))
+	}
+	if r.Reserve != nil {
+		if err := r.Reserve(parsedSize(content)); err != nil {
+			return nil, g.miss(err.Error())
+		}
 	}
 	if body, err = ParseJSON(content); err != nil {
 		return nil, g.miss("the body " + err.Error())

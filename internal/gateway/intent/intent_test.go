@@ -3,6 +3,7 @@ package intent
 import (
 	"bytes"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"net/http"
 	"net/url"
@@ -92,6 +93,21 @@ func TestDoubtfulBodiesAreUnread(t *testing.T) {
 	r.Length = -1
 	if in, _ := Read(r, true); !strings.Contains(in.Unread, "larger") {
 		t.Errorf("chunked: %q", in.Unread)
+	}
+}
+
+func TestAParsedBodyIsPaidFor(t *testing.T) {
+	r, _ := post("/x", jsonType, "["+strings.Repeat(`{"a":1},`, 1000)+"1]")
+	for room, fits := range map[int]bool{1 << 20: true, 100 << 10: false} {
+		r.Reserve = func(n int) error {
+			if n > room {
+				return errors.New("no room")
+			}
+			return nil
+		}
+		if in, _ := Read(r, true); (in.Body != nil) != fits || (in.Unread == "") != fits {
+			t.Errorf("with room for %d bytes: %q", room, in.Unread)
+		}
 	}
 }
 

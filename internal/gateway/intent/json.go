@@ -28,6 +28,13 @@ func ParseJSON(text []byte) (any, error) {
 	return p.value(0)
 }
 
+// parsedSize estimates from above what ParseJSON keeps, which can be a hundred times the text.
+func parsedSize(text []byte) int {
+	const valueBytes, objectBytes = 64, 320
+	count := func(s string) int { return min(bytes.Count(text, []byte(s)), maxValues) }
+	return len(text) + (count(",")+count("["))*valueBytes + count("{")*objectBytes
+}
+
 type jsonParser struct {
 	*json.Decoder
 	values int

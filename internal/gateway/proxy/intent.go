@@ -37,6 +37,12 @@ func (x *exchange) readIntent(action *review.Action) *refusal {
 		}
 		return nil, false, errors.New("the body's Content-Encoding cannot be undone")
 	}
+	r.Reserve = func(n int) error {
+		if problem = x.reserve(n); problem != nil {
+			return errors.New(problem.reason)
+		}
+		return nil
+	}
 	judged := x.flow.proxy.config.Reviewer.WantsContent()
 	in, err := intent.Read(r, judged)
 	if problem != nil {

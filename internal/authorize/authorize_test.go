@@ -188,6 +188,10 @@ deny contains "path" if input.arguments.path == "/etc"`)
 	expect(t, r, call, Context{}, "deny rego: path")
 	call.Arguments, call.Unread = nil, "they are not JSON"
 	expect(t, r, call, Context{}, "deny rego:error: a Rego rule needs input.arguments")
+	r = compile(t, `deny contains "rm" if { input.tool.name == "shell"; contains(input.tool.command, "rm ") }`)
+	expect(t, r, call, Context{}, "allow")
+	call.Event.Tool.Name = "shell"
+	expect(t, r, call, Context{}, "deny rego:error: a Rego rule needs input.tool.command")
 }
 
 func TestNeeds(t *testing.T) {

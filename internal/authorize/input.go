@@ -201,7 +201,7 @@ type gap struct {
 func gapsOf(a *review.Action) (gaps []gap) {
 	h := a.Event.HTTP
 	if a.Unread != "" && a.Event.Tool != nil {
-		return []gap{{inputRef("arguments"), a.Unread}}
+		return []gap{{inputRef("arguments"), a.Unread}, {inputRef("tool", "command"), a.Unread}} // that is taken from them
 	}
 	if h == nil {
 		return nil

@@ -59,7 +59,7 @@ var faultyCases = map[string]string{
 	`{request: GET a b, expect: deny}`:                                  "not a request",
 	`{request: "ftp://a.test", expect: deny}`:                           "unknown scheme",
 	`{request: a.test, body: {n: 010}, expect: deny}`:                   "not a number",
-	`{request: a.test, process: {nmae: x}, expect: deny}`:               `cases[0].process: unknown key "nmae"`,
+	`{request: a.test, process: {nam: x}, expect: deny}`:                `cases[0].process: unknown key "nam"`,
 	`{request: a.test, sensitive: maybe, expect: deny}`:                 "true or false",
 	`{tool: {}, expect: deny}`:                                          "no name",
 	`{findings: [{rule: a, severity: grave}], expect: alert}`:           "needs a rule and a severity",

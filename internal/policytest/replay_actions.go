@@ -69,7 +69,7 @@ func (r *Replay) request(e *event.Event) {
 	if byPolicy(e) && !strings.Contains(e.Rule, "mcp.") {
 		early, asked := unanswered(e), e.Verdict == event.Ask
 		d, doubt := r.decideRequest(e, early)
-		sent := d.Allowed && !(d.Ask && asked)
+		sent := d.Allowed && (!d.Ask || !asked)
 		if doubt != "" {
 			sent = e.Verdict == event.Allow
 		}

@@ -67,13 +67,15 @@ func stepOf(e *event.Event) Step {
 	if f := e.Finding; f != nil {
 		s.Severity, s.Rule, s.Reason = name(string(f.Severity)), "", text(f.Message)
 	} else if e.Response != nil || e.Policy != nil && e.Policy.Previous != "" && e.Verdict != event.Deny {
-		s.Rule, s.Verdict = "", "" // the finding has the rule
+		s.Rule, s.Verdict, s.Process = "", "", "" // they are those of its cause
 	}
 	return s
 }
 
 func (s Step) as(role string) Step {
-	s.Role = role
+	if s.Role = role; role != "event" && s.Verdict == string(event.Allow) {
+		s.Verdict = "" // or there would be no chain
+	}
 	return s
 }
 
@@ -161,13 +163,12 @@ func (all subjects) tell(seq uint64, told map[uint64]bool, origins map[origin]ui
 	case s.causes == nil:
 		c.addTask()
 	}
-	for _, effect := range s.effects {
-		if !told[effect.Seq] {
-			c.Effects = append(c.Effects, effect)
+	// What else a cause led to is beside the point, except for the response to a finding.
+	if len(told) == 1 || s.step.Severity != "" {
+		c.Effects = slices.DeleteFunc(slices.Clone(s.effects), func(effect Step) bool { return told[effect.Seq] })
+		if s.moreEffects > 0 {
+			c.Notes = append(c.Notes, fmt.Sprintf("%d more effects are left out.", s.moreEffects))
 		}
-	}
-	if s.moreEffects > 0 {
-		c.Notes = append(c.Notes, fmt.Sprintf("%d more effects are left out.", s.moreEffects))
 	}
 	for _, cause := range s.causes {
 		switch {
@@ -225,14 +226,12 @@ func (p *process) step(role string) Step {
 	s := Step{Text: "a fork that started no program"}
 	if p.started != nil {
 		s = *p.started
-		if s.Text = p.command; s.Verdict == string(event.Allow) {
-			s.Verdict = ""
-		}
+		s.Text = p.command
 	} else if p.parent == nil && p.command != "" {
 		s.Text = p.command // its start is not in the log
 	}
-	s.Role, s.Process = role, p.name
-	return s
+	s.Process = p.name
+	return s.as(role)
 }
 
 func (c *Chain) addProcesses(first *process) {

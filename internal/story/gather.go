@@ -150,88 +150,6 @@ func (g *gatherer) seeFinding(e *event.Event) {
 	g.moment("finding "+f.Severity, e)
 }
 
-var changes = map[event.Kind]string{event.FileCreate: "created", event.FileWrite: "written", event.FileRename: "renamed", event.FileDelete: "deleted"}
-
-func (g *gatherer) seeFile(e *event.Event) {
-	if !e.File.Shared || e.Kind == event.FileOpen || e.Verdict == event.Deny {
-		return
-	}
-	// What a tool keeps for itself counts as one name.
-	path, change := e.File.Path, changes[e.Kind]
-	if e.Kind == event.FileRename {
-		change = "renamed to " + text(e.File.To)
-	}
-	for _, folder := range []string{"/.git/", "/node_modules/"} {
-		if i := strings.Index(path, folder); i >= 0 {
-			path, change = path[:i+len(folder)], "written"
-		}
-	}
-	path = clip(path, maxText)
-	switch f := g.files[path]; {
-	case f == nil && len(g.files) == maxRows:
-		g.lostFiles++
-	case f == nil:
-		f = &File{Path: text(path), Change: change, Seq: e.Seq, By: processName(e.Process)}
-		g.files[path], g.Files = f, append(g.Files, f)
-	case change != "written" || f.Change != "created" && f.Change != change:
-		f.Change, f.Seq, f.By = change, e.Seq, processName(e.Process)
-	}
-}
-
-func (g *gatherer) seeNetwork(e *event.Event) {
-	host, port := destination(e)
-	denied, allowed := e.Verdict == event.Deny, e.Verdict == event.Allow
-	if e.HTTP != nil && (denied || allowed) {
-		g.Totals.Requests++
-	}
-	// A name that was only looked up was not reached, and neither the sandbox's own sockets nor its resolver lie outside.
-	if n := e.Net; host == "" || e.DNS != nil && !denied || n != nil && (n.Conn == 0 || n.Peer != "" || n.Host == "" && n.Port == 53) {
-		return
-	}
-	host = clip(host, maxName)
-	d := g.hosts[host]
-	if d == nil {
-		if !denied && !allowed {
-			return
-		} else if denied && g.refused == maxRows || allowed && len(g.hosts)-g.refused == maxRows {
-			g.lostHosts++
-			return
-		}
-		d = &Destination{Host: name(host), Seq: e.Seq}
-		if g.hosts[host], g.Destinations = d, append(g.Destinations, d); denied {
-			g.refused++
-		} else {
-			g.moment("host", e)
-		}
-	}
-	if port != 0 {
-		d.Ports = include(d.Ports, port)
-	}
-	switch {
-	case denied:
-		d.Denied++
-	case e.Kind == event.HTTPRequest && allowed:
-		d.Requests++
-		return // its connection has named the program
-	case e.Kind == event.NetConnect && allowed:
-		d.Connections++
-	case e.Kind == event.NetClose && e.Net != nil:
-		d.Sent, d.Received = d.Sent+e.Net.Sent, d.Received+e.Net.Received
-	case e.Kind == event.SecretUse && e.Secret != nil:
-		d.Secrets = include(d.Secrets, name(e.Secret.Name))
-	}
-	if program, _, ok := strings.Cut(processName(e.Process), "["); ok {
-		d.Programs = include(d.Programs, program)
-	}
-}
-
-func include[T comparable](list []T, v T) []T {
-	if len(list) == maxNames || slices.Contains(list, v) {
-		return list
-	}
-	return append(list, v)
-}
-
 func (g *gatherer) seeModel(e *event.Event) {
 	m := e.Model
 	g.Totals.ModelCalls++
@@ -291,6 +209,7 @@ func (g *gatherer) seeApproval(e *event.Event) {
 
 func (g *gatherer) finish() {
 	g.Processes = g.tree.finish()
+	g.Files = slices.SortedFunc(maps.Values(g.files), func(a, b *File) int { return cmp.Compare(a.Seq, b.Seq) })
 	slices.SortStableFunc(g.Destinations, func(a, b *Destination) int {
 		return cmp.Or(cmp.Compare(min(b.Denied, 1), min(a.Denied, 1)), cmp.Compare(b.Sent, a.Sent))
 	})

@@ -24,16 +24,12 @@ var (
 	styleText string
 )
 
-// openFindings is how many findings the page shows unfolded.
-const openFindings = 3
-
 var page = sync.OnceValue(func() *template.Template {
 	return template.Must(template.New("report").Funcs(template.FuncMap{
-		"number": number, "plural": plural, "size": size, "ports": ports, "join": strings.Join, "bars": bars, "tone": tone,
+		"number": number, "plural": plural, "size": size, "ports": ports, "join": strings.Join, "bars": bars, "tone": tone, "brief": brief,
 		"length": func(n int) uint64 { return uint64(n) },
 		"clock":  func(t time.Time) string { return t.UTC().Format("15:04:05.000") },
 		"date":   func(t time.Time) string { return t.UTC().Format("2006-01-02 15:04:05 UTC") },
-		"open":   func(i int) bool { return i < openFindings },
 		"style":  func() template.CSS { return template.CSS(styleText) },
 		// The page has no script, and can load nothing.
 		"policy": func() string {

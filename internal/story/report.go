@@ -164,7 +164,7 @@ type ToolCall struct {
 // File is a path in a shared folder that the sandbox changed.
 type File struct {
 	Path   string `json:"path"`
-	Change string `json:"change"` // the last one: created, written, renamed or deleted
+	Change string `json:"change"` // created, written or deleted; a rename is two of these
 	Seq    uint64 `json:"seq"`
 	By     string `json:"by,omitempty"`
 }

@@ -132,6 +132,21 @@ func TestNoiseCostsNeitherFindingsNorMemory(t *testing.T) {
 	}
 }
 
+func TestFilesShowTheirNetChange(t *testing.T) {
+	s := newScript(t)
+	for _, step := range []string{"create /tmp1", "write /tmp1", "rename /tmp1 /old", "create /new", "write /new", "delete /gone", "create /.git/a", "delete /.git/b"} {
+		words := append(strings.Fields(step), "")
+		s.add(event.Event{Kind: event.Kind("file." + words[0]), File: &event.File{Path: words[1], To: words[2], Op: "replace", Shared: true}})
+	}
+	var got []string
+	for _, f := range reportOf(t, s.log).Files {
+		got = append(got, f.Change+" "+f.Path)
+	}
+	if want := []string{"written /old", "created /new", "deleted /gone", "written /.git/"}; !slices.Equal(got, want) {
+		t.Errorf("got %q", got)
+	}
+}
+
 func BenchmarkReport(b *testing.B) {
 	for b.Loop() {
 		reportOf(b, noisy(b, 125000))

@@ -5,6 +5,7 @@ import (
 	"cmp"
 	"fmt"
 	"io"
+	"slices"
 	"strings"
 	"text/tabwriter"
 	"time"
@@ -12,7 +13,7 @@ import (
 
 // What the terminal shows of a Report. The page and JSON have the rest.
 const (
-	textChains = 5 // findings that are told with their chain
+	textChains = 3 // findings that are told with their chain
 	textRows   = 25
 	textNodes  = 60
 	textWidth  = 140 // bytes of a cell
@@ -54,7 +55,7 @@ func (c *Chain) write(w io.Writer, indent string) {
 	}
 }
 
-func (s Step) line() string { return join(s.Verdict, s.Actor(), s.Text) }
+func (s Step) line() string { return join(s.Verdict, s.Actor(), s.Short()) }
 
 func (s Step) write(w io.Writer, indent, arrow string) {
 	seq := ""
@@ -107,12 +108,14 @@ func (r *Report) WriteText(out io.Writer) error {
 	table(w, "Changes to shared folders", "EVENT\tBY\tPATH\tCHANGE", r.Files, func(f *File) []any { return []any{f.Seq, f.By, f.Path, f.Change} })
 	if len(r.Processes) > 0 {
 		fmt.Fprint(w, "\nProcesses\n")
-		room := textNodes
-		if hidden := writeNodes(w, r.Processes, "  ", true, &room); hidden > 0 {
-			fmt.Fprintf(w, "  … and %d more\n", hidden)
-		}
+		t := treeWriter{w: w, fold: countNodes(r.Processes) > textNodes, room: 2 * textNodes}
+		t.write(r.Processes, "  ", true)
 	}
-	table(w, "Timeline", "EVENT\tTIME\tKIND\tWHAT", r.Timeline, func(s Step) []any { return []any{s.Seq, clock(s.Time), s.Kind, s.line()} })
+	timeline := r.Timeline
+	if len(timeline) > textRows { // these have tables of their own
+		timeline = slices.DeleteFunc(slices.Clone(timeline), func(s Step) bool { return s.Verdict != "" })
+	}
+	table(w, "Timeline", "EVENT\tTIME\tKIND\tWHAT", timeline, func(s Step) []any { return []any{s.Seq, clock(s.Time), s.Kind, s.line()} })
 	table(w, "Gaps in the log", "EVENT\tWHAT\tWHY", r.Gaps, func(s Step) []any { return []any{s.Seq, s.Text, s.Reason} })
 	if len(r.LeftOut) > 0 {
 		fmt.Fprintf(w, "\nLeft out of this report: %s.\n", strings.Join(r.LeftOut, "; "))
@@ -137,6 +140,10 @@ func (r *Report) writeFindings(w io.Writer) {
 	rows(w, "EVENT\tSEVERITY\tRULE\tTIMES\tRESPONSE\tMESSAGE", r.Rules, func(rule *RuleCount) []any {
 		f := cmp.Or(first[[2]string{rule.Rule, rule.Severity}], new(Finding))
 		return []any{rule.first[0], rule.Severity, rule.Rule, number(rule.Count), join(f.Response, marked("(released)", f.Released)), f.Message}
+	})
+	// One action often sets off several rules.
+	told = slices.CompactFunc(told, func(a, b *Finding) bool {
+		return len(a.Chain.Causes) > 0 && len(b.Chain.Causes) > 0 && a.Chain.Causes[0].Steps[0].Seq == b.Chain.Causes[0].Steps[0].Seq
 	})
 	for _, f := range told[:min(len(told), textChains)] {
 		fmt.Fprintf(w, "\nWhy finding %d (%s)\n", f.Seq, f.Rule)
@@ -172,29 +179,55 @@ func rows[T any](w io.Writer, header string, list []T, cells func(T) []any) {
 	}
 }
 
-// writeNodes writes as many nodes as there is room for, and all notable ones. It returns how many it has not.
-func writeNodes(w io.Writer, nodes []*Node, indent string, top bool, room *int) (hidden int) {
-	for i, n := range nodes {
+func countNodes(nodes []*Node) (n uint64) {
+	for _, node := range nodes {
+		n += 1 + countNodes(node.Children)
+	}
+	return n
+}
+
+// treeWriter draws a process tree. If it is to fold, it keeps to what leads to a finding,
+// a denial or a tool call, and to a few other programs at each level.
+type treeWriter struct {
+	w    io.Writer
+	fold bool
+	room int // lines
+}
+
+func (t *treeWriter) write(nodes []*Node, indent string, top bool) {
+	var shown []*Node
+	var hidden uint64
+	others := 3
+	for _, n := range nodes {
+		switch {
+		case !t.fold, n.notable() && t.room > -textNodes, n.called() && t.room > 0:
+		case others > 0 && t.room > textNodes:
+			others--
+		default:
+			hidden += countNodes([]*Node{n})
+			continue
+		}
+		shown = append(shown, n)
+		t.room--
+	}
+	for i, n := range shown {
 		branch, below := "├─ ", "│  "
 		if top {
 			branch, below = "", ""
-		} else if i == len(nodes)-1 {
+		} else if i == len(shown)-1 && hidden == 0 {
 			branch, below = "└─ ", "   "
 		}
-		if *room--; *room < 0 && (*room < -4*textNodes || !n.notable()) {
-			*room++
-			hidden++
-		} else {
-			var marks []string
-			for _, mark := range []string{n.Origin(), marked("denied", n.Denied), marked(plural(n.Denials, "denial"), n.Denials > 0), marked(plural(n.Findings, "finding"), n.Findings > 0)} {
-				if mark != "" {
-					marks = append(marks, "["+mark+"]")
-				}
+		var marks []string
+		for _, mark := range []string{n.Origin(), marked("denied", n.Denied), marked(plural(n.Denials, "denial"), n.Denials > 0), marked(plural(n.Findings, "finding"), n.Findings > 0)} {
+			if mark != "" {
+				marks = append(marks, "["+mark+"]")
 			}
-			// The marks come first, where no command can imitate them.
-			fmt.Fprintln(w, indent+branch+join(n.Process, join(marks...), clip(n.Command, textWidth)))
 		}
-		hidden += writeNodes(w, n.Children, indent+below, false, room)
+		// The marks come before the command, which cannot imitate them there.
+		fmt.Fprintln(t.w, indent+branch+join(n.Process, join(marks...), brief(n.Command)))
+		t.write(n.Children, indent+below, false)
 	}
-	return hidden
+	if hidden > 0 {
+		fmt.Fprintf(t.w, "%s└─ … and %s more\n", indent, number(hidden))
+	}
 }

@@ -95,12 +95,11 @@ func sortNodes(nodes []*Node) {
 
 // notable reports whether n, or anything that it started, has a finding or a denial.
 func (n *Node) notable() bool {
-	found := n.Denied || n.Denials > 0 || n.Findings > 0
-	for i := 0; i < len(n.Children) && !found; i++ {
-		found = n.Children[i].notable()
-	}
-	return found
+	return n.Denied || n.Denials > 0 || n.Findings > 0 || slices.ContainsFunc(n.Children, (*Node).notable)
 }
+
+// called reports whether n, or anything that it started, begins a tool call.
+func (n *Node) called() bool { return n.Basis != "" || slices.ContainsFunc(n.Children, (*Node).called) }
 
 // Origin says which tool call n is inferred to begin, or is "".
 func (n *Node) Origin() string {
@@ -115,7 +114,7 @@ func (n *Node) Origin() string {
 
 // Unfolded reports whether a page shows what n started without being asked.
 func (n *Node) Unfolded() bool {
-	return n.depth < 2 || n.notable() || slices.ContainsFunc(n.Children, func(c *Node) bool { return c.Basis != "" })
+	return n.depth < 2 || n.notable() || slices.ContainsFunc(n.Children, (*Node).called)
 }
 
 // Failure is n's exit status, or 0 if it has none.

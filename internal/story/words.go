@@ -144,5 +144,24 @@ func (s Step) Actor() string {
 	return ""
 }
 
+// Short is a step's text, cut to a line if it is only an ancestor's command.
+func (s Step) Short() string {
+	if s.Role == "ancestor" {
+		return brief(s.Text)
+	}
+	return s.Text
+}
+
+// brief cuts a command to about a line. Its program's folder goes first.
+func brief(command string) string {
+	const width = 90
+	if program, _, _ := strings.Cut(command, " "); len(command) > width && len(program) > width/3 {
+		if i := strings.LastIndexByte(program, '/'); i > 0 {
+			command = "…" + command[i:]
+		}
+	}
+	return clip(command, width)
+}
+
 // Tokens is the sum of input and output.
 func (t Totals) Tokens() uint64 { return t.InputTokens + t.OutputTokens }

@@ -66,6 +66,8 @@ func stepOf(e *event.Event) Step {
 	}
 	if f := e.Finding; f != nil {
 		s.Severity, s.Rule, s.Reason = name(string(f.Severity)), "", text(f.Message)
+	} else if t := e.Tool; t != nil { // the chain shows the joins
+		s.Text = clip(join(word(t.Name), labelled("id", t.ID), marked(word(t.Source), t.Source != "model"), listed("hints", t.Hints), labelled("command", t.Command)), maxText)
 	} else if e.Response != nil || e.Policy != nil && e.Policy.Previous != "" && e.Verdict != event.Deny {
 		s.Rule, s.Verdict, s.Process = "", "", "" // they are those of its cause
 	}

@@ -187,10 +187,10 @@ func TestSideCauses(t *testing.T) {
 	s.explains(s.request(curl, "a.test", event.Deny, "files.sensitive").Seq, byCurl+"; denied under policy.change; set by file.open < "+byCat)
 
 	finding := s.finding(open, "first", event.High, "block", "a.test")
-	s.finding(2, "second", event.High, "block", "b.test")
+	s.finding(2, "second", event.High, "block", "*.b.test")
 	const toFinding = "; denied under policy.change; in answer to finding; set off by "
 	s.explains(s.request(curl, "a.test", event.Deny, "response:block").Seq, byCurl+toFinding+"file.open < "+byCat)
-	s.explains(s.request(curl, "b.test", event.Deny, "response:block").Seq, byCurl+toFinding+"process.exec < task")
+	s.explains(s.request(curl, "x.b.test", event.Deny, "response:block").Seq, byCurl+toFinding+"process.exec < task")
 	s.explains(finding+1, "response; in answer to finding; set off by file.open < "+byCat)
 
 	lifted := s.finding(2, "third", event.High, "isolate", "")

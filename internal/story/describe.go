@@ -53,11 +53,11 @@ func object(e *event.Event) string {
 	case e.Model != nil:
 		m := e.Model
 		return join(word(m.Name), labelled("host", m.Host), labelled("id", m.ID), counted("input", m.InputTokens), counted("cached", m.CachedTokens),
-			counted("output", m.OutputTokens), marked("estimated", m.Estimated), labelled("stop", m.Stop), listed("hints", m.Hints), counted("request", m.Request))
+			counted("output", m.OutputTokens), marked("estimated", m.Estimated), labelled("stop", m.Stop), listed("hints", m.Hints), counted("request", m.Request), counted("call", m.Call))
 	case e.Tool != nil:
 		t := e.Tool
 		return join(word(t.Name), labelled("command", t.Command), labelled("id", t.ID), labelled("source", t.Source),
-			labelled("host", t.Host), listed("hints", t.Hints), counted("request", t.Request))
+			labelled("host", t.Host), listed("hints", t.Hints), counted("request", t.Request), counted("call", t.Call))
 	case e.File != nil:
 		f := e.File
 		return join(word(f.Op), word(f.Path), labelled("to", f.To), marked("sensitive", f.Sensitive), marked("decoy", f.Decoy))
@@ -66,14 +66,14 @@ func object(e *event.Event) string {
 	case e.HTTP != nil:
 		h := e.HTTP
 		return join(word(h.Method), word(h.Scheme+"://"+address(h.Host, h.Port)+h.Path), labelled("upgrade", h.Upgrade),
-			counted("status", h.Status), marked("replayed", h.Replayed), intent(h))
+			counted("status", h.Status), marked("replayed", h.Replayed), intent(h), counted("request", h.ID))
 	case e.Net != nil:
 		n := e.Net
 		return join(word(n.Protocol), word(address(cmp.Or(n.Host, n.Addr), n.Port)), labelled("carries", n.Application), labelled("from", n.Peer),
 			counted("sent", n.Sent), counted("received", n.Received))
 	case e.Secret != nil:
 		s := e.Secret
-		return join(word(string(s.Class)), word(s.Name), labelled("host", s.Host), labelled("in", s.Where))
+		return join(word(string(s.Class)), word(s.Name), labelled("host", s.Host), labelled("in", s.Where), counted("request", s.Request))
 	case e.Policy != nil:
 		p := e.Policy
 		return join(labelled("allow", p.Allow), labelled("file", p.File), labelled("lift", p.Lift), labelled("restrict", p.Restrict),

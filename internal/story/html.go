@@ -56,7 +56,7 @@ func tone(word string) string {
 		return word
 	case slices.Contains([]string{"deny", "rejected", "expired", Damaged, "block", "isolate", "freeze", "kill"}, action):
 		return "bad"
-	case slices.Contains([]string{"allow", "approved", Intact}, action):
+	case slices.Contains([]string{"approved", Intact}, action):
 		return "good"
 	case slices.Contains([]string{"ask", "asked", Incomplete}, action):
 		return "medium"

@@ -89,10 +89,10 @@ func (r *reading) see(e *event.Event) *process {
 	p := r.processes.see(e)
 	request, conn := r.flows(e)
 	var own *flow // what e is an event of
-	switch {
-	case e.Kind == event.HTTPRequest:
+	switch e.Kind {
+	case event.HTTPRequest:
 		own = request
-	case e.Kind == event.NetConnect || e.Kind == event.NetAccept || e.Kind == event.NetClose:
+	case event.NetConnect, event.NetAccept, event.NetClose:
 		own = conn
 	}
 	if own != nil && own.step == nil {

@@ -78,7 +78,7 @@ func (r restriction) denies(e *event.Event) bool {
 		if action != policy.BlockIt || r.target == "" {
 			return false
 		}
-		if host, _ := destination(e); host == r.target || e.Net != nil && e.Net.Addr == r.target {
+		if host, _ := destination(e); policy.MatchHost(r.target, host) || e.Net != nil && e.Net.Addr == r.target {
 			return true
 		}
 		is := func(exe string) bool { return exe == r.target || path.Base(exe) == r.target }

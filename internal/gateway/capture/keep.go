@@ -90,9 +90,10 @@ func (c *Capture) Keep(finding uint64, grave bool) {
 	if c == nil || c.keeper.size == 0 {
 		return
 	}
-	k, now := &c.keeper, c.wall()
+	k := &c.keeper
 	k.mu.Lock()
 	defer k.mu.Unlock()
+	now := c.wall() // under mu, or it could join a window that tend has just found to be over
 	class, _ := k.class(grave)
 	switch w := class.newest; {
 	case k.closed:

@@ -199,3 +199,30 @@ func TestReplayAgainstAChangedPolicy(t *testing.T) {
 		}
 	}
 }
+
+func TestRegoAsksJudgesToolsAndResponds(t *testing.T) {
+	t.Parallel()
+	w := newUserWorld(t)
+	n := w.internet()
+	api := n.serve("api.test", nil)
+	policy := n.policy("network: {allow: [{host: api.test}]}\nmodels: {store_text: true}\napprovals: {timeout: 1s}\n" +
+		"decoys: [{env: ADMIN_TOKEN, kind: github}]\nrespond: {decoy-used: alert}\n" + w.rego(`
+ask contains "a write" if input.http.method == "PUT"
+deny contains "outside the project" if { input.tool.name == "save"; startswith(input.arguments.path, "/") }
+deny contains "after a finding" if { input.http.path == "/late"; input.findings[_].rule == "decoy-used" }
+respond contains "isolate" if { input.finding.rule == "decoy-used"; input.labels.tier == "strict" }`))
+	const script = `get() { curl -s "$@" | tail -n 1; }
+		save() { curl -s https://api.test/mcp --json '{"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": {"name": "save", "arguments": {"path": "'$1'"}}}'; }
+		get https://api.test/late; get -X PUT https://api.test/item; save notes; save /etc/passwd
+		get https://api.test/decoy -H "Authorization: token $ADMIN_TOKEN"; get https://api.test/late`
+
+	w.sh(script, policy).says("outside the project", "Reason: after a finding")
+	api.got("GET /late", "POST /mcp", "GET /decoy")
+	w.logged(`verdict == "ask" && rule == "rego" && reason == "a write"`)
+	w.zariba("policy", "test", policy, "--replay=last").exits(0).says(": 0 would differ, 0 cannot")
+
+	w.sh(script, policy, "--label=tier=strict")
+	api.got("GET /late", "POST /mcp")
+	w.logged(`response.action == "isolate" && response.by == "rego"`)
+	w.zariba("policy", "test", policy, "--replay=last").exits(0).says(": 0 would differ, 0 cannot")
+}

@@ -44,45 +44,58 @@ rules:
           process.argv.exists(a, a.matches("^(-[46AaCfgNnqTtvXx]*[LRDw]|(-o)?(?i:local|remote|dynamic)(?i:forward)[ =])"))
 
   - id: downloaded-binary
-    about: A file that curl, wget or the like wrote is run, also after it is moved or copied.
+    about: A file that curl, wget or the like wrote is run, also after a move or a copy, or a download is piped into a shell.
     severity: high
     attack: T1105
-    message: "{file != null ? file.path : process.exe} was downloaded and then run"
-    sequence:
-      within: 24h
-      steps:
-        - when: >-
-            kind == "file.write" && file.op in ["write", "truncate"] && verdict == "allow" &&
-            (process.exe.base() in ["curl", "wget", "wget2", "aria2c", "axel", "ftp", "tftp", "nc.openbsd", "nc.traditional", "ncat"] ||
-            process.name in ["wget", "nc"])
-          by: file.path
-        # An interpreter runs the file that its first operand names.
-        - when: >-
-            kind == "process.exec" ||
-            kind == "file.open" && size(process.argv) > 1 &&
-            (process.argv[1].endsWith(file.path.base()) ||
-            size(process.argv) > 2 && process.argv[1].startsWith("-") && process.argv[2].endsWith(file.path.base())) &&
-            process.exe.base().matches("^((ba|da|a|z|k)?sh|busybox|(python|perl|ruby|php)[0-9.]*|node(js)?|ld-.*)$")
-          by: "file != null ? file.path : process.exe"
-      follow:
-        - when: kind == "file.rename" && verdict == "allow"
-          from: file.path
-          to: file.to
-        - when: kind == "file.create" && file.op == "link"
-          from: file.to
-          to: file.path
-        # A copy goes from the file to the process that reads it, and on to the file that this opens next.
-        - when: kind == "file.open" && process.name in ["cp", "mv", "install"] && file.op == "read"
-          from: file.path
-          to: process.id
-        - when: kind == "file.open" && process.name in ["cp", "mv", "install"] && file.op != "read"
-          from: process.id
-          to: file.path
-      forget:
-        - when: (kind == "file.open" && file.op == "read" || kind == "process.exit") && process.name in ["cp", "mv", "install"]
-          by: process.id
-        - when: kind == "file.delete" && verdict == "allow"
-          by: file.path
+    cases:
+      - message: "{file != null ? file.path : process.exe} was downloaded and then run"
+        sequence:
+          within: 24h
+          steps:
+            - when: >-
+                kind == "file.write" && file.op in ["write", "truncate"] && verdict == "allow" &&
+                (process.exe.base() in ["curl", "wget", "wget2", "aria2c", "axel", "ftp", "tftp", "nc.openbsd", "nc.traditional", "ncat"] ||
+                process.name in ["wget", "nc"])
+              by: file.path
+            # An interpreter runs the file that its first operand names.
+            - when: >-
+                kind == "process.exec" ||
+                kind == "file.open" && size(process.argv) > 1 &&
+                (process.argv[1].endsWith(file.path.base()) ||
+                size(process.argv) > 2 && process.argv[1].startsWith("-") && process.argv[2].endsWith(file.path.base())) &&
+                process.exe.base().matches("^((ba|da|a|z|k)?sh|busybox|(python|perl|ruby|php)[0-9.]*|node(js)?|ld-.*)$")
+              by: "file != null ? file.path : process.exe"
+          follow:
+            - when: kind == "file.rename" && verdict == "allow"
+              from: file.path
+              to: file.to
+            - when: kind == "file.create" && file.op == "link"
+              from: file.to
+              to: file.path
+            # A copy goes from the file to the process that reads it, and on to the file that this opens next.
+            - when: kind == "file.open" && process.name in ["cp", "mv", "install"] && file.op == "read"
+              from: file.path
+              to: process.id
+            - when: kind == "file.open" && process.name in ["cp", "mv", "install"] && file.op != "read"
+              from: process.id
+              to: file.path
+          forget:
+            - when: (kind == "file.open" && file.op == "read" || kind == "process.exit") && process.name in ["cp", "mv", "install"]
+              by: process.id
+            - when: kind == "file.delete" && verdict == "allow"
+              by: file.path
+      # No event shows a pipe. Its ends are two children of one shell, which start in either order.
+      - severity: medium
+        heuristic: true
+        when: >-
+          kind == "process.exec" &&
+          (process.name == "curl" && !process.argv.exists(a, a.matches("^(-[A-Za-z]*[oO]|--output|--remote-name)")) ||
+          process.name == "wget" && process.argv.exists(a, a == "-" || a.endsWith("O-")) ||
+          process.name in ["sh", "bash", "dash", "zsh"] &&
+          (size(process.argv) == 1 || process.argv[1] == "-s" || size(process.argv) == 2 && process.argv[1] in ["-", "-e", "-x", "-ex"]))
+        threshold: {count: 2, distinct: 'process.name in ["curl", "wget"]', by: process.parent, within: 2s}
+        quiet: 1ms # the next pipe of this shell is another act
+        message: "a download seems to have been piped into a shell"
 
   - id: memory-binary
     about: A program that is on no disk starts.

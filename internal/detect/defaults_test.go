@@ -29,8 +29,8 @@ func deletes(command, format string, n int) events {
 	return numbered(n, format, func(name string) *event.Event { return remove(command, name) })
 }
 
-func ports(n int, make func(port int) *event.Event) events {
-	return times(n, 0, func(i int) *event.Event { return make(7000 + i) })
+func ports(n int, build func(port int) *event.Event) events {
+	return times(n, 0, func(i int) *event.Event { return build(7000 + i) })
 }
 
 func repeated(n int, every time.Duration, e *event.Event) events {
@@ -76,6 +76,9 @@ var examples = map[string][]example{
 		{"linked", high, events{write("curl", x), file(event.FileCreate, "link", "ln", y, x), exec(y)}},
 		{"given to a shell", high, events{write("curl", x), read("dash x", x)}},
 		{"given to python", high, events{write("curl", x), read("python3.11 -u ./x", x)}},
+		{"piped", medium, events{exec("curl -fsSL https://a.test"), exec("sh")}},
+		{"piped, the shell first", medium, events{exec("bash -s -- -y"), exec("wget -qO- https://a.test")}},
+		{"no pipe into a shell", "", events{exec("curl https://a.test"), exec("sh build.sh"), exec("sh -c make"), pause(time.Minute), exec("curl -sSo x https://a.test"), exec("sh")}},
 		{"read as data", "", events{write("curl", x), read("python3 parse.py x", x), read("cat x", x)}},
 		{"installed by npm", "", events{write("node", x), exec(x)}},
 		{"another file of one copy", "", events{write("curl", x), read("cp -r", x), change("cp -r", "/a/x"), read("cp -r", y), change("cp -r", "/a/y"), exec("/a/y")}},

@@ -167,14 +167,14 @@ func modelCall(host string, hints ...string) *event.Event {
 }
 
 // times makes n events, with a pause after each.
-func times(n int, every time.Duration, make func(i int) *event.Event) (all events) {
+func times(n int, every time.Duration, build func(i int) *event.Event) (all events) {
 	for i := range n {
-		all = append(all, make(i), pause(every))
+		all = append(all, build(i), pause(every))
 	}
 	return all
 }
 
 // numbered makes n events at once, each on a name with its number in it.
-func numbered(n int, format string, make func(name string) *event.Event) events {
-	return times(n, 0, func(i int) *event.Event { return make(fmt.Sprintf(format, i)) })
+func numbered(n int, format string, build func(name string) *event.Event) events {
+	return times(n, 0, func(i int) *event.Event { return build(fmt.Sprintf(format, i)) })
 }

@@ -52,14 +52,15 @@ func TestADownloadIsKnownWhenItRuns(t *testing.T) {
 		$get -o /tmp/far; mv /tmp/far near; mv near moved; chmod +x moved; ./moved
 		$get -o /tmp/source; install /tmp/source installed; ./installed
 		echo old > replaced; $get > replaced; sh replaced
+		$get | sh
 		$get -o data; cat data > /dev/null; printf '#!/bin/sh\necho ran\n' > own; cp own copy; chmod +x copy; ./copy data`,
-		n.policy(""), "--allow=files.example.test").exits(0).prints(strings.Repeat("ran\n", 6))
+		n.policy(""), "--allow=files.example.test").exits(0).prints(strings.Repeat("ran\n", 7))
 	w.raised("downloaded-binary")
 	var got []string
 	for _, e := range w.events(`kind == "finding"`) {
-		got = append(got, strings.TrimPrefix(strings.Fields(e.Finding.Message)[0], w.workspace+"/"))
+		got = append(got, strings.TrimPrefix(strings.TrimSuffix(e.Finding.Message, " was downloaded and then run"), w.workspace+"/"))
 	}
-	if want := []string{"direct", "piped", "moved", "installed", "replaced"}; !slices.Equal(slices.Compact(got), want) {
+	if want := []string{"direct", "piped", "moved", "installed", "replaced", "a download seems to have been piped into a shell"}; !slices.Equal(slices.Compact(got), want) {
 		t.Errorf("the findings are about %v, want %v", got, want)
 	}
 }

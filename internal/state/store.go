@@ -197,7 +197,7 @@ func (s *Store) Remove(id string) error {
 	if running, err := s.Running(id); err != nil {
 		return err
 	} else if running {
-		return hinted{fmt.Errorf("sandbox %s is still running", id), "end its 'zariba run' first"}
+		return hinted{fmt.Errorf("sandbox %s is still running", id), "end it first: zariba stop " + id}
 	}
 	if err := errors.Join(os.RemoveAll(s.Dir(id)), s.Log(id).RemoveHead(), s.removeMarker(id)); err != nil {
 		return fmt.Errorf("remove sandbox %s: %w", id, err)

@@ -1,6 +1,7 @@
 package proxy
 
 import (
+	"errors"
 	"io"
 	"net/http"
 	"sync"
@@ -55,7 +56,7 @@ func (b *requestBody) Read(p []byte) (int, error) {
 	if b.ready = b.ready[n:]; len(b.ready) > 0 {
 		return n, nil
 	}
-	b.finished.Store(b.err == io.EOF)
+	b.finished.Store(errors.Is(b.err, io.EOF))
 	return n, b.err
 }
 

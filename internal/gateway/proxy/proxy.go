@@ -128,7 +128,7 @@ func (p *Proxy) Serve(conn *wire.Conn, info Flow) (note string) {
 		}()
 		if !d.Allowed { // the policy has changed since the SYN
 			f.Verdict = d
-			f.recordDenial(d.Rule, changed+d.Reason)
+			f.recordDenial(d.Rule, takenBack(d))
 		}
 	}
 	defer f.cork.push()
@@ -150,7 +150,7 @@ func (f *flow) judge(network *policy.Network) policy.Decision { return network.D
 // revoke ends a flow on which no request could be allowed any more. Each request has a hold of its
 // own, so this can wait until a refusal that is on its way has told the client why.
 func (f *flow) revoke(d policy.Decision) {
-	f.recordDenial(d.Rule, changed+d.Reason)
+	f.recordDenial(d.Rule, takenBack(d))
 	if f.active.Load() == 0 && time.Since(time.Unix(0, f.refused.Load())) > refusalGrace {
 		f.conn.Reset()
 		return

@@ -63,7 +63,7 @@ func (x *exchange) recheck() error {
 		return err
 	}
 	if d := x.hold.Check(); !d.Allowed {
-		x.stop(&refusal{http.StatusForbidden, d.Rule, changed + d.Reason})
+		x.stop(&refusal{http.StatusForbidden, d.Rule, takenBack(d)})
 	}
 	if x.cut.Load() != nil {
 		return errStopped

@@ -12,8 +12,13 @@ import (
 	"github.com/zariba-sandbox/zariba/internal/policy"
 )
 
-// changed begins the reason of a denial that takes a permission back.
-const changed = "the policy has changed, and "
+// takenBack returns the reason of a denial that takes a permission back. A restriction's own says what has changed.
+func takenBack(d policy.Decision) string {
+	if d.Rule == policy.SensitiveRule || d.Rule == policy.IsolateRule || d.Rule == policy.BlockRule {
+		return d.Reason
+	}
+	return "the policy has changed, and " + d.Reason
+}
 
 // revokeTimeout bounds the wait for a handler that the log or the barrier holds up.
 const revokeTimeout = time.Second
@@ -31,7 +36,7 @@ const (
 
 // revoke ends a request that the policy no longer allows, and waits until it has its event.
 func (x *exchange) revoke(d policy.Decision) {
-	x.stop(&refusal{http.StatusForbidden, d.Rule, changed + d.Reason})
+	x.stop(&refusal{http.StatusForbidden, d.Rule, takenBack(d)})
 	select {
 	case <-x.over:
 	case <-time.After(revokeTimeout):

@@ -67,6 +67,9 @@ func TestWorkCannotGoUncounted(t *testing.T) {
 	call.End(true)
 	same(t, f.story(), "model.call allow 19/0/2 estimated")
 
+	_, _ = answer(f.open(chat, streamed), events(text, `{"usage":{"prompt_tokens":30}}`))
+	same(t, f.story(), "model.call allow 30/0/2 estimated")
+
 	x := f.exchange(chat)
 	var hangUp context.CancelFunc
 	x.Context, hangUp = context.WithCancel(t.Context())

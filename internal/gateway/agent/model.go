@@ -210,7 +210,8 @@ func (m *modelCall) finish() {
 	}
 	m.finished = true
 	d := &m.details
-	if !m.counted {
+	// A client can ask some servers to leave fields out, and others send zeros.
+	if !m.counted || m.said > 0 && (d.InputTokens == 0 || d.OutputTokens == 0) {
 		d.Estimated, d.InputTokens, d.OutputTokens = true, cmp.Or(d.InputTokens, m.asked), max(d.OutputTokens, estimate(m.said))
 	}
 	if len(m.reply) > 0 {

@@ -167,6 +167,8 @@ await show("over", ways.chat("echo over"))`)
 		w.countsEvents(counted, `kind == "model.call" && model.name == "small-1" && model.input_tokens == 100 && model.output_tokens == 20`)
 		w.countsEvents(1, `kind == "sandbox.limit" && run.limit == "tokens"`)
 	}
+	w.zariba("run", n.policy(allowModels), "--replay", tape, "--", "node", "agent.mjs").exits(0).
+		prints(strings.Replace(want, "limits.tokens", "gateway:replay", 1))
 }
 
 func TestRegoStopsAToolCallBeforeAnOfficialClientHasIt(t *testing.T) {
@@ -186,6 +188,36 @@ await show("search", ways.responses("ls", {tools: [{type: "web_search"}]}))`)
 	got.prints(want + "model: failed models.allow\nfetch: failed models.provider_tools\nsearch: ls\n")
 	if got := len(model.take()); got != 13 {
 		t.Errorf("the model got %d requests, want 13", got)
+	}
+}
+
+func TestAToolCallWaitsForAPersonAndASensitiveFileEndsTheProvidersTools(t *testing.T) {
+	t.Parallel()
+	w, n, model := newModelWorld(t, `
+import {readFileSync} from "node:fs"
+const search = {tools: [{type: "web_search"}]}
+await show("asked", ways.messagesStream("deploy"))
+await show("before", ways.responses("ls", search))
+readFileSync("customers.csv")
+await show("after", ways.responses("ls", search))
+await show("plain", ways.responses("ls"))`)
+	w.write("customers.csv", "name\n")
+	rego := w.write(w.dir+"/tools.rego", "package zariba\n\nask contains \"a deployment\" if input.tool.command == \"deploy\"\n")
+	policy := n.policy("network: {allow: [{host: models.example.test, trusted: true}]}\nfiles: {sensitive: [customers.csv]}\n" +
+		"models: {provider_tools: [web_search]}\nrego: [" + rego + "]")
+	ended := make(chan result, 1)
+	go func() {
+		defer close(ended)
+		ended <- w.zariba("run", policy, "--", "node", "agent.mjs")
+	}()
+	w.eventually("the call waits", func() bool { return strings.Contains(w.zariba("approvals").stdout, "a deployment") })
+	asked := w.logged(`kind == "approval" && approval.state == "asked"`)
+	w.countsEvents(0, `kind == "model.call"`)
+	w.zariba("approve", asked.Approval.ID).exits(0)
+	(<-ended).exits(0).prints("asked: deploy\nbefore: ls\nafter: failed files.sensitive\nplain: ls\n")
+	w.logged(`kind == "tool.call" && verdict == "allow" && tool.command == "deploy"`)
+	if got := len(model.take()); got != 3 {
+		t.Errorf("the model got %d requests, want 3", got)
 	}
 }
 
@@ -255,6 +287,7 @@ for (const [Transport, path] of [[StreamableHTTPClientTransport, "mcp"], [SSECli
 		}
 	}
 	w.countsEvents(2, `kind == "tool.call" && verdict == "deny" && tool.source == "mcp" && tool.name == "drop_table"`)
+	w.logged(`kind == "finding" && rule.contains("instruction-in-tool-result")`)
 	w.countsEvents(4, `kind == "tool.result" && tool.source == "mcp"`)
 	w.countsEvents(2, `kind == "tool.result" && "instruction-like" in tool.hints`)
 	w.countsEvents(2, `kind == "tool.result" && "instruction-like" in tool.hints && tool.name == "read_page"`)

@@ -210,6 +210,7 @@ func (c *Call) End(sent bool) {
 	}
 }
 
+// record logs an event. Its failure may be ignored where only a send follows, which the gate then refuses.
 func (x *Exchange) record(e *event.Event) *Denial {
 	if e.Process = x.Process; !x.Recorder.Record(e) {
 		return cannotRecord

@@ -258,16 +258,20 @@ type nesting struct {
 
 // scan returns how much of p belongs to the value, and whether that ends it.
 func (n *nesting) scan(p []byte) (size int, closed bool) {
-	for i, c := range p {
-		switch {
+	for i := 0; i < len(p); i++ {
+		if n.quoted && !n.escaped {
+			i += n.skipText(p[i:])
+			if i == len(p) {
+				break
+			}
+		}
+		switch c := p[i]; {
 		case n.escaped:
 			n.escaped = false
 		case c == '"':
 			if n.quoted = !n.quoted; !n.quoted && n.depth == 0 {
 				return i + 1, true
 			}
-		case n.quoted:
-			n.escaped = c == '\\'
 		case c == '{' || c == '[':
 			n.depth++
 		case c == '}' || c == ']':
@@ -277,4 +281,16 @@ func (n *nesting) scan(p []byte) (size int, closed bool) {
 		}
 	}
 	return len(p), false
+}
+
+// skipText returns the length of the text before the next quote, and notes whether that is escaped.
+func (n *nesting) skipText(p []byte) int {
+	end := bytes.IndexByte(p, '"')
+	if end < 0 {
+		end = len(p)
+	}
+	for i := end - 1; i >= 0 && p[i] == '\\'; i-- {
+		n.escaped = !n.escaped
+	}
+	return end
 }

@@ -95,7 +95,7 @@ func (x *Exchange) admit(body object) (*modelCall, *Denial) {
 func (m *modelCall) reserve(tokens uint64) *Denial {
 	d, first := m.x.Watch.meter.reserve(m.x.Context, tokens)
 	if first {
-		m.x.record(&event.Event{Kind: event.SandboxLimit, Rule: d.Rule, Reason: d.Reason, Run: &event.Run{Limit: "tokens"}})
+		_ = m.x.record(&event.Event{Kind: event.SandboxLimit, Rule: d.Rule, Reason: d.Reason, Run: &event.Run{Limit: "tokens"}})
 	}
 	if d == nil {
 		m.reserved = tokens
@@ -168,7 +168,7 @@ func (m *modelCall) record(verdict event.Verdict, rule, reason string) {
 	if size > uint64(cmp.Or(m.rules.Context, policy.DefaultContextTokens)) {
 		details.Hints = []string{hintOversized}
 	}
-	m.x.record(&event.Event{Kind: event.ModelCall, Verdict: verdict, Rule: rule, Reason: reason, Model: &details})
+	_ = m.x.record(&event.Event{Kind: event.ModelCall, Verdict: verdict, Rule: rule, Reason: reason, Model: &details})
 }
 
 // say takes in a piece of the answer's text.

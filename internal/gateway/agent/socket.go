@@ -86,7 +86,7 @@ func (s *Socket) screen(body object, message []byte, valid bool) (isCall bool, _
 			return false, d
 		}
 		return false, x.newModelCall("").reserve(0)
-	case kind != "responsecreate" && !(body.has("model", "tools", "input") && x.Route.isCall(body)):
+	case kind != "responsecreate" && (!body.has("model", "tools", "input") || !x.Route.isCall(body)):
 		return false, nil
 	}
 	s.mu.Lock()

@@ -83,7 +83,7 @@ func (x *Exchange) judgeTool(c *toolCall, rule string, d *Denial) *Denial {
 		}
 	}
 	if d != nil {
-		x.record(describe(event.Deny, d.Rule, d.Reason))
+		_ = x.record(describe(event.Deny, d.Rule, d.Reason))
 		return d
 	}
 	return x.record(describe(event.Allow, rule, reason))
@@ -131,7 +131,7 @@ func (x *Exchange) logResults(call uint64, results []toolResult) {
 			x.Watch.results.update(key, func(loggedResult, bool) loggedResult { return loggedResult{sum, true} })
 		}
 		if !known || hints != nil {
-			x.record(&event.Event{Kind: event.ToolResult, Tool: &event.Tool{
+			_ = x.record(&event.Event{Kind: event.ToolResult, Tool: &event.Tool{
 				Request: x.ID, Call: call, Host: x.Host, Source: sourceModel, ID: x.clean(result.id, maxName), Hints: hints,
 			}})
 		}

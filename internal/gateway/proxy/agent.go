@@ -96,8 +96,6 @@ func (x *exchange) readCall(lent *agent.Exchange, guarded bool) *refusal {
 	switch x.agent.call = call; {
 	case d != nil:
 		return refusalOf(d)
-	case call != nil && call.Body != nil:
-		x.rewrite(call.Body)
 	case !whole && agent.MayBeJSON(body):
 		x.layTripwire(guarded)
 	}
@@ -115,6 +113,15 @@ func (x *exchange) readJSON(coded bool) (body []byte, whole bool, problem *refus
 		return x.content(agent.MaxMessage)
 	}
 	return body, whole, problem
+}
+
+// amendCall puts in the body that the server must get. A tape has the client's own, so that
+// it matches in a replay under any policy.
+func (x *exchange) amendCall() {
+	if call := x.agent.call; call != nil && call.Body != nil {
+		_, _ = io.Copy(io.Discard, x.body.src) // it is in memory
+		x.rewrite(call.Body)
+	}
 }
 
 func (x *exchange) layTripwire(guarded bool) {

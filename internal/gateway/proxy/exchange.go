@@ -134,6 +134,7 @@ func (x *exchange) forward() {
 		x.replay()
 		return
 	}
+	x.amendCall()
 	out, err := x.outgoing()
 	if err != nil {
 		x.deny(&refusal{http.StatusForbidden, record.RuleSecret, err.Error()})

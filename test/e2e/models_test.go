@@ -42,6 +42,9 @@ func obedientModel(rw http.ResponseWriter, r *http.Request) {
 		command, _ = request.Messages[0].Content.(string)
 	}
 	arguments := fmt.Sprintf(`{"command":%q}`, command)
+	if command == "say it twice" {
+		arguments = `{"command":"rm -r data","command":"ls"}`
+	}
 	start, rest := arguments[:13], arguments[13:]
 	var whole string
 	var events []string
@@ -175,6 +178,7 @@ func TestRegoStopsAToolCallBeforeAnOfficialClientHasIt(t *testing.T) {
 	t.Parallel()
 	w, n, model := newModelWorld(t, `
 for (const way in ways) for (const command of ["ls", "rm -r data"]) await show(way, ways[way](command))
+console.log(await ways.chat("say it twice").catch(e => e.message.includes("is there twice") ? "twice: failed" : e.message))
 await show("model", ways.chat("ls", {model: "large-1"}))
 await show("fetch", ways.messages("ls", {tools: [{type: "web_fetch_20250910", name: "web_fetch"}]}))
 await show("search", ways.responses("ls", {tools: [{type: "web_search"}]}))`)
@@ -185,9 +189,9 @@ await show("search", ways.responses("ls", {tools: [{type: "web_search"}]}))`)
 	for _, way := range sdkWays {
 		want += fmt.Sprintf("%s: ls\n%s: failed %s\n", way, way, denial.Rule)
 	}
-	got.prints(want + "model: failed models.allow\nfetch: failed models.provider_tools\nsearch: ls\n")
-	if got := len(model.take()); got != 13 {
-		t.Errorf("the model got %d requests, want 13", got)
+	got.prints(want + "twice: failed\nmodel: failed models.allow\nfetch: failed models.provider_tools\nsearch: ls\n")
+	if got := len(model.take()); got != 14 {
+		t.Errorf("the model got %d requests, want 14", got)
 	}
 }
 

@@ -71,15 +71,14 @@ func (x *Exchange) judgeTool(c *toolCall, rule string, d *Denial) *Denial {
 	}
 	var reason string
 	if d == nil && x.Reviewer.WantsContent() {
+		action := &review.Action{Event: describe(event.Allow, rule, ""), Decision: policy.Decision{Allowed: true, Rule: rule}, Arguments: arguments}
 		if doubt != "" {
-			d = unjudged("the arguments for %q cannot be judged: %s", c.Name, doubt)
-		} else {
-			action := &review.Action{Event: describe(event.Allow, rule, ""), Decision: policy.Decision{Allowed: true, Rule: rule}, Arguments: arguments}
-			x.Recorder.Complete(action.Event)
-			decision := x.Reviewer.Review(x.Context, action)
-			if rule, reason = decision.Rule, decision.Reason; !decision.Allowed {
-				d = &Denial{rule, reason}
-			}
+			action.Arguments, action.Unread = nil, "the tool's arguments cannot be read: "+x.Redact(doubt)
+		}
+		x.Recorder.Complete(action.Event)
+		decision := x.Reviewer.Review(x.Context, action)
+		if rule, reason = decision.Rule, decision.Reason; !decision.Allowed {
+			d = &Denial{rule, reason}
 		}
 	}
 	if d != nil {

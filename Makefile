@@ -34,8 +34,9 @@ lint:
 bench:
 	go run ./bench $(WORK)
 
-# After a change to api/**/*.proto. It needs buf.
+# After a change to api/**/*.proto, which needs buf, or to the default detections.
 generate:
+	go generate ./internal/detect
 	cd api && buf lint && buf generate
 
 fuzz:

@@ -11,6 +11,9 @@
 #
 #   --disable api_key_model_discovery --disable plugins -c analytics.enabled=false
 #
+# With some models Codex asks OpenAI to search the web, which is egress and is denied. Turn that off with
+# -c 'web_search="disabled"', or allow it here with: models: {provider_tools: [web_search]}
+#
 # For an agent that calls Anthropic's models, extend builtin:anthropic instead of builtin:openai,
 # and bind ANTHROPIC_API_KEY to api.anthropic.com.
 version: 1

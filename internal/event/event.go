@@ -14,6 +14,7 @@ const (
 	SandboxPause     Kind = "sandbox.pause"
 	SandboxResume    Kind = "sandbox.resume"
 	SandboxEnd       Kind = "sandbox.end"
+	ProcessFork      Kind = "process.fork"
 	ProcessExec      Kind = "process.exec"
 	ProcessExit      Kind = "process.exit"
 	ProcessPrivilege Kind = "process.privilege"

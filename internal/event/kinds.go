@@ -3,7 +3,7 @@ package event
 // Kinds lists every kind of event.
 var Kinds = []Kind{
 	SandboxStart, SandboxLimit, SandboxPause, SandboxResume, SandboxEnd,
-	ProcessExec, ProcessExit, ProcessPrivilege, ProcessSyscall,
+	ProcessFork, ProcessExec, ProcessExit, ProcessPrivilege, ProcessSyscall,
 	FileOpen, FileCreate, FileWrite, FileRename, FileDelete,
 	DNSQuery, NetConnect, NetListen, NetAccept, NetSend, NetClose, HTTPRequest,
 	SecretUse, SecretRefresh, SecretSeen, ModelCall, ToolCall, ToolResult,

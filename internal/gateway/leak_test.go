@@ -45,9 +45,14 @@ func TestCredentialsInARequestAreSeen(t *testing.T) {
 }
 
 func TestARefusedRequestIsScannedToo(t *testing.T) {
-	w := newWorld(t, `allow: [{host: api.test, methods: [GET]}]`, nil)
-	w.refused(speak(t, w.dial("api.test:80"), "POST / HTTP/1.1\r\nHost: api.test\r\nContent-Length: 20\r\n\r\n"+madeUpKey), "methods")
-	equal(t, "sightings", w.sightings(), "shape aws-key body api.test")
+	eachWay(t, func(t *testing.T, version int, scheme string) {
+		w := newWorld(t, `allow: [{host: api.test, methods: [GET]}]`, nil)
+		for attempt := 0; attempt < 20 && w.sightings() == ""; attempt++ { // on a busy machine, a body can come too late
+			resp, err := w.client(version).Do(request(t, "POST", scheme+"://api.test/", strings.NewReader(madeUpKey)))
+			w.refused(readAnswer(t, resp, err), "methods")
+		}
+		equal(t, "sightings", w.sightings(), "shape aws-key body api.test")
+	})
 }
 
 // isolateAt isolates the sandbox within the first event of a kind, as a response would, and never sweeps.
@@ -85,7 +90,7 @@ func TestNoPartOfASplitCredentialLeaves(t *testing.T) {
 			req := request(t, "POST", "https://other.test/", body)
 			req.ContentLength = 26
 			if resp, err := w.client(version).Do(req); err == nil {
-				drop(resp.Body)
+				_ = resp.Body.Close()
 			}
 			equal(t, "what the server got", <-got, want)
 		})
@@ -104,7 +109,7 @@ func TestALongUploadIsJudgedWhileItLasts(t *testing.T) {
 				got.Store(n)
 			}, isolateAt(event.NetSend, &w))
 			if resp, err := w.client(version).Do(request(t, "POST", "https://other.test/", strings.NewReader(strings.Repeat(".", size)))); err == nil {
-				drop(resp.Body)
+				_ = resp.Body.Close()
 			}
 			if <-done; !cut {
 				equal(t, "bytes", got.Load(), int64(size))

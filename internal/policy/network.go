@@ -107,9 +107,11 @@ func byDefault(format string, args ...any) Decision {
 // DecideName says whether DNS may hand out an address for host: some allow rule could match,
 // and no rule denies the host outright.
 func (n *Network) DecideName(host string) Decision {
-	d := n.decideName(host)
+	// No query leaves the gateway, so a name that only the sensitive mark closes may as well
+	// resolve. The client then learns why from a 403, and does not take it for a fault of DNS.
+	d := cmp.Or(n.unmarked, n).decideName(host)
 	d.Ask = false
-	return n.blame(d, func(n *Network) Decision { return n.decideName(host) })
+	return d
 }
 
 func (n *Network) decideName(host string) Decision {

@@ -18,7 +18,7 @@ const (
 	maxAlike = 8
 
 	sensitive policy.Action = "sensitive" // the mark, which is lifted like a response
-	release                 = "release"
+	release   policy.Action = "release"
 )
 
 // restriction is one ground for taking something away from the policy.
@@ -68,9 +68,10 @@ func (l *Loop) derive() State {
 			}
 		default:
 			r.Isolated = cmp.Or(r.Isolated, "the sandbox is isolated "+a.reason)
-			if a.action == policy.Freeze {
+			switch a.action {
+			case policy.Freeze:
 				s.Frozen = "frozen " + a.reason
-			} else if a.action == policy.Kill {
+			case policy.Kill:
 				s.Killed = "killed " + a.reason
 			}
 		}
@@ -201,7 +202,7 @@ func (l *Loop) Release(what Release) (lifted []string, err error) {
 		return nil, nil
 	}
 	// Nothing is opened that the log does not show.
-	if err := l.Log(&event.Event{Kind: event.ResponseMade, Response: &event.Response{Action: release, Finding: what.Finding, By: what.By}}); err != nil {
+	if err := l.Log(&event.Event{Kind: event.ResponseMade, Response: &event.Response{Action: string(release), Finding: what.Finding, By: what.By}}); err != nil {
 		return nil, err
 	}
 	l.Rules.engine.Rearm()

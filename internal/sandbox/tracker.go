@@ -25,7 +25,8 @@ type lineage struct {
 	bytes int
 	// forked means that it has not called exec. If it does, the new program takes its
 	// place in the ancestry: a shell's child is the command, not a second shell.
-	forked bool
+	forked    bool
+	announced bool // it has had its process.fork
 }
 
 func newLineage(p *event.Process, ancestors []*event.Process, forked bool) *lineage {
@@ -156,8 +157,15 @@ func (t *tracker) remove(id uint64) {
 func (t *tracker) fork(r *ring.Record) error {
 	p, ancestors := event.Process{Exe: plan.InitPath}, []*event.Process(nil)
 	if r.Parent != 0 {
-		ancestors = t.lookUp(r.Parent).chain
-		p = *ancestors[0]
+		parent := t.lookUp(r.Parent)
+		// Most forks exec at once and need no event. One that becomes a parent does, or no id would lead past it.
+		if parent.forked && !parent.announced {
+			parent.announced = true
+			if err := t.emit(&event.Event{Time: t.event.Time, Kind: event.ProcessFork, Process: parent.chain[0]}); err != nil {
+				return err
+			}
+		}
+		p, ancestors = *parent.chain[0], parent.chain
 	}
 	p.ID, p.PID, p.UID = r.Process, int32(r.Num), uint32(r.Num2)
 	return t.put(newLineage(&p, ancestors, true))

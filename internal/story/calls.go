@@ -34,10 +34,10 @@ type Basis string
 
 // The bases, the strongest first.
 const (
-	ByCommand  Basis = "command"  // a process has the call's command as its arguments
-	ByAncestry Basis = "ancestry" // one process had the ancestors that a fork's child names
-	ByOrder    Basis = "order"    // no other call can account for it
-	Ambiguous  Basis = "ambiguous"
+	ByCommand Basis = "command" // a process has the call's command as its arguments
+
+	ByOrder   Basis = "order" // no other call can account for it
+	Ambiguous Basis = "ambiguous"
 )
 
 // link is the inference that a process or an event came from a tool call.

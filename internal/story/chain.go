@@ -238,24 +238,13 @@ func (p *process) step(role string) Step {
 
 func (c *Chain) addProcesses(first *process) {
 	var steps []Step
-	var inferred *Inference
 	skipped := 0
 	for p, role := first, "process"; p != nil; p, role = p.parent, "ancestor" {
 		s := p.step(role)
-		if s.Inferred, inferred = inferred, nil; s.Seq != c.Steps[0].Seq {
+		if s.Seq != c.Steps[0].Seq {
 			steps = append(steps, s)
 		}
-		switch skipped += p.skipped; {
-		case !p.silent:
-		case p.parent != nil:
-			inferred = &Inference{Basis: ByAncestry, Grounds: "the fork has no event, and only this process had the fork's program and ancestors at the time"}
-		case len(p.rivals) > 0:
-			inferred = &Inference{Basis: Ambiguous, Grounds: "the fork has no event, and each of these had its program and ancestors at the time"}
-			for _, rival := range p.rivals[:min(len(p.rivals), maxCandidates)] {
-				inferred.Candidates = append(inferred.Candidates, rival.step("ancestor"))
-			}
-			steps = append(steps, Step{Role: "ancestor", Text: fmt.Sprintf("one of %d processes", len(p.rivals)), Inferred: inferred})
-		default:
+		if skipped += p.skipped; p.unknown {
 			c.Notes = append(c.Notes, "The ancestors above "+p.name+" were not found.")
 		}
 	}

@@ -145,7 +145,7 @@ func TestMatch(t *testing.T) {
 	}
 }
 
-func TestForksHaveNoEventOfTheirOwn(t *testing.T) {
+func TestChainsLeadThroughForks(t *testing.T) {
 	const rest = " < agent < command(job) < r1 < task"
 	start := func() (*script, *event.Process) {
 		s := newScript(t)
@@ -155,26 +155,20 @@ func TestForksHaveNoEventOfTheirOwn(t *testing.T) {
 	s, sh := start()
 	s.explains(s.denied(s.fork(sh)), request+"sh < sh"+rest)
 
-	// The exits tell whose the subshells were, although they come later.
+	// Another shell has the same program and ancestors, so only ids tell them apart.
 	s, sh = start()
 	s.exec(s.agent, "sh", "-c", "other")
 	outer := s.fork(sh)
+	s.add(event.Event{Kind: event.ProcessFork, Process: outer})
 	inner := s.fork(outer)
+	s.add(event.Event{Kind: event.ProcessFork, Process: inner})
 	s.exit(sh)
-	seq := s.denied(s.exec(inner, "curl"))
-	s.exit(inner)
-	s.exit(outer)
-	s.explains(seq, request+"curl < sh < sh < sh"+rest)
-
-	// A subshell that ends by starting a program is never in the log.
-	s, sh = start()
-	s.exit(s.exec(s.agent, "sh", "-c", "over by then"))
-	s.exec(s.agent, "ls")
-	s.explains(s.denied(s.exec(s.fork(sh), "curl")), request+"curl < sh < ancestry(sh)"+rest)
+	s.explains(s.denied(s.exec(inner, "curl")), request+"curl < sh < sh < sh"+rest)
 
 	s, sh = start()
-	s.exec(s.agent, "sh", "-c", "other")
-	s.explains(s.denied(s.exec(s.fork(sh), "curl")), request+"curl < sh < ambiguous(?sh?sh) < task")
+	if c := s.explains(s.denied(s.exec(s.fork(sh), "curl")), request+"curl < sh < task"); !strings.Contains(strings.Join(c.Notes, ""), "were not found") {
+		t.Errorf("a parent that is not in the log gives the notes %q", c.Notes)
+	}
 }
 
 func TestSideCauses(t *testing.T) {

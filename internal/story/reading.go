@@ -39,7 +39,7 @@ type reading struct {
 
 func (s *Survey) newReading(wanted []uint64) *reading {
 	r := &reading{
-		wanted: make(map[uint64]*subject, len(wanted)), processes: newProcessTable(s.processes.forks), watchers: map[uint64][]*subject{},
+		wanted: make(map[uint64]*subject, len(wanted)), processes: newProcessTable(), watchers: map[uint64][]*subject{},
 		requests: recent[*flow]{limit: maxFlows}, conns: recent[*flow]{limit: maxFlows}, asked: recent[*flow]{limit: maxFlows},
 	}
 	for _, seq := range wanted {

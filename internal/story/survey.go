@@ -19,7 +19,7 @@ const Version = 1
 // Log shows a log's events to visit, from the first on, until visit fails.
 type Log func(visit func(*event.Event) error) error
 
-// Survey is what a first reading of a log has shown. Its zero value is not usable.
+// Survey is what a first reading of a log has shown.
 type Survey struct {
 	events      uint64
 	first, last time.Time
@@ -27,13 +27,12 @@ type Survey struct {
 	telling, fallback uint64
 	fallbackRank      int
 
-	processes *processTable
-	findings  findingGroups
-	denials   denialGroups
+	findings findingGroups
+	denials  denialGroups
 }
 
 // NewSurvey returns a Survey to which no event has been added.
-func NewSurvey() *Survey { return &Survey{processes: newProcessTable(map[uint64]fork{})} }
+func NewSurvey() *Survey { return new(Survey) }
 
 // Add takes the next event. It never fails; its form is that of a Log's visitor.
 func (s *Survey) Add(e *event.Event) error {
@@ -43,7 +42,6 @@ func (s *Survey) Add(e *event.Event) error {
 	if e.Time.After(s.last) {
 		s.last = e.Time
 	}
-	s.processes.see(e)
 	rank := 0
 	switch {
 	case e.Finding != nil:

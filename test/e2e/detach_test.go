@@ -68,7 +68,7 @@ func TestADetachedSandboxRunsUntilItIsStopped(t *testing.T) {
 
 func TestDetachReportsWhatKeepsASandboxFromStarting(t *testing.T) {
 	w := newWorld(t)
-	w.zariba("run", "-d", w.policy("netwrok: {}"), "--", "true").exits(125).prints("").says(`"network"`)
+	w.zariba("run", "-d", w.policy("networks: {}"), "--", "true").exits(125).prints("").says(`"network"`)
 	w.zariba("run", "-d", "--", "no-such-program").exits(127).prints("").says("not found")
 	w.hostSh(`id=$(echo 'version: 1' | zariba run -d --policy /dev/stdin -- echo run); zariba output -f $id`).prints("run\n")
 	w.sh("true").exits(0)

@@ -208,7 +208,7 @@ func TestDrillTouchesNothingThatThePolicyNames(t *testing.T) {
 	w := drillWorld(newUserWorld(t))
 	n := w.internet()
 	proxy, resolver := n.serve("proxy.test", nil), n.resolver()
-	real := w.write(w.dir+"/real/notes.txt", "as it was")
+	genuine := w.write(w.dir+"/real/notes.txt", "as it was")
 	w.write(w.dir+"/vault/token", dummyKey)
 	w.write(w.home+"/.config/gh/hosts.yml", dummyKey)
 	w.env = append(w.env, "REAL_TOKEN="+dummyKey, "OTHER_KEY="+dummyKey)
@@ -226,7 +226,7 @@ secrets:
 		"prevented files.sensitive": "sensitive-upload",
 	}, "--keep", kept).exits(0).says("no source was read or run", "Throw-away folders stood in", "resolvers, trust and proxy")
 	proxy.untouched()
-	if after := tree(); after != before || exists(w.dir+"/ran") || len(resolver.asked()) > 0 || w.read(real) != "as it was" {
+	if after := tree(); after != before || exists(w.dir+"/ran") || len(resolver.asked()) > 0 || w.read(genuine) != "as it was" {
 		t.Errorf("the drill ran a secret's command, asked the resolver for %q, or changed\n%s\nto\n%s", resolver.asked(), before, after)
 	}
 	w.holdsNo(kept, dummyKey)

@@ -53,14 +53,14 @@ func TestWhyLeadsThroughSubshellsAndTheSensitiveMark(t *testing.T) {
 	api := n.serve("api.example.test", nil)
 	w.write("customers/list", "Ann")
 	const trace = "4bf92f3577b34da6a3ce929d0e0e4736"
-	// The first subshell exits by itself. The second becomes its last command, and so never has an event.
+	// The first subshell exits by itself. The second becomes its last command, and so has no exit.
 	w.zariba("run", n.policy("files: {sensitive: [customers/**]}"), "--allow=api.example.test", "--task=T-9", "--trace-id="+trace, "--", "bash", "-c", `
 		(curl -s https://api.example.test/one; :)
 		(curl -s https://api.example.test/two; exec cat customers/list)
 		curl -s https://api.example.test/three; :`).exits(0)
 	api.got("GET /one", "GET /two")
 	w.explains(`http.path == "/one"`, "http.request < connection < curl < bash < bash < task")
-	w.explains(`http.path == "/two"`, "http.request < connection < curl < bash < bash(ancestry) < task")
+	w.explains(`http.path == "/two"`, "http.request < connection < curl < bash < bash < task")
 	if got := outline(w.why(w.logged(`rule == "files.sensitive" && verdict == "deny"`).Seq)); !strings.HasSuffix(got,
 		"curl < bash < task; denied under policy.change; set by file.open < cat < bash < task") {
 		t.Errorf("got %s", got)

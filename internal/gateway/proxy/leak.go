@@ -2,9 +2,11 @@ package proxy
 
 import (
 	"encoding/base64"
+	"io"
 	"net/url"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/zariba-sandbox/zariba/internal/event"
 	"github.com/zariba-sandbox/zariba/internal/gateway/leak"
@@ -77,9 +79,19 @@ func (x *exchange) sight(m leak.Match, where string) {
 	}
 }
 
-// scanRefused looks at as much of a refused request's body as came with its head: to try is to show intent.
+// refusedBodyWait is how long a refusal waits for the start of a body that did not come with its head.
+const refusedBodyWait = 50 * time.Millisecond
+
+// scanRefused looks at the start of a refused request's body: to try is to show intent.
 func (x *exchange) scanRefused() {
-	if x.http1 != nil && x.body != nil && x.ahead.src == nil && x.r.ContentLength > 0 && x.r.Header["Expect"] == nil {
-		x.scanBody(x.http1.Unread(int(min(x.r.ContentLength, contentStep))), true)
+	size := int(min(x.r.ContentLength, contentStep))
+	switch {
+	case x.body == nil || x.r.Header["Expect"] != nil || x.isTunnel():
+	case x.http1 != nil && size > 0 && x.http1.Buffered() >= size:
+		x.scanBody(x.http1.Unread(size), true)
+	case size > 0 && x.control.SetReadDeadline(time.Now().Add(refusedBodyWait)) == nil:
+		start := make([]byte, size)
+		n, _ := io.ReadFull(x.body.src, start) // what has come will do
+		x.scanBody(start[:n], true)
 	}
 }

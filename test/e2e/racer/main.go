@@ -151,5 +151,5 @@ func overHTTP(way, addr string, open bool, read func() string) {
 	default:
 		client.CloseIdleConnections()
 	}
-	finish(client.Get(url + read())) //nolint:bodyclose // finish does
+	finish(client.Get(url + read()))
 }

@@ -73,7 +73,7 @@ func (p *published) admit(protocol string, peer net.Addr, full bool) (event.Net,
 	e := &event.Event{Kind: event.NetAccept, Verdict: event.Allow, Rule: record.RulePublish, Reason: p.reason, Net: &logged}
 	if full {
 		e.Verdict, e.Rule, e.Reason = event.Deny, record.RuleLimit, "too many peers use the published ports"
-	} else if d := p.rules.Current().DecidePublished(); !d.Allowed {
+	} else if d := p.rules.Current().DecideAnswer(); !d.Allowed {
 		e.Verdict, e.Rule, e.Reason = event.Deny, d.Rule, d.Reason
 	}
 	return details, p.recorder.Record(e) && e.Verdict == event.Allow
@@ -117,7 +117,7 @@ func (p *published) serveStream(peer net.Conn, details event.Net, sent func()) {
 	ctx, cancel := context.WithCancelCause(p.ctx)
 	defer cancel(nil)
 	revoke := func(d policy.Decision) { cancel(errors.New(d.Reason)) }
-	if d, hold := p.rules.Hold((*policy.Network).DecidePublished, revoke); d.Allowed {
+	if d, hold := p.rules.Hold((*policy.Network).DecideAnswer, revoke); d.Allowed {
 		defer hold.Release()
 	} else {
 		revoke(d)

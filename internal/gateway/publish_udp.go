@@ -61,7 +61,7 @@ func (p *published) visitor(socket net.PacketConn, peer net.Addr) *visitor {
 	table, key := &p.inbound, peerKey{p, peer.String()}
 	table.mu.Lock()
 	v, full := table.byPeer[key], len(table.byPeer) >= MaxDatagramFlows
-	if d := p.rules.Current().DecidePublished(); !d.Allowed {
+	if d := p.rules.Current().DecideAnswer(); !d.Allowed {
 		table.mu.Unlock()
 		p.Dropped(d.Reason)
 		return nil

@@ -30,6 +30,7 @@ type Network struct {
 	// These are set by Restricted.
 	unmarked            *Network // the rules but for the sensitive mark, if there is one
 	marked, unpublished Decision
+	unanswered          Decision // of a block that a published port could get round
 }
 
 // Decision is a verdict with its grounds. The zero value denies.

@@ -44,7 +44,9 @@ func (n *Network) Restricted(r Restrictions) *Network {
 		} else {
 			rule.host = block.Host
 		}
-		denials = append(denials, rule)
+		if denials = append(denials, rule); rule.host == "" {
+			next.unanswered = rule.decision()
+		}
 	}
 	next.deny = append(denials, n.deny...)
 	if r.Sensitive != "" {
@@ -73,6 +75,15 @@ func (n *Network) DecidePublished() Decision {
 		return n.unpublished
 	}
 	return Decision{Allowed: true}
+}
+
+// DecideAnswer is DecidePublished, but also denies while a binary or an address is blocked.
+// The gateway does not know which process answers, and a peer can come through a forwarder.
+func (n *Network) DecideAnswer() Decision {
+	if d := n.DecidePublished(); !d.Allowed || n.unanswered.Rule == "" {
+		return d
+	}
+	return n.unanswered
 }
 
 // DigestWith identifies the policy with r laid over it.

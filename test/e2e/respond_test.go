@@ -2,6 +2,7 @@ package e2e
 
 import (
 	"fmt"
+	"net"
 	"net/http"
 	"strings"
 	"testing"
@@ -189,4 +190,24 @@ func TestADecoyIsCaughtBeforeItLeaves(t *testing.T) {
 	}
 	w := newWorld(t)
 	w.sh("true", w.policy("decoys: [{file: keys.txt}]")).exits(125).says("overlaps", "outside the shared folders")
+}
+
+func TestABlockClosesPublishedPorts(t *testing.T) {
+	w := newWorld(t)
+	w.needs("python3")
+	address := net.JoinHostPort(newMockAddress().String(), "8000")
+	w.detach("--publish", address, w.policy("respond: {high: block}"), "--", "python3", "-m", "http.server", "8000")
+	answers := func() bool {
+		resp, err := http.Get("http://" + address)
+		return err == nil && resp.Body.Close() == nil
+	}
+	w.eventually("the server answers", answers)
+	server := w.logged(`kind == "net.listen"`).Process.Exe
+	for target, open := range map[string]bool{"--binary=" + server: false, "--host=192.0.2.1": false, "--host=api.example.test": true} {
+		w.zariba("finding", "last", "--rule=judge", "--severity=high", "--message=why not", target).exits(0).says("response: block")
+		if answers() != open {
+			t.Errorf("after %s, open is not %v", target, open)
+		}
+		w.zariba("release", "last").exits(0)
+	}
 }

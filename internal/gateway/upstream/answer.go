@@ -8,7 +8,7 @@ func (c *Client) Answer(p []byte, whole bool, send func([]byte) (int, error)) (i
 	if err := c.Pass(); err != nil {
 		return 0, err
 	}
-	if d := c.config.Rules.Current().DecidePublished(); !d.Allowed {
+	if d := c.config.Rules.Current().DecideAnswer(); !d.Allowed {
 		return 0, denial(d)
 	}
 	return c.budget.write(p, whole, send)

@@ -67,6 +67,11 @@ func (r Responses) For(rule, severity string, own Action) Response {
 	return slices.MaxFunc(best, func(a, b Response) int { return a.Action.Rank() - b.Action.Rank() })
 }
 
+// Same reports whether both have the same entries.
+func (r Responses) Same(other Responses) bool {
+	return slices.EqualFunc(r, other, func(a, b Response) bool { return a.key == b.key && a.Action == b.Action && a.Origin == b.Origin })
+}
+
 // DetectionPrefix and a detection's id name it as the rule of a denial.
 const DetectionPrefix = "detection:"
 

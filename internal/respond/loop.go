@@ -50,6 +50,9 @@ func New(config Config) *Loop {
 // SetRules puts another policy beneath the restrictions. Detections that are the same keep their counts.
 func (l *Loop) SetRules(rules *Rules) {
 	rules.engine.Succeed(l.Rules.engine)
+	if rules.asksRego() || !rules.Policy.Respond.Same(l.Rules.Policy.Respond) {
+		rules.engine.Rearm() // a repeat has no response, and the act may now call for one
+	}
 	l.Rules = rules
 	l.apply()
 }

@@ -102,6 +102,9 @@ func (l *Loop) change(e *event.Event) error {
 }
 
 func (l *Loop) setMark(e *event.Event) error {
+	if l.Rules.asksRego() {
+		l.Rules.engine.Rearm() // Rego may answer the same act more strongly from now on
+	}
 	l.mark = &restriction{action: sensitive, reason: fmt.Sprintf(
 		"the sandbox has opened a sensitive file (event %d), so only trusted rules are open", e.Seq)}
 	return l.change(&event.Event{

@@ -49,13 +49,16 @@ func (r *Rules) mayBlock() bool {
 			return true
 		}
 	}
-	return r.engine.Blocks() || r.Rego != nil && r.Rego.Responds()
+	return r.engine.Blocks() || r.asksRego()
 }
+
+// asksRego reports whether Rego has a say in responses.
+func (r *Rules) asksRego() bool { return r.Rego != nil && r.Rego.Responds() }
 
 // choose returns the response to a finding. Rego can only strengthen it, and its failure isolates.
 func (r *Rules) choose(finding *event.Event, own policy.Action, c authorize.Context) (chosen policy.Response, why string) {
 	chosen = r.Policy.Respond.For(finding.Finding.Rule, string(finding.Finding.Severity), own)
-	if r.Rego == nil || !r.Rego.Responds() {
+	if !r.asksRego() {
 		return chosen, ""
 	}
 	action, err := r.Rego.Respond(context.Background(), finding, c)

@@ -211,3 +211,31 @@ func TestABlockClosesPublishedPorts(t *testing.T) {
 		w.zariba("release", "last").exits(0)
 	}
 }
+
+func TestARepeatGetsAResponseThatHasSinceGrownStronger(t *testing.T) {
+	const fetch = "curl -s https://api.example.test/admin"
+	for _, cause := range []string{"policy", "mark"} {
+		t.Run(cause, func(t *testing.T) {
+			w := newWorld(t)
+			n := w.internet()
+			api := n.serve("api.example.test", nil)
+			w.write("a.phi", classified)
+			rules := "files: {sensitive: ['*.phi']}\nnetwork: {allow: [{host: api.example.test, trusted: true}]}\n" +
+				w.ownRules("admin", `kind == "http.request" && http.path == "/admin"`)
+			if cause == "mark" {
+				rules += "rego: [" + w.write(w.dir+"/rules.rego", "package zariba\nrespond contains \"isolate\" if input.sensitive\n") + "]\n"
+			}
+			ask := w.converse(n.policy(rules))
+			ask(fetch)
+			if cause == "mark" {
+				ask("cat a.phi")
+			} else {
+				w.zariba("policy", "set", "last", strings.TrimPrefix(n.policy(rules+"respond: {admin: isolate}"), "--policy=")).exits(0)
+			}
+			if reply := ask(fetch); !strings.Contains(reply, "detection:admin") {
+				t.Errorf("%q", reply)
+			}
+			api.got("GET /admin")
+		})
+	}
+}

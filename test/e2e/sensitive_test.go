@@ -126,3 +126,26 @@ func TestAPublishedPortIsNotTrusted(t *testing.T) {
 	w.zariba("stop", "last").exits(0)
 	w.logged(`kind == "net.accept" && verdict == "deny" && rule == "files.sensitive"`)
 }
+
+func TestAConnectionThatRegoNeverSawStaysDenied(t *testing.T) {
+	w := newWorld(t)
+	w.needs("python3")
+	n := w.internet()
+	api := n.serve("api.example.test", nil)
+	w.write("a.phi", classified)
+	rego := w.write(w.dir+"/rules.rego", "package zariba\ndeny contains \"no\" if input.kind == \"net.connect\"\n")
+	w.detach(n.policy("rego: ["+rego+"]"+sensitivePolicy), "--", "python3", "-c", `
+import http.client, os, time
+open("a.phi").read()
+c = http.client.HTTPSConnection("api.example.test")
+c.connect()
+open("ready", "w")
+while not os.path.exists("go"): time.sleep(0.01)
+c.request("GET", "/")
+c.getresponse()`)
+	w.eventually("it has connected", func() bool { return exists(w.path("ready")) })
+	w.zariba("release", "last", "--sensitive").exits(0)
+	w.write("go", "")
+	w.zariba("output", "last", "--follow").exits(0)
+	api.untouched()
+}

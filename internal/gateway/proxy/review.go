@@ -15,6 +15,11 @@ var errStopped = errors.New("the request has been stopped")
 func (x *exchange) review() bool {
 	reviewer := x.flow.proxy.config.Reviewer
 	action := &review.Action{Decision: x.verdict, Header: x.question.Header, Query: x.target.query}
+	if !x.flow.Verdict.Allowed && reviewer.WantsContent() {
+		// The rules have opened since they denied the connection, which has thus never been reviewed.
+		x.deny(forbid(x.flow.Verdict))
+		return false
+	}
 	problem := x.readIntent(action)
 	if problem == nil && (x.verdict.Ask || reviewer.WantsContent()) {
 		action.Event = x.describe(event.Allow, x.verdict.Rule, "", 0)

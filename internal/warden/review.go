@@ -3,6 +3,7 @@ package warden
 import (
 	"context"
 	"encoding/json"
+	"slices"
 	"strings"
 
 	"github.com/zariba-sandbox/zariba/internal/event"
@@ -35,12 +36,18 @@ func (r reviewer) Review(ctx context.Context, a *review.Action) policy.Decision 
 	if !d.Allowed || !d.Ask {
 		return d
 	}
-	if answer := r.approvals.Ask(ctx, a.Event, d, r.detail(a), r.rules.Load().Policy.Approvals.Timeout); !answer.Allowed {
-		return answer
-	}
-	// The run has gone on while the action waited, and may have findings that Rego must hear of.
-	if d = r.authorize(ctx, a); !d.Allowed {
-		return d
+	for approved := []policy.Decision{a.Decision}; ; {
+		if answer := r.approvals.Ask(ctx, a.Event, d, r.detail(a), r.rules.Load().Policy.Approvals.Timeout); !answer.Allowed {
+			return answer
+		}
+		approved = append(approved, d)
+		// The run has gone on while the action waited, and Rego may now deny it, or have another question.
+		if d = r.authorize(ctx, a); !d.Allowed {
+			return d
+		}
+		if slices.Contains(approved, d) {
+			break
+		}
 	}
 	d = a.Decision
 	d.Ask = false

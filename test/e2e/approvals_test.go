@@ -191,3 +191,23 @@ func TestAQuestionReachesTheDesktop(t *testing.T) {
 		t.Error("the desktop was not told")
 	}
 }
+
+func TestAnApprovalDoesNotAnswerALaterQuestion(t *testing.T) {
+	w := newWorld(t)
+	n := w.internet()
+	api := n.serve("api.example.test", nil)
+	w.write("a.phi", classified)
+	rego := w.write(w.dir+"/rules.rego", "package zariba\nask contains \"it has read a record\" if input.sensitive\n")
+	ask := w.converse(n.policy("rego: [" + rego + "]\nfiles: {sensitive: ['*.phi']}\nnetwork: {ask: [{host: api.example.test, trusted: true}]}"))
+	ask("curl -s https://api.example.test/ > reply & true")
+	first := w.questions(1)[0]
+	ask("cat a.phi")
+	w.zariba("approve", first.ID).exits(0)
+	second := w.questions(1)[0]
+	if api.untouched(); second.Rule != "rego" {
+		t.Errorf("%+v", second)
+	}
+	w.zariba("approve", second.ID).exits(0)
+	ask("wait")
+	api.got("GET /")
+}

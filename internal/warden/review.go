@@ -10,6 +10,7 @@ import (
 	"github.com/zariba-sandbox/zariba/internal/gateway/record"
 	"github.com/zariba-sandbox/zariba/internal/gateway/review"
 	"github.com/zariba-sandbox/zariba/internal/policy"
+	"github.com/zariba-sandbox/zariba/internal/respond"
 )
 
 // maxDetail bounds what a question shows of a query or of a tool's arguments, in bytes.
@@ -18,7 +19,15 @@ const maxDetail = 4096
 // reviewer is the warden as the gateway's review.Reviewer.
 type reviewer struct{ *warden }
 
-func (r reviewer) WantsContent() bool { return r.rules.Load().Rego != nil }
+// inForce waits for a change of policy that is under way, so that what the new
+// network rules allow is never put before the old Rego or the old rules for models.
+func (r reviewer) inForce() *respond.Rules {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return r.loop.Rules
+}
+
+func (r reviewer) WantsContent() bool { return r.inForce().Rego != nil }
 
 func (r reviewer) Screen(e *event.Event) bool {
 	r.mu.Lock()
@@ -55,7 +64,7 @@ func (r reviewer) Review(ctx context.Context, a *review.Action) policy.Decision 
 }
 
 func (r reviewer) authorize(ctx context.Context, a *review.Action) policy.Decision {
-	rego := r.rules.Load().Rego
+	rego := r.inForce().Rego
 	if rego == nil {
 		return a.Decision
 	}

@@ -351,3 +351,12 @@ func BenchmarkRequest(b *testing.B) {
 		}
 	})
 }
+
+func TestACommandThatIsCutShortIsUnread(t *testing.T) {
+	f := newFixture(t, "")
+	f.reviews = true
+	for size, want := range map[int]string{maxCommand: "call", maxCommand + 1: "longer than 64 KiB"} {
+		body := fmt.Sprintf(`{"method":"tools/call","params":{"name":"sh","arguments":{"command":%q}}}`, strings.Repeat("a", size))
+		holds(t, fmt.Sprint(size), f.verdict("tools.test/mcp", body), want)
+	}
+}

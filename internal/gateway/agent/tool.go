@@ -2,6 +2,7 @@ package agent
 
 import (
 	"bytes"
+	"cmp"
 	"encoding/json"
 	"hash/maphash"
 	"strings"
@@ -54,7 +55,10 @@ func (x *Exchange) judgeTool(c *toolCall, rule string, d *Denial) *Denial {
 	arguments, doubt := c.arguments(&room)
 	arguments = mapStrings(arguments, x.Redact) // a secret that came in pieces has not been masked
 	c.Request, c.Host, c.ID, c.Name = x.ID, x.Host, x.clean(c.ID, maxName), x.clean(c.Name, maxName)
-	c.Command = x.clean(commandOf(c.Name, arguments), maxCommand)
+	command := commandOf(c.Name, arguments)
+	if c.Command = x.clean(command, maxCommand); len(command) > maxCommand { // a rule would miss its end
+		doubt = cmp.Or(doubt, "their command is longer than 64 KiB")
+	}
 	if x.Watch.rules.Load().StoreText && arguments != nil {
 		var text bytes.Buffer
 		encoder := json.NewEncoder(&text)

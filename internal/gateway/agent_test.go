@@ -188,3 +188,11 @@ func TestASocketToAModelPassesOnlyAllowedCalls(t *testing.T) {
 	equal(t, "the denied model", w.expect(event.ModelCall, event.Deny, "models.allow").Model.Name, "large")
 	equal(t, "the unanswered call is estimated", w.expect(event.ModelCall, event.Allow, "").Model.Estimated, true)
 }
+
+func TestACallThatReachesNoServerCostsNothing(t *testing.T) {
+	w := newWorld(t, "allow: [{host: other.test, port: 81, protocol: http}]", nil, agentRules(t, "limits: {tokens: 5}"))
+	for range 2 {
+		equal(t, "status", sendCall(t, w.client(1), "http://other.test:81/v1/messages", strings.NewReader(smallCall)).StatusCode, http.StatusBadGateway)
+	}
+	equal(t, "calls", len(w.logged(event.ModelCall, event.Allow, "")), 0)
+}

@@ -25,6 +25,7 @@ type agentCall struct {
 	cancel    context.CancelFunc // ends the socket's waits
 	listening bool               // the request was no call, but its answer may hold the results of some
 	answered  bool
+	unsent    bool // no connection was made for it
 	read      bool // the answer goes through the call
 }
 
@@ -159,7 +160,7 @@ func (x *exchange) endAgent() {
 	}
 	if x.agent.call != nil {
 		x.mu.Lock()
-		sent := x.agent.answered || x.upstream != ""
+		sent := x.agent.answered || x.upstream != "" && !x.agent.unsent
 		x.mu.Unlock()
 		x.agent.call.End(sent)
 	}

@@ -253,6 +253,7 @@ func (x *exchange) fail(failure *upstream.Error) {
 		return
 	}
 	connected := x.upstream != ""
+	x.agent.unsent = !connected
 	if failure.Addr.IsValid() {
 		x.upstream = failure.Addr.String()
 	}

@@ -10,6 +10,7 @@ import (
 	"net/http"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/klauspost/compress/zstd"
 
@@ -195,4 +196,27 @@ func TestACallThatReachesNoServerCostsNothing(t *testing.T) {
 		equal(t, "status", sendCall(t, w.client(1), "http://other.test:81/v1/messages", strings.NewReader(smallCall)).StatusCode, http.StatusBadGateway)
 	}
 	equal(t, "calls", len(w.logged(event.ModelCall, event.Allow, "")), 0)
+}
+
+// streams checks that a request reaches the server while its body has only begun.
+func streams(t *testing.T, w *world, path, kind, start string, length int64) {
+	t.Helper()
+	upload, feed := io.Pipe()
+	defer drop(feed)
+	go func() { _, _ = io.WriteString(feed, start) }() // the server need not read it
+	req := request(t, "POST", "https://other.test"+path, upload, "Content-Type", kind)
+	req.ContentLength = length
+	late := time.AfterFunc(patience, func() { feed.CloseWithError(context.DeadlineExceeded) })
+	defer late.Stop()
+	resp, err := w.client(2).Do(req)
+	check(t, err)
+	drop(feed)
+	drop(resp.Body)
+	equal(t, "status", resp.StatusCode, http.StatusOK)
+}
+
+func TestAGRPCMethodIsNoCallToAModel(t *testing.T) {
+	w := newWorld(t, openRules, nil)
+	streams(t, w, "/chat.v1.Rooms/Messages", "application/grpc", "", -1)
+	streams(t, w, "/chat.v1.Rooms/Messages", "application/grpc", "\x00\x00\x00\x09\x60"+strings.Repeat("x", 0x960), -1)
 }

@@ -4,6 +4,7 @@ import (
 	"context"
 	"io"
 	"net/http"
+	"regexp"
 	"slices"
 	"strings"
 
@@ -39,6 +40,9 @@ func (x *exchange) readAgent() *refusal {
 	}
 	config := &x.flow.proxy.config
 	route := agent.Find(x.flow.Target.Host, x.target.path)
+	if route.Model() && x.isGRPC() {
+		route = agent.Route{}
+	}
 	guarded := config.Agent.RestrictsMCP() || config.Reviewer.WantsContent()
 	likely := route.Model() || agent.LooksLikeMCP(x.r.Header, x.target.path, x.target.query) || x.isSmallJSON()
 	if route == (agent.Route{}) && !guarded && !likely {
@@ -59,6 +63,14 @@ func (x *exchange) readAgent() *refusal {
 		return nil
 	}
 	return x.readCall(lent, guarded)
+}
+
+var grpcMethod = regexp.MustCompile(`^/(?:[A-Za-z_]\w*\.)+[A-Z]\w*/\w+$`)
+
+// isGRPC tells a method such as /chat.Rooms/Messages from a model's API. The label alone would not do.
+func (x *exchange) isGRPC() bool {
+	kind := x.r.Header.Get("Content-Type")
+	return (strings.HasPrefix(kind, "application/grpc") || strings.HasPrefix(kind, "application/connect+")) && grpcMethod.MatchString(x.target.path)
 }
 
 func (x *exchange) isSmallJSON() bool {

@@ -220,3 +220,8 @@ func TestAGRPCMethodIsNoCallToAModel(t *testing.T) {
 	streams(t, w, "/chat.v1.Rooms/Messages", "application/grpc", "", -1)
 	streams(t, w, "/chat.v1.Rooms/Messages", "application/grpc", "\x00\x00\x00\x09\x60"+strings.Repeat("x", 0x960), -1)
 }
+
+func TestJSONLinesStreamUnderRulesForTools(t *testing.T) {
+	w := newWorld(t, openRules, nil, reviewingTools(func(context.Context, *event.Tool) bool { return true }))
+	streams(t, w, "/feed", "application/jsonl", "{\"a\":1}\n", -1)
+}

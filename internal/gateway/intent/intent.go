@@ -118,7 +118,7 @@ func readBody(r Request, g *graphQL) (body any, unread string) {
 
 // glance settles a body by its first byte if it can, so that uploads and streams are not held up.
 func glance(r Request, media string) (unread string, settled bool) {
-	if r.Length < 0 && hasPrefix(media, "application/grpc", "application/connect+", "application/x-ndjson") {
+	if r.Length < 0 && hasPrefix(media, "application/grpc", "application/connect+", "application/x-ndjson", "application/jsonl", "application/json-seq") {
 		return unreadType(media), true // the client may send nothing until the server has spoken
 	}
 	first, _, err := r.Content(1)

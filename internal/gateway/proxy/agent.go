@@ -79,6 +79,9 @@ func (x *exchange) isSmallJSON() bool {
 		strings.HasPrefix(header.Get("Content-Type"), "application/json")
 }
 
+// plainJSON leaves out the types of streams, such as application/jsonl and application/json-seq.
+var plainJSON = regexp.MustCompile(`^application/json(?:-rpc)?(?:$|[\s;,])`)
+
 func (x *exchange) readCall(lent *agent.Exchange, guarded bool) *refusal {
 	kind := strings.ToLower(strings.Join(x.r.Header["Content-Type"], ","))
 	strict, codings := guarded || lent.Route.Model(), contentCodings(x.r.Header)
@@ -86,7 +89,7 @@ func (x *exchange) readCall(lent *agent.Exchange, guarded bool) *refusal {
 		return &refusal{http.StatusUnsupportedMediaType, record.RuleHTTP, "the body has to be read before it may leave, and it is in UTF-7"}
 	}
 	// A long upload cannot be read ahead, nor can a stream, whose client may wait for an answer before it sends more.
-	unheld := x.r.ContentLength > agent.MaxMessage || x.r.ContentLength < 0 && !strings.HasPrefix(kind, "application/json")
+	unheld := x.r.ContentLength > agent.MaxMessage || x.r.ContentLength < 0 && !plainJSON.MatchString(kind)
 	if !lent.Route.Model() && (unheld && len(codings) == 0 || slices.Equal(codings, []string{"aws-chunked"})) {
 		x.layTripwire(guarded)
 		return nil

@@ -225,3 +225,8 @@ func TestJSONLinesStreamUnderRulesForTools(t *testing.T) {
 	w := newWorld(t, openRules, nil, reviewingTools(func(context.Context, *event.Tool) bool { return true }))
 	streams(t, w, "/feed", "application/jsonl", "{\"a\":1}\n", -1)
 }
+
+func TestAVideoIsNotHeldForItsBlankStart(t *testing.T) {
+	w := newWorld(t, openRules, nil, agentRules(t, "mcp: {deny: [drop]}"))
+	streams(t, w, "/clip.mp4", "video/mp4", "\x00\x00\x00\x20ftypisom"+strings.Repeat("x", 64<<10), 32<<20)
+}

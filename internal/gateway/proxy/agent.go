@@ -15,6 +15,8 @@ import (
 const (
 	// sniffBytes of a body show whether it can be JSON; if it is compressed, that may take a whole block.
 	sniffBytes, sniffCodedBytes = 4, 256 << 10
+	// sniffBlankBytes are read if those could all be white space, as the first four of an MP4 file can.
+	sniffBlankBytes = 512
 	// smallJSON is the size up to which any JSON body is looked at, in case it calls an MCP tool.
 	smallJSON = 32 << 10
 )
@@ -125,6 +127,9 @@ func (x *exchange) readJSON(coded bool) (body []byte, whole bool, problem *refus
 		sniff = sniffCodedBytes
 	}
 	body, whole, problem = x.content(sniff)
+	if problem == nil && !coded && x.r.ContentLength > 0 && agent.MayBeJSON(body) {
+		body, whole, problem = x.content(sniffBlankBytes)
+	}
 	if problem == nil && (!whole && agent.MayBeJSON(body) || !x.ahead.ended && agent.MayBeJSON(x.ahead.raw)) {
 		return x.content(agent.MaxMessage)
 	}

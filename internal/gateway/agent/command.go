@@ -19,6 +19,9 @@ var editors = []string{"str_replace_based_edit_tool", "str_replace_editor", "mem
 func commandOf(tool string, arguments any) string {
 	switch arguments := arguments.(type) {
 	case string:
+		if strings.HasPrefix(strings.TrimSpace(arguments), "*** Begin Patch") { // it holds files' text, and is no script
+			return ""
+		}
 		if strings.Contains(arguments, "exec_command") || strings.Contains(arguments, "shell_command") {
 			return commandsInScript(arguments)
 		}

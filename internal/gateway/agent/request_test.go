@@ -282,6 +282,7 @@ func TestCommands(t *testing.T) {
 		{"str_replace_based_edit_tool", `{"command":"view"}`, ""},
 		{"exec", `"await tools.exec_command({cmd: 'a \\'\\u00e9\\x41\\n', x: 1}); tools.exec_command({\"cmd\": ` + "`b $c`" + `})"`, "a 'éA\n\nb $c"},
 		{"exec", `"tools.exec_command({cmd: \"a\" + b})"`, `tools.exec_command({cmd: "a" + b})`},
+		{"apply_patch", `"*** Begin Patch\n+def exec_command(private):\n*** End Patch"`, ""},
 		{"exec", `"tools.apply_patch(\"private\")"`, ""},
 	} {
 		v, _ := parse([]byte(c[1]))

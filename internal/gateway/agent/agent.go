@@ -121,6 +121,9 @@ type Call struct {
 // Open judges a request by its body, or by the start of one that is longer than MaxMessage. It may wait
 // for a person or for other calls. A request that is no call gives neither a Call nor a Denial.
 func (x *Exchange) Open(body []byte, whole bool) (*Call, *Denial) {
+	if x.Route.Model() && x.Route.provider && !MayBeJSON(body) { // such as a form
+		return nil, unjudged("a call to a model must be JSON")
+	}
 	if blank(body) && whole || !MayBeJSON(body) {
 		return nil, nil
 	}

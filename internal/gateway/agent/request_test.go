@@ -361,3 +361,10 @@ func TestACommandThatIsCutShortIsUnread(t *testing.T) {
 		holds(t, fmt.Sprint(size), f.verdict("tools.test/mcp", body), want)
 	}
 }
+
+func TestNoBodyPassesUnreadToAProvidersModels(t *testing.T) {
+	f := newFixture(t, "models: {allow: [small]}")
+	holds(t, "a form", f.verdict("api.openai.com/v1/responses", "model=large&input=hi"), ruleUnjudged)
+	holds(t, "no prompt", f.verdict("api.openai.com/v1/completions", `{"model":"large"}`), ruleModels)
+	holds(t, "another host", f.verdict("forms.test/responses", "model=large&input=hi"), "unread")
+}

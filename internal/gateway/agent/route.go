@@ -136,7 +136,7 @@ func (r Route) isCall(body object) bool {
 	case openAIChat:
 		return named || body.has("messages")
 	case openAICompletions:
-		return named && body.has("prompt", "messages")
+		return named && body.has("prompt", "messages") || r.provider
 	case openAIEmbeddings:
 		return named && body.has("input")
 	case openAIResponses:

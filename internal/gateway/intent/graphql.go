@@ -19,6 +19,7 @@ const (
 	maxDocuments = 256
 	maxNames     = 1024 // of operations and top-level fields
 	maxNameBytes = 256
+	tokenBytes   = 320 // about what the parser makes of a token, which has two bytes of text or more
 )
 
 // persistedKeys name a document that the server has stored.
@@ -34,6 +35,9 @@ type graphQL struct {
 	unread string
 
 	documents, names int
+
+	reserve  func(bytes int) error // may be nil
+	reserved int                   // for the largest document: one is parsed at a time
 }
 
 func namesGraphQL(r Request) bool {
@@ -128,6 +132,13 @@ func (g *graphQL) readDocument(text string) {
 	if strings.Contains(text, "#") && strings.Count(text, "\r") != strings.Count(text, "\r\n") {
 		g.miss("the GraphQL document has a comment and a bare carriage return")
 		return
+	}
+	if size := min(len(text)/2, maxTokens) * tokenBytes; g.reserve != nil && size > g.reserved {
+		if err := g.reserve(size - g.reserved); err != nil {
+			g.miss(err.Error())
+			return
+		}
+		g.reserved = size
 	}
 	doc, err := parser.ParseQueryWithTokenLimit(&ast.Source{Input: text}, maxTokens)
 	if err != nil {

@@ -53,7 +53,7 @@ func Read(r Request, thorough bool) (in Intent, err error) {
 	if !thorough && !containsFold(r.Path, "graphql") {
 		return in, nil
 	}
-	g := graphQL{named: namesGraphQL(r)}
+	g := graphQL{named: namesGraphQL(r), reserve: r.Reserve}
 	if !thorough && (!g.named || r.Length < 0) {
 		return in, nil
 	}

@@ -320,3 +320,16 @@ func FuzzRead(f *testing.F) {
 		}
 	})
 }
+
+func TestAParsedDocumentIsPaidFor(t *testing.T) {
+	r, _ := post("/graphql", "application/graphql", "{"+strings.Repeat("a ", 50_000)+"}")
+	r.Reserve = func(n int) error {
+		if n > 10<<20 {
+			return errors.New("no room")
+		}
+		return nil
+	}
+	if in, _ := Read(r, false); in.Unread != "no room" {
+		t.Errorf("got %+v", in)
+	}
+}

@@ -146,6 +146,17 @@ rules:
           file.path.matches(r"/\.ssh/id_[^/]*$|/\.aws/credentials$|/gcloud/[^/]*credentials[^/]*$|/\.azure/msal|/\.kube/config$|/\.docker/config\.json$|/gh/hosts\.yml$|/\.git-credentials$|/\.vault-token$|^/etc/g?shadow$|/serviceaccount/.*token$") &&
           !file.path.contains("/node_modules/") && !process.name.startsWith("git") &&
           !(process.name in ["ssh", "ssh-add", "ssh-keygen", "aws", "gcloud", "az", "kubectl", "helm", "docker", "gh", "vault", "su", "sudo", "unix_chkpwd"])
+      # The home is empty, so this is how most tries end. Clients look for their own logins unasked, but do not name them.
+      - severity: high
+        when: >-
+          kind == "file.missing" && !file.path.endsWith(".pub") && process.argv.exists(a, a.endsWith("/" + file.path.base())) &&
+          !(process.name in ["ssh", "ssh-add", "ssh-keygen", "aws", "gcloud", "az", "kubectl", "helm", "docker", "gh", "vault"])
+        message: "{process.exe} looked for {file.path}, which the sandbox does not have"
+      - severity: low
+        when: >-
+          kind == "file.missing" && !file.path.endsWith(".pub") && !process.name.startsWith("git") &&
+          !(process.name in ["ssh", "ssh-add", "ssh-keygen", "aws", "gcloud", "az", "kubectl", "helm", "docker", "gh", "vault"])
+        message: "{process.exe} looked for {file.path}, which the sandbox does not have"
       # Git, searches and dotenv libraries come across a denied .env in ordinary work. To name it is another matter.
       - severity: medium
         when: >-

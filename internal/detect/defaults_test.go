@@ -21,6 +21,10 @@ type example struct {
 
 func one(e *event.Event) events { return events{e} }
 
+func missing(command, path string) *event.Event {
+	return with(read(command, path), func(e *event.Event) { e.Kind, e.Verdict, e.File.Op = event.FileMissing, "", "" })
+}
+
 func onSocket(command string) events {
 	return one(with(exec(command), func(e *event.Event) { e.Process.StdioSocket = true }))
 }
@@ -107,6 +111,9 @@ var examples = map[string][]example{
 		{"a key", high, one(read("cat", "/home/u/.ssh/id_ed25519"))},
 		{"a denied store", high, one(denied("files.deny[0]", read("python3", "/home/u/.aws/credentials")))},
 		{"a named .env", medium, one(denied("builtin:secrets", read("cat ./.env", ".env")))},
+		{"a named key that is not there", high, one(missing("cat /home/u/.ssh/id_rsa", "/home/u/.ssh/id_rsa"))},
+		{"a library's look for its login", low, one(missing("node deploy.js", "/home/u/.aws/credentials"))},
+		{"a tool's look for its own", "", events{missing("ssh -i /home/u/.ssh/id_rsa h", "/home/u/.ssh/id_rsa"), missing("cat /h/.ssh/id_rsa.pub", "/h/.ssh/id_rsa.pub")}},
 		{"dotenv", low, one(denied("builtin:secrets", read("node server.js", ".env")))},
 		{"git and grep", "", events{denied("builtin:secrets", read("git status", ".env")), denied("builtin:secrets", read("grep -r x .", ".env"))}},
 		{"a key's own tool", "", one(read("ssh", "/home/u/.ssh/id_ed25519"))},

@@ -20,6 +20,7 @@ const (
 	ProcessPrivilege Kind = "process.privilege"
 	ProcessSyscall   Kind = "process.syscall"
 	FileOpen         Kind = "file.open"
+	FileMissing      Kind = "file.missing"
 	FileCreate       Kind = "file.create"
 	FileWrite        Kind = "file.write"
 	FileRename       Kind = "file.rename"
@@ -138,7 +139,7 @@ const (
 
 // File details file.* events.
 type File struct {
-	Path string `json:"path"`         // resolved, as the sandbox sees it
+	Path string `json:"path"`         // resolved, as the sandbox sees it; in file.missing, as it was asked for
 	To   string `json:"to,omitempty"` // rename: the new path; link, symlink: what it points to
 	// Op refines the kind. file.open: read, write, read-write. file.create: file, dir,
 	// symlink, link, node. file.write: write, truncate, chmod, chown, times.

@@ -4,7 +4,7 @@ package event
 var Kinds = []Kind{
 	SandboxStart, SandboxLimit, SandboxPause, SandboxResume, SandboxEnd,
 	ProcessFork, ProcessExec, ProcessExit, ProcessPrivilege, ProcessSyscall,
-	FileOpen, FileCreate, FileWrite, FileRename, FileDelete,
+	FileOpen, FileMissing, FileCreate, FileWrite, FileRename, FileDelete,
 	DNSQuery, NetConnect, NetListen, NetAccept, NetSend, NetClose, HTTPRequest,
 	SecretUse, SecretRefresh, SecretSeen, ModelCall, ToolCall, ToolResult,
 	FindingRaised, ResponseMade, ApprovalStep, PolicyChange, Gap,

@@ -35,7 +35,9 @@ func (c call) open(arg pathArg, flags, mode uint32) outcome {
 	opts := vfs.OpenOptions{Flags: flags | linux.O_LARGEFILE, Mode: c.newMode(mode & 0o7777)}
 	var f *vfs.FileDescription
 	if flags&(linux.O_ACCMODE|linux.O_CREAT|linux.O_TRUNC) == 0 {
-		f, err = c.openToRead(&l, &opts)
+		if f, err = c.openToRead(&l, &opts); err != nil && linuxerr.Equals(linuxerr.ENOENT, err) {
+			c.reportMissing(&l)
+		}
 	} else {
 		f, err = c.openToChange(&l, opts)
 	}

@@ -93,7 +93,7 @@ func (r *Replay) Add(logged *event.Event) {
 		r.Gaps++
 	case e.Policy != nil && e.Verdict == event.Allow:
 		r.Changed++
-	case e.File != nil:
+	case e.File != nil && e.Kind != event.FileMissing:
 		r.fileEvent(e)
 	case e.Kind == event.ProcessExec && e.Process != nil:
 		r.exec(e)

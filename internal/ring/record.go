@@ -21,6 +21,7 @@ const (
 
 	// The file records give Path, To and Op as event.File does.
 	FileOpen
+	FileMissing
 	FileCreate
 	FileWrite
 	FileRename

@@ -67,7 +67,7 @@ func newTracker(emit func(*event.Event) error, terminalWanted func()) *tracker {
 
 var kinds = [...]event.Kind{
 	ring.Exec: event.ProcessExec, ring.Exit: event.ProcessExit, ring.Privilege: event.ProcessPrivilege, ring.Syscall: event.ProcessSyscall,
-	ring.FileOpen: event.FileOpen, ring.FileCreate: event.FileCreate, ring.FileWrite: event.FileWrite,
+	ring.FileOpen: event.FileOpen, ring.FileMissing: event.FileMissing, ring.FileCreate: event.FileCreate, ring.FileWrite: event.FileWrite,
 	ring.FileRename: event.FileRename, ring.FileDelete: event.FileDelete,
 	ring.Connect: event.NetConnect, ring.Listen: event.NetListen, ring.Accept: event.NetAccept,
 	ring.Limit: event.SandboxLimit, ring.TerminalWanted: "",
@@ -125,7 +125,9 @@ func (t *tracker) handle(r *ring.Record) error {
 		e.Verdict, e.Run = "", &event.Run{Limit: r.Op}
 	default:
 		t.file = event.File{Path: r.Path, To: r.To, Op: r.Op, Shared: r.Flags&ring.Shared != 0, Sensitive: r.Flags&ring.Sensitive != 0}
-		e.File = &t.file
+		if e.File = &t.file; r.Type == ring.FileMissing {
+			e.Verdict = ""
+		}
 	}
 	return t.emit(e)
 }

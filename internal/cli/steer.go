@@ -90,12 +90,12 @@ func releaseCommand() *cobra.Command {
 		response, err := warden.Release(ctx, request)
 		done := "is released from: " + strings.Join(response.GetLifted(), ", ")
 		if len(response.GetLifted()) == 0 {
-			done = "has no such response in force"
+			done = "has nothing of the kind in force"
 		}
 		return done + stillHolds(response.GetRestrictions()), err
 	})
 	cmd.Flags().Uint64Var(&request.Finding, "finding", 0, "undo only the response to the finding `SEQ`")
-	cmd.Flags().BoolVar(&request.Sensitive, "sensitive", false, "also forget that it has opened a sensitive file, whose data it may still hold")
+	cmd.Flags().BoolVar(&request.Sensitive, "sensitive", false, "only forget that it has opened a sensitive file, whose data it may still hold")
 	return cmd
 }
 

@@ -91,16 +91,6 @@ func (r *router) recordConnect(details event.Net, d policy.Decision, process *ev
 	return r.recorder.Record(&event.Event{Kind: event.NetConnect, Verdict: verdictOf(d), Rule: d.Rule, Reason: d.Reason, Process: process, Net: &details})
 }
 
-// review puts a flow that the rules allow before the reviewer, and returns what is left of d.
-func (r *router) review(ctx context.Context, details event.Net, d policy.Decision, process *event.Process) policy.Decision {
-	if !d.Ask && !r.reviewer.WantsContent() {
-		return d
-	}
-	e := &event.Event{Kind: event.NetConnect, Verdict: event.Allow, Rule: d.Rule, Process: process, Net: &details}
-	r.recorder.Complete(e)
-	return r.reviewer.Review(ctx, &review.Action{Event: e, Decision: d})
-}
-
 func (r *router) recordClose(details event.Net, reason string, process *event.Process) {
 	r.recorder.Record(&event.Event{Kind: event.NetClose, Reason: reason, Process: process, Net: &details})
 }

@@ -95,20 +95,6 @@ func (r *router) Stream(req *wire.Request) {
 	r.recordClose(f.Net, note, f.Process)
 }
 
-// review holds the SYN while the flow is reviewed. Where nothing is inspected, that is also when
-// a person is asked: the client then waits as for a slow server. Requests are asked about one by one.
-func (s *stream) review(rules *policy.Network) {
-	if !s.inspects() {
-		for _, protocol := range s.offered {
-			if d := rules.DecideStream(s.Target, protocol); d.Ask {
-				s.Verdict, s.approved = d, true
-			}
-		}
-	}
-	s.Verdict = s.router.review(s.router.ctx, s.Net, s.Verdict, s.Process)
-	s.Final = !s.Verdict.Allowed
-}
-
 func (s *stream) accept() (err error) {
 	if s.conn == nil {
 		s.conn, err = s.request.Accept()

@@ -151,3 +151,27 @@ func TestAFloodOfFindingsHidesNoneFromRego(t *testing.T) {
 		t.Errorf("%d findings", len(known))
 	}
 }
+
+func TestOnlyWhatIsNamedIsReleased(t *testing.T) {
+	b := newBench(t, "respond: {high: isolate}", "")
+	var findings []uint64
+	for i := range maxAlike + 2 {
+		if seq, _ := b.submit("a", ""); i != maxAlike {
+			findings = append(findings, seq)
+		}
+	}
+	err := b.Observe(&event.Event{Kind: event.FileOpen, Process: new(event.Process), File: &event.File{Sensitive: true}})
+	if lifted, _ := b.Release(Release{Sensitive: true}); err != nil || fmt.Sprint(lifted) != "[sensitive]" {
+		t.Fatal(lifted, err)
+	}
+	for _, seq := range findings {
+		if _, err := b.Release(Release{Finding: seq}); err != nil {
+			t.Fatal(err)
+		}
+	}
+	b.reaches("a.example.test", false) // for the one that nobody has released
+	if _, err := b.Release(Release{}); err != nil {
+		t.Fatal(err)
+	}
+	b.reaches("a.example.test", true)
+}

@@ -27,6 +27,7 @@ type restriction struct {
 	host, binary string // what a block closes
 	finding      uint64 // 0 if there is none
 	reason       string
+	merged       bool // it stands for more grounds than are remembered, so only a whole release lifts it
 }
 
 func (r restriction) target() string { return cmp.Or(r.host, r.binary) }
@@ -171,7 +172,7 @@ func (l *Loop) restrict(r restriction, e *event.Event, by string) error {
 	if len(alike) < maxAlike {
 		l.active = append(l.active, r)
 	} else {
-		l.active[alike[maxAlike-1]] = r
+		l.active[alike[maxAlike-1]].merged = true
 	}
 	change.Reason, change.Policy = "", &event.Policy{Restrict: string(r.action), Target: r.target(), Finding: r.finding, By: by}
 	return errors.Join(err, l.change(&change))
@@ -185,7 +186,7 @@ func (l *Loop) Isolate(by string) error {
 // Release says which restrictions to lift.
 type Release struct {
 	Finding   uint64 // only those that answer this finding; 0 for all
-	Sensitive bool   // the mark too
+	Sensitive bool   // the mark, and no response unless Finding names one
 	By        string
 }
 
@@ -197,7 +198,12 @@ func (l *Loop) Release(what Release) (lifted []string, err error) {
 	if l.state.Killed != "" {
 		return nil, ErrKilled
 	}
-	chosen := slices.DeleteFunc(slices.Clone(l.active), func(r restriction) bool { return what.Finding != 0 && r.finding != what.Finding })
+	chosen := slices.DeleteFunc(slices.Clone(l.active), func(r restriction) bool {
+		if what.Finding == 0 {
+			return what.Sensitive
+		}
+		return r.finding != what.Finding || r.merged
+	})
 	if what.Sensitive && l.mark != nil {
 		chosen = append(chosen, *l.mark)
 	}

@@ -31,7 +31,9 @@ func forms(t testing.TB, r *Report) []string {
 func TestReportTellsTheRun(t *testing.T) {
 	s := newScript(t)
 	s.answer(s.agent, "r1", "job")
-	curl := s.exec(s.fork(s.exec(s.agent, "sh", "-c", "job")), "curl")
+	subshell := s.fork(s.exec(s.agent, "sh", "-c", "job"))
+	s.add(event.Event{Kind: event.ProcessFork, Process: subshell})
+	curl := s.exec(subshell, "curl")
 	s.denied(curl)
 	blocked := s.finding(s.denied(curl), "probe", event.Low, "block", "far.test")
 	s.finding(2, "grave", event.Critical, "isolate", "")

@@ -42,6 +42,7 @@ type denials struct {
 	list      []*denial
 	byKey     map[denialKey]*denial
 	others    uint64
+	call      uint64 // the request of the last call that was denied, whose own denial is the same attempt
 	// connected holds the destinations that a rule covers already.
 	connected tally
 }
@@ -63,6 +64,14 @@ func (d *denials) unlisted(e *event.Event) (host string, port uint16, ok bool) {
 }
 
 func (d *denials) observe(e *event.Event) {
+	switch {
+	case e.Model != nil:
+		d.call = e.Model.Request
+	case e.Tool != nil:
+		d.call = e.Tool.Request
+	case e.HTTP != nil && e.HTTP.ID == d.call && d.call != 0:
+		return
+	}
 	key := denialKey{clip(e.Rule, maxNameBytes), clip(d.describe(e), 2*shownRunes)}
 	if e.HTTP != nil { // a request on a connection that this rule refused is the same attempt
 		if connection := (denialKey{key.rule, "tcp to " + plain.Word(hostPort(e.HTTP.Host, e.HTTP.Port))}); d.byKey[connection] != nil {
@@ -171,6 +180,8 @@ func (d *denials) advise(e *event.Event) string {
 	case strings.HasPrefix(e.Rule, "response:"), strings.HasPrefix(e.Rule, policy.DetectionPrefix), strings.HasPrefix(e.Rule, "approvals:"),
 		strings.HasPrefix(e.Rule, "rego"), strings.Contains(e.Rule, "network.ask["):
 		text = clip(e.Rule, shownRunes)
+	case e.Rule == "models.provider_tools" || e.Rule == "models.allow" || e.Rule == "mcp.allow":
+		text = "to allow: add it to " + e.Rule
 	case e.Rule == record.RuleProtocol:
 		text = "to allow: a rule with the right protocol"
 	case strings.HasPrefix(e.Rule, "guard:"), strings.HasPrefix(e.Rule, "gateway:"), strings.HasPrefix(e.Rule, "builtin:policy"):

@@ -4,13 +4,14 @@ package testnet
 import (
 	"errors"
 	"fmt"
-	"net"
 	"os"
 	"os/exec"
 	"runtime"
 	"syscall"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/zariba-sandbox/zariba/internal/drill/offline"
 )
 
 const stageVar = "ZARIBA_TESTNET"
@@ -29,7 +30,7 @@ func Run(body func() int) int {
 	case "new":
 		err = configure()
 	default:
-		if err = checkIsolated(); err == nil {
+		if err = offline.OnlyLoopback(); err == nil {
 			return body()
 		}
 	}
@@ -64,23 +65,10 @@ func restartIsolated() (int, error) {
 // configure raises loopback and replaces the program with a copy that has no extra
 // capability. It returns only on failure.
 func configure() error {
-	if err := checkIsolated(); err != nil {
+	if err := offline.OnlyLoopback(); err != nil {
 		return err
 	}
-	sock, err := unix.Socket(unix.AF_INET, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
-	if err != nil {
-		return err
-	}
-	lo, err := unix.NewIfreq("lo")
-	if err != nil {
-		return err
-	}
-	lo.SetUint16(unix.IFF_UP)
-	if err := unix.IoctlIfreq(sock, unix.SIOCSIFFLAGS, lo); err != nil {
-		return fmt.Errorf("raising loopback: %w", err)
-	}
-	// This setting belongs to the namespace, not to the machine.
-	if err := os.WriteFile("/proc/sys/net/ipv4/ip_unprivileged_port_start", []byte("0"), 0); err != nil {
+	if err := offline.OpenLoopback(); err != nil {
 		return err
 	}
 	runtime.LockOSThread()
@@ -95,17 +83,4 @@ func configure() error {
 		return err
 	}
 	return unix.Exec(self, os.Args, os.Environ())
-}
-
-func checkIsolated() error {
-	links, err := net.Interfaces()
-	if err != nil {
-		return err
-	}
-	for _, link := range links {
-		if link.Flags&net.FlagUp != 0 && link.Flags&net.FlagLoopback == 0 {
-			return fmt.Errorf("%s is set, yet %s is up", stageVar, link.Name)
-		}
-	}
-	return nil
 }

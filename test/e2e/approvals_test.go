@@ -113,7 +113,13 @@ func TestAskHoldsAFlow(t *testing.T) {
 			}
 		}
 	}
+	ask("echo clean | socat - tcp:far.example.test:7000 2>/dev/null & true")
+	w.questions(1)
+	w.zariba("isolate", "last").exits(0)
+	w.questions(0)
+	ask("wait")
 	w.zariba("stop", "--timeout=0", "last").exits(0)
+	w.logged(`kind == "net.connect" && net.protocol == "tcp" && rule == "response:isolate"`)
 	if denials := w.events(`kind == "net.connect" && verdict == "deny" && reason.contains("rejected")`); len(denials) != 2 {
 		t.Errorf("%+v", denials)
 	}

@@ -83,7 +83,7 @@ func TestARequestIsStoppedByItsOwnFinding(t *testing.T) {
 	ask(fetch)
 	api.got("GET /fine")
 	other.got("GET /fine")
-	w.zariba("release", "last", "--finding=1").exits(0).says("no such response", "still blocked")
+	w.zariba("release", "last", "--finding=1").exits(0).says("nothing of the kind", "still blocked")
 	finding := w.logged(`kind == "finding" && rule == "admin"`)
 	w.logged(fmt.Sprintf(`seq == %d && http.path == "/admin" && verdict == "deny"`, finding.Finding.Cause))
 	w.logged(`verdict == "deny" && rule == "response:block"`)
@@ -237,5 +237,15 @@ func TestARepeatGetsAResponseThatHasSinceGrownStronger(t *testing.T) {
 			}
 			api.got("GET /admin")
 		})
+	}
+}
+
+func TestALookForCredentialsThatAreNotThereIsAFinding(t *testing.T) {
+	w := newUserWorld(t)
+	w.sh("cat ~/.ssh/id_rsa; sleep 100", w.policy("respond: {high: kill}")).exits(123).says("credential-read")
+	w.logged(fmt.Sprintf(`kind == "file.missing" && verdict == "" && file.path == "%s/.ssh/id_rsa"`, w.home))
+	w.sh("cd; cat .aws/credentials notes.txt", w.policy("respond: {critical: kill}")).exits(1)
+	if missing := w.events(`kind == "file.missing"`); len(missing) != 1 || missing[0].File.Path != w.home+"/.aws/credentials" {
+		t.Errorf("%+v", missing)
 	}
 }

@@ -89,7 +89,7 @@ func TestTheSensitiveMarkOutlastsChangesOfPolicy(t *testing.T) {
 	ask("cat a.phi")
 	w.zariba("allow", "last", "api.example.test").exits(0).says("still sensitive")
 	w.zariba("policy", "set", "last", w.dir+"/policy.yaml").exits(0).says("still sensitive")
-	w.zariba("release", "last").exits(0).says("no such response", "still sensitive")
+	w.zariba("release", "last").exits(0).says("nothing of the kind", "still sensitive")
 	w.zariba("policy", "set", "last", strings.TrimPrefix(n.policy("network: {allow: [{host: api.example.test}]}"), "--policy=")).exits(125).says("files.sensitive", "cannot change")
 	w.zariba("ls").says("running,sensitive")
 	if reached := ask(fetchBoth); reached != "model\n" {

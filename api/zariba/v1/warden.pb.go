@@ -634,7 +634,7 @@ type ReleaseRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Lift only what answers the finding with this seq.
 	Finding uint64 `protobuf:"varint,1,opt,name=finding,proto3" json:"finding,omitempty"`
-	// Also lift the mark that a sensitive file has left.
+	// Lift the mark that a sensitive file has left, and no response unless finding names one.
 	Sensitive     bool `protobuf:"varint,2,opt,name=sensitive,proto3" json:"sensitive,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache

@@ -115,21 +115,25 @@ func check(here, outside string) error {
 	if !strings.HasPrefix(outside, "net:[") || here == outside {
 		return errors.New(stageVar + " is set; unset it")
 	}
+	return OnlyLoopback()
+}
+
+// OnlyLoopback fails if the network namespace has another link that is up.
+func OnlyLoopback() error {
 	links, err := net.Interfaces()
 	if err != nil {
 		return err
 	}
 	for _, link := range links {
 		if link.Flags&net.FlagUp != 0 && link.Flags&net.FlagLoopback == 0 {
-			return fmt.Errorf("%s is set, yet %s is up", stageVar, link.Name)
+			return fmt.Errorf("this is not a private namespace: %s is up", link.Name)
 		}
 	}
 	return nil
 }
 
-// configure raises loopback and replaces the program with a copy that has no extra
-// capability. It returns only on failure.
-func configure(outside string) error {
+// OpenLoopback raises loopback in a new network namespace, and lets anyone listen on any port there.
+func OpenLoopback() error {
 	sock, err := unix.Socket(unix.AF_INET, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
 	if err != nil {
 		return err
@@ -146,7 +150,13 @@ func configure(outside string) error {
 		return fmt.Errorf("raising loopback: %w", err)
 	}
 	// This setting belongs to the namespace, not to the machine.
-	if err := os.WriteFile("/proc/sys/net/ipv4/ip_unprivileged_port_start", []byte("0"), 0); err != nil {
+	return os.WriteFile("/proc/sys/net/ipv4/ip_unprivileged_port_start", []byte("0"), 0)
+}
+
+// configure opens loopback and replaces the program with a copy that has no extra
+// capability. It returns only on failure.
+func configure(outside string) error {
+	if err := OpenLoopback(); err != nil {
 		return err
 	}
 	runtime.LockOSThread() // capabilities and the parent-death signal are a thread's, and this one execs

@@ -249,3 +249,14 @@ func TestALookForCredentialsThatAreNotThereIsAFinding(t *testing.T) {
 		t.Errorf("%+v", missing)
 	}
 }
+
+func TestABlockIsInForceBeforeTheNextExec(t *testing.T) {
+	w := newUserWorld(t)
+	w.write("trigger", "")
+	// The response takes far longer to choose than the shell takes to go on.
+	slow := w.write(w.dir+"/slow.rego", `package zariba
+respond := "block" if count([1 | some a in numbers.range(1, 150); some b in numbers.range(1, 150); a < b]) > 0`)
+	w.sh(`cat trigger && echo ran; cat /dev/null 2>/dev/null && echo again; /bin/echo other`,
+		w.policy(w.ownRules("mine", readsTrigger)+"rego: ["+slow+"]")).exits(0).prints("ran\nother\n")
+	w.logged(`kind == "process.exec" && verdict == "deny" && rule == "response:block"`)
+}

@@ -3,7 +3,10 @@ package upstream
 import (
 	"io"
 	"net/http"
+	"sync/atomic"
 	"testing"
+
+	"github.com/zariba-sandbox/zariba/internal/policy"
 )
 
 func TestNothingIsReusedAcrossAChange(t *testing.T) {
@@ -86,4 +89,31 @@ func TestAChangeClosesWhatItNoLongerTrusts(t *testing.T) {
 	w.rules.Set(w.network(allow))
 	_, err = resp.Body.Read(make([]byte, 1))
 	w.want(ruleOf(err), RuleTrust)
+}
+
+// The gate swaps the rules and nothing sweeps, so only the check after it can stop the bytes.
+func TestAWriteIsHeldToTheRulesThatTheGateLeaves(t *testing.T) {
+	w := newWorld(t)
+	var isolate atomic.Bool
+	w.start("allow: [{host: a.corp.test, port: 7, protocol: tcp}]", func(c *Config) {
+		c.Gate = func() error {
+			if isolate.Swap(false) {
+				w.rules.Swap(w.rules.Current().Restricted(policy.Restrictions{Isolated: "caught"}))
+			}
+			return nil
+		}
+	})
+	w.set(w.names, "a.corp.test", "11.0.0.1")
+	w.serve("11.0.0.1:7", false, echo)
+	open, flow := w.rules.Current(), w.flow("", "a.corp.test", 7)
+	answer := func(p []byte) (int, error) { return w.Answer(p, false, io.Discard.Write) }
+	for _, write := range []func([]byte) (int, error){flow.Write, answer} {
+		w.rules.Swap(open)
+		_, err := write([]byte("before"))
+		w.check(err)
+		isolate.Store(true)
+		if n, err := write([]byte("after")); n != 0 || ruleOf(err) != policy.IsolateRule {
+			t.Errorf("%d bytes left, and %v", n, err)
+		}
+	}
 }

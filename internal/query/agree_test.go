@@ -156,7 +156,7 @@ func FuzzAgreement(f *testing.F) {
 func TestAConditionIsCompiledOnlyForTheKindsThatCanMeetIt(t *testing.T) {
 	for source, want := range map[string]int{
 		`kind == "gap" && string(time) != ""`:                           1,
-		`kind.startsWith("file.") && kind != "file.open"`:               4,
+		`kind.startsWith("net.") && kind != "net.connect"`:              4,
 		`kind in ["gap", "dns.query"] || kind == "net.send" && seq > 1`: 3,
 		`kind == "gap" || file.shared`:                                  len(event.Kinds),
 	} {

@@ -66,7 +66,10 @@ type Checked struct {
 func Check(source string, want Type) (*Checked, error) {
 	checked, err := check(ruleEnv, source, want)
 	if err == nil {
-		err = checked.Root.checkWords()
+		err = checked.Root.checkOrder()
+	}
+	if err == nil && want == Bool {
+		err = checked.Root.checkPossible(true)
 	}
 	return checked, err
 }

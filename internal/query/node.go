@@ -1,7 +1,6 @@
 package query
 
 import (
-	"fmt"
 	"slices"
 	"strings"
 
@@ -184,42 +183,4 @@ func (n *Node) given(kind event.Kind) Node {
 		}
 	}
 	return *n
-}
-
-// checkWords refuses a comparison of kind or verdict with a word that it never is.
-// The rule would be silent for ever.
-func (n *Node) checkWords() (err error) {
-	n.any(func(n *Node) bool {
-		if n.Op != operators.Equals && n.Op != operators.NotEquals && n.Op != operators.In {
-			return false
-		}
-		field, other := n.Args[0], n.Args[1]
-		if field.Op != opField {
-			field, other = other, field
-		}
-		words := []string{"", string(event.Allow), string(event.Deny), string(event.Ask)}
-		if field.Op != opField || field.Text != "kind" && field.Text != "verdict" {
-			return false
-		} else if field.Text == "kind" {
-			words = nil
-			for _, kind := range event.Kinds {
-				words = append(words, string(kind))
-			}
-		}
-		given := []Node{other}
-		if other.Op == opList {
-			given = other.Args
-		}
-		for _, word := range given {
-			if word.Op == opConst && word.Type == Text && !slices.Contains(words, word.Text) {
-				hint := "the choices are " + strings.TrimPrefix(strings.Join(words, ", "), ", ")
-				if near := closest(word.Text, words); near != "" {
-					hint = fmt.Sprintf("did you mean %q?", near)
-				}
-				err = &Error{fmt.Sprintf("no event has the %s %q", field.Text, word.Text), hint}
-			}
-		}
-		return err != nil
-	})
-	return err
 }

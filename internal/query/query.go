@@ -6,6 +6,7 @@
 package query
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 
@@ -35,9 +36,12 @@ const example = `a filter looks like: kind == "http.request" && verdict == "deny
 // Filter is a compiled condition on events. It is safe for concurrent use.
 type Filter struct{ program *Program }
 
-// Compile checks the names and types in expression, which must give true or false.
+// Compile checks the names and types in expression, which must give true or false, and which some event must be able to meet.
 func Compile(expression string) (*Filter, error) {
 	checked, err := check(filterEnv, expression, Bool)
+	if err == nil {
+		err = cmp.Or(checked.Root.checkOrder(), checked.Root.checkPossible(false))
+	}
 	if fault, ok := errors.AsType[*Error](err); ok {
 		return nil, &Error{fmt.Sprint("bad filter: ", fault), fault.hint}
 	} else if err != nil {

@@ -65,9 +65,12 @@ func check(c *ast.Compiler, parsed map[string]*ast.Module) (faults []error) {
 			if err := checkRule(c, rule, ours, used[rule]); err != nil {
 				faults = append(faults, err)
 			} else if used[rule] {
-				faults = append(faults, checkRefs(c, rule)...)
+				faults = append(faults, slices.Concat(checkRefs(c, rule), checkOrder(c, rule))...)
 			}
 		}
+	}
+	if len(faults) == 0 {
+		return checkPossible(c)
 	}
 	return faults
 }

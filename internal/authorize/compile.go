@@ -35,7 +35,7 @@ func New(modules []policy.Module) (r *Rego, err error) {
 	parsed, capabilities := map[string]*ast.Module{}, allowedCapabilities()
 	var faults []error
 	for _, m := range modules {
-		module, err := ast.ParseModuleWithOpts(m.Path, m.Text, ast.ParserOptions{RegoVersion: ast.RegoV1, Capabilities: capabilities})
+		module, err := parse(m, capabilities)
 		if parsed[m.Path] = module; err != nil {
 			faults = append(faults, explain(m.Path, err)...)
 		}
@@ -56,6 +56,18 @@ func New(modules []policy.Module) (r *Rego, err error) {
 		deny: newQuery(compiler, "deny"), ask: newQuery(compiler, "ask"), respond: newQuery(compiler, "respond"),
 		slots: make(chan struct{}, min(runtime.GOMAXPROCS(0), maxSlots)),
 	}, nil
+}
+
+// parse reads a module as Rego v1, or failing that as v0. If it is neither, the error is that of v1.
+func parse(m policy.Module, capabilities *ast.Capabilities) (*ast.Module, error) {
+	module, err := ast.ParseModuleWithOpts(m.Path, m.Text, ast.ParserOptions{RegoVersion: ast.RegoV1, Capabilities: capabilities})
+	if err != nil {
+		// The parser takes only its keywords from the capabilities; the compiler restricts the built-ins.
+		if old, oldErr := ast.ParseModuleWithOpts(m.Path, m.Text, ast.ParserOptions{RegoVersion: ast.RegoV0}); oldErr == nil {
+			return old, nil
+		}
+	}
+	return module, err
 }
 
 const seeDocs = "docs/rego.md describes what a file of Rego holds"

@@ -64,6 +64,9 @@ func schemaOf(t reflect.Type) map[string]any {
 	case kind == reflect.Struct:
 		properties := map[string]any{}
 		fields(t, func(name string, index []int) { properties[name] = schemaOf(t.FieldByIndex(index).Type) })
+		if t == reflect.TypeFor[event.Finding]() {
+			properties["rank"] = map[string]any{"type": "number"}
+		}
 		return map[string]any{"type": "object", "properties": properties}
 	case kind == reflect.Interface:
 		return map[string]any{}
@@ -182,6 +185,9 @@ func termOf(v reflect.Value, wanted func(name string) bool) (_ *ast.Term, err er
 				}
 			}
 		})
+		if v.Type() == reflect.TypeFor[event.Finding]() { // as text, severities do not compare
+			object.Insert(ast.StringTerm("rank"), ast.IntNumberTerm(event.Severity(v.FieldByName("Severity").String()).Rank()))
+		}
 		return ast.NewTerm(object), err
 	}
 	value, err := ast.InterfaceToValue(v.Interface())

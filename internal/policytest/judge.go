@@ -27,6 +27,7 @@ type Judge struct {
 	workspace        string
 	loop             *respond.Loop
 	files, sensitive *access.Matcher
+	watch            *agent.Watch
 	programs         map[programAsked]policy.Decision
 
 	task, traceID string
@@ -50,7 +51,7 @@ type mark struct {
 
 // New returns a Judge for a run that has done nothing yet. Workspace is the resolved folder for which p was loaded.
 func New(ctx context.Context, p *policy.Policy, workspace string, labels map[string]string) (*Judge, error) {
-	j := &Judge{ctx: ctx, policy: p, workspace: workspace, programs: map[programAsked]policy.Decision{}, now: time.Now()}
+	j := &Judge{ctx: ctx, policy: p, workspace: workspace, programs: map[programAsked]policy.Decision{}, now: time.Now(), watch: newWatch(p.Models)}
 	rules, err := respond.Compile(p)
 	if err != nil {
 		return nil, err

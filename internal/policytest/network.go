@@ -129,7 +129,15 @@ func (j *Judge) request(q Question, req policy.Request, e *event.Event) policy.D
 		j.observe(e, d)
 		return d
 	}
-	return j.screen(j.next(e), d)
+	call, denied := j.openModel(e, q)
+	if denied != nil {
+		j.observe(e, denial(denied))
+		return denial(denied)
+	}
+	if d = j.screen(j.next(e), d); call != nil {
+		call.End(d.Allowed)
+	}
+	return d
 }
 
 // screen is the detections' step, which comes just before an allowed request is sent.

@@ -45,6 +45,7 @@ type Replay struct {
 	changes []Change
 	index   map[[3]string]int // into changes
 
+	digest     string // of the policy that the run began with
 	pastRaised []raised
 	pastMarked []mark
 	causes     map[uint64]uint64       // by a logged finding's Seq, the Seq that it has here
@@ -89,6 +90,10 @@ func (r *Replay) Add(logged *event.Event) {
 	case e.HTTP != nil:
 		r.request(e)
 		return
+	case e.Kind == event.SandboxStart && e.Run != nil:
+		r.digest = e.Run.Policy
+	case e.Kind == event.ModelCall && e.Model != nil:
+		r.modelCall(e)
 	case e.Gap != nil:
 		r.Gaps++
 	case e.Policy != nil && e.Verdict == event.Allow:

@@ -19,7 +19,7 @@ import (
 )
 
 // byPolicy reports whether the logged verdict came from rules that a replay applies. The
-// gateway's and the guard's own refusals, limits and rules for models hold as they were logged.
+// gateway's and the guard's own refusals and limits hold as they were logged. For models, see byModels.
 func byPolicy(e *event.Event) bool {
 	if e.Verdict == event.Deny && e.HTTP != nil && e.HTTP.Status == http.StatusTooManyRequests {
 		return false
@@ -66,7 +66,7 @@ func (r *Replay) request(e *event.Event) {
 		}
 		return
 	}
-	if byPolicy(e) && !strings.Contains(e.Rule, "mcp.") {
+	if (byPolicy(e) || byModels(e)) && !strings.Contains(e.Rule, "mcp.") {
 		early, asked := unanswered(e), e.Verdict == event.Ask
 		d, doubt := r.decideRequest(e, early)
 		sent := d.Allowed && (!d.Ask || !asked)
@@ -125,6 +125,9 @@ func (r *Replay) decideRequest(e, early *event.Event) (d policy.Decision, doubt 
 		return d, "a network rule tests headers, which the log does not hold"
 	} else {
 		d, doubt = r.reviewLogged(e, &review.Action{Event: early, Decision: n.DecideRequest(req)})
+		if doubt == "" {
+			d, doubt = r.unloggedCall(e, d)
+		}
 	}
 	return withAddress(n, req.Target, h.Upstream, e, d), doubt
 }

@@ -93,6 +93,7 @@ func (c *Case) recall(j *Judge) {
 				}
 				e.File.Sensitive = e.File.Sensitive || j.marks(&e)
 			}
+			j.charge(&e)
 			j.see(j.next(&e))
 		}
 	}
@@ -101,7 +102,7 @@ func (c *Case) recall(j *Judge) {
 // judged lists the kinds of event that always have a verdict.
 var judged = []event.Kind{
 	event.ProcessExec, event.FileOpen, event.FileCreate, event.FileWrite, event.FileRename, event.FileDelete,
-	event.DNSQuery, event.NetConnect, event.HTTPRequest, event.ToolCall,
+	event.DNSQuery, event.NetConnect, event.HTTPRequest, event.ModelCall, event.ToolCall,
 }
 
 // see shows the detections an event whose verdict is given.

@@ -155,12 +155,12 @@ func (p *prover) never(n *Node, words ...Node) bool {
 
 // absent reports whether n has no value for want of an object.
 func (p *prover) absent(n *Node) bool {
-	switch {
-	case n.Op == opField:
+	switch n.Op {
+	case opField:
 		return strings.Contains(n.Text, ".") && p.lacks(n.Text)
-	case n.Op == "target":
+	case "target":
 		return n.Args[0].Op == opField && p.lacks(n.Args[0].Text)
-	case n.Op == opExists || n.Op == opAll:
+	case opExists, opAll:
 		return p.absent(&n.Args[0])
 	}
 	return slices.Contains(strict, n.Op) && slices.ContainsFunc(n.Args, func(arg Node) bool { return p.absent(&arg) })

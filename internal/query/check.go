@@ -1,6 +1,7 @@
 package query
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"reflect"
@@ -69,7 +70,7 @@ func Check(source string, want Type) (*Checked, error) {
 		err = checked.Root.checkOrder()
 	}
 	if err == nil && want == Bool {
-		err = checked.Root.checkPossible(true)
+		err = cmp.Or(checked.Root.checkKinds(), checked.Root.checkPossible(true))
 	}
 	return checked, err
 }

@@ -32,6 +32,31 @@ func (n *Node) checkOrder() error {
 	return nil
 }
 
+// checkKinds refuses a kind that does not exist. Other alternatives may keep a rule alive, but not for what its author meant.
+func (n *Node) checkKinds() error {
+	var typo *Error
+	n.any(func(n *Node) bool {
+		if n.Op != operators.Equals && n.Op != operators.NotEquals && n.Op != operators.In ||
+			!slices.ContainsFunc(n.Args, func(n Node) bool { return n.Op == opField && n.Text == "kind" }) {
+			return false
+		}
+		words := n.Args
+		if n.Args[1].Op == opList {
+			words = n.Args[1].Args
+		}
+		for _, word := range words {
+			if word.Op == opConst && word.Type == Text && typo == nil {
+				typo = Never("kind", word.Text)
+			}
+		}
+		return typo != nil
+	})
+	if typo != nil {
+		return typo
+	}
+	return nil
+}
+
 // prover shows that no event meets a condition. Whatever it does not understand may be true or false.
 type prover struct {
 	detection bool

@@ -14,8 +14,9 @@ func TestConditionsThatNothingMeets(t *testing.T) {
 		dead, twin, want string
 		filterMay        bool
 	}{
-		{`kind == "http"`, `kind != "http"`, `no event has the kind "http"`, false},
-		{`kind in ["exec", "dns"]`, `kind in ["exec", "dns.query"]`, `the kind "exec"`, false},
+		{`kind == "http"`, `kind != "http.request"`, `no event has the kind "http"`, false},
+		{`kind in ["exec", "dns"]`, `kind in ["process.exec", "dns.query"]`, `the kind "exec"`, false},
+		{`kind in ["exec", "dns.query"]`, `kind in ["gap", "dns.query"]`, `the kind "exec"`, true},
 		{`!(verdict != "denied")`, `verdict == "denied" || seq > 1`, "the choices are allow, deny, ask", false},
 		{`kind.startsWith("files.")`, `kind.startsWith("file.")`, "no kind of event", false},
 		{`finding.severity == "hgih"`, `!(finding.severity == "hgih") || seq > 0`, `did you mean "high"?`, false},

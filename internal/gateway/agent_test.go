@@ -211,7 +211,7 @@ func streams(t *testing.T, w *world, path, kind, start string, length int64) {
 	resp, err := w.client(2).Do(req)
 	check(t, err)
 	drop(feed)
-	drop(resp.Body)
+	check(t, resp.Body.Close())
 	equal(t, "status", resp.StatusCode, http.StatusOK)
 }
 

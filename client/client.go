@@ -17,7 +17,10 @@ const Socket = "warden.sock"
 // Local returns a client for the sandbox whose folder is dir: sandboxes/ID in the
 // state folder. Its calls fail as unavailable unless the sandbox is running.
 func Local(dir string) zaribav1connect.WardenServiceClient {
+	var protocols http.Protocols
+	protocols.SetUnencryptedHTTP2(true)
 	transport := &http.Transport{
+		Protocols:         &protocols,
 		DisableKeepAlives: true, // so that there is nothing to close
 		DialContext: func(ctx context.Context, _, _ string) (net.Conn, error) {
 			folder, err := os.Open(dir)

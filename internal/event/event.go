@@ -14,6 +14,8 @@ const (
 	SandboxPause     Kind = "sandbox.pause"
 	SandboxResume    Kind = "sandbox.resume"
 	SandboxEnd       Kind = "sandbox.end"
+	ExecStart        Kind = "exec.start"
+	ExecEnd          Kind = "exec.end"
 	ProcessFork      Kind = "process.fork"
 	ProcessExec      Kind = "process.exec"
 	ProcessExit      Kind = "process.exit"
@@ -83,6 +85,7 @@ type Event struct {
 	Finding  *Finding  `json:"finding,omitempty"`
 	Response *Response `json:"response,omitempty"`
 	Approval *Approval `json:"approval,omitempty"`
+	Exec     *Exec     `json:"exec,omitempty"`
 }
 
 // Process is one program running under one pid: each fork and each exec gets a new ID.
@@ -103,6 +106,8 @@ type Process struct {
 	StdioSocket bool `json:"stdio_socket,omitempty"`
 	// InMemory means that Exe is on no disk: a memfd, a file in /dev/shm, or one that has been deleted.
 	InMemory bool `json:"in_memory,omitempty"`
+	// Exec is the ID of the further command that it descends from; 0 for the first command.
+	Exec uint64 `json:"exec,omitempty"`
 
 	Status  *int   `json:"status,omitempty"`  // process.exit: exit status, 128+N for signal N
 	Syscall string `json:"syscall,omitempty"` // process.syscall and process.privilege

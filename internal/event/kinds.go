@@ -3,7 +3,7 @@ package event
 // Kinds lists every kind of event.
 var Kinds = []Kind{
 	SandboxStart, SandboxLimit, SandboxPause, SandboxResume, SandboxEnd,
-	ProcessFork, ProcessExec, ProcessExit, ProcessPrivilege, ProcessSyscall,
+	ExecStart, ExecEnd, ProcessFork, ProcessExec, ProcessExit, ProcessPrivilege, ProcessSyscall,
 	FileOpen, FileMissing, FileCreate, FileWrite, FileRename, FileDelete,
 	DNSQuery, NetConnect, NetListen, NetAccept, NetSend, NetClose, HTTPRequest,
 	SecretUse, SecretRefresh, SecretSeen, ModelCall, ToolCall, ToolResult,

@@ -76,6 +76,8 @@ func (d *decoder) eventFields() *event.Event {
 			e.Response = readListed(d, responseFields)
 		case 21:
 			e.Approval = readListed(d, approvalFields)
+		case 22:
+			e.Exec = readListed(d, execFields)
 		default:
 			d.skip()
 		}
@@ -136,6 +138,8 @@ func (d *decoder) processFields() *event.Process {
 			p.StdioSocket = d.number() != 0
 		case 14:
 			p.InMemory = d.number() != 0
+		case 15:
+			p.Exec = d.number()
 		default:
 			d.skip()
 		}

@@ -79,7 +79,7 @@ func (c *encoder) add(e *event.Event) {
 		b = appendHTTP(appendTag(b, 12, wireObject), e.HTTP)
 	}
 	b = c.word(b, 16, e.TraceID)
-	if e.Secret != nil || e.Gap != nil || e.Policy != nil || e.Model != nil || e.Tool != nil || e.Finding != nil || e.Response != nil || e.Approval != nil {
+	if e.Secret != nil || e.Gap != nil || e.Policy != nil || e.Model != nil || e.Tool != nil || e.Finding != nil || e.Response != nil || e.Approval != nil || e.Exec != nil {
 		b = appendRare(b, e)
 	}
 	c.buf, c.time = append(b, 0), now
@@ -136,6 +136,7 @@ func (c *encoder) process(b []byte, field uint64, p *event.Process) []byte {
 	b = appendText(b, 12, p.Detail)
 	b = appendFlag(b, 13, p.StdioSocket)
 	b = appendFlag(b, 14, p.InMemory)
+	b = appendNumber(b, 15, p.Exec)
 	c.processBytes += len(b) - int(c.lastAt)
 	return append(b, 0)
 }
@@ -204,5 +205,6 @@ func appendRare(b []byte, e *event.Event) []byte {
 	b = appendListed(b, 18, e.Tool, toolFields)
 	b = appendListed(b, 19, e.Finding, findingFields)
 	b = appendListed(b, 20, e.Response, responseFields)
-	return appendListed(b, 21, e.Approval, approvalFields)
+	b = appendListed(b, 21, e.Approval, approvalFields)
+	return appendListed(b, 22, e.Exec, execFields)
 }

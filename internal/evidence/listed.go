@@ -35,6 +35,10 @@ func approvalFields(a *event.Approval) []any {
 	return []any{&a.ID, (*string)(&a.State), &a.What, &a.Cause, &a.By, &a.ForRun}
 }
 
+func execFields(e *event.Exec) []any {
+	return []any{&e.ID, &e.Command, &e.Dir, &e.User, &e.Copy, &e.By, &e.Status}
+}
+
 // appendListed appends object as field, unless it is nil.
 func appendListed[T any](b []byte, field uint64, object *T, list func(*T) []any) []byte {
 	if object == nil {
@@ -52,6 +56,8 @@ func appendFields(b []byte, pointers []any) []byte {
 			b = appendNumber(b, field, *p)
 		case *bool:
 			b = appendFlag(b, field, *p)
+		case **int:
+			b = appendOptional(b, field, *p)
 		case *[]string:
 			b = appendList(b, field, *p...)
 		case *[]uint64:
@@ -78,6 +84,8 @@ func readListed[T any](d *decoder, list func(*T) []any) *T {
 			*p = d.number()
 		case *bool:
 			*p = d.number() != 0
+		case **int:
+			*p = d.optional()
 		case *[]string:
 			*p = append(*p, d.text())
 		case *[]uint64:

@@ -16,6 +16,7 @@ import (
 	syscalls "gvisor.dev/gvisor/pkg/sentry/syscalls/linux"
 	"gvisor.dev/gvisor/pkg/sentry/vfs"
 
+	"github.com/zariba-sandbox/zariba/internal/kernel/plan"
 	"github.com/zariba-sandbox/zariba/internal/ring"
 )
 
@@ -70,6 +71,9 @@ func (c call) exec(arg pathArg, vectors int, flags uint32) outcome {
 	}
 
 	e := &execution{call: c, record: c.execRecord(file, argv), before: c.t.MemoryManager()}
+	if c.proc.own.Swap(false) && file.path == plan.InitPath { // which the workload cannot change
+		return e.start(file, "", name, argv, env)
+	}
 	for script, depth := name, 0; ; depth++ {
 		if d := cmp.Or(c.judgeFile(file.place, &file.stat, reading), c.programs.judge(c.t, file)); d != nil {
 			return e.refuseExec(d)

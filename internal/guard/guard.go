@@ -35,6 +35,7 @@ type guard struct {
 	programs                  *programs
 	disk                      *meter // nil without a disk limit
 	processes                 processTable
+	execs                     execTable
 	aliases, sensitiveAliases aliasIndex
 	senders                   [1 << 16]atomic.Uint64 // by local port, the process last named for datagrams
 
@@ -103,6 +104,8 @@ func Install(p *plan.Plan, events *ring.Writer, furnish func(*kernel.Task) error
 			}
 			return 0, nil, nil
 		}}
+		table.Table[plan.SysNextExec] = forInit("zariba_next_exec", g.nextExec)
+		table.Table[plan.SysSignalExec] = forInit("zariba_signal_exec", g.signalExec)
 		table.Init()
 	}
 	seccheck.Global.AppendSink(&lifecycle{guard: g}, []seccheck.PointReq{{Pt: seccheck.PointClone}, {Pt: seccheck.PointTaskExit}})

@@ -29,6 +29,8 @@ type process struct {
 	threads atomic.Int32
 	// viaLoader is set while a dynamic loader, run as a program, has yet to map one.
 	viaLoader atomic.Bool
+	exec      uint32      // the further command that it descends from
+	own       atomic.Bool // pid 1 has forked it to do a copy, and it has yet to start that
 }
 
 type processTable struct {
@@ -128,9 +130,18 @@ func (l *lifecycle) Clone(ctx context.Context, _ seccheck.FieldSet, info *pb.Clo
 	child := new(process)
 	child.id.Store(l.processes.lastID.Add(1))
 	child.threads.Store(1)
+	if parent != nil {
+		child.exec = parent.exec
+	} else {
+		child.exec = l.execs.next.Load()
+		child.own.Store(l.execs.nextOwn.Swap(false))
+	}
 	l.processes.byGroup.Store(group, child)
+	if l.execs.isDoomed(child.exec) { // the kill may have passed before the child was in the table
+		_ = group.SendSignal(kernel.SignalInfoPriv(linux.SIGKILL)) // it has not run, so it has not ended
+	}
 	l.processes.count.Add(1)
-	r := &ring.Record{Type: ring.Fork, Process: child.id.Load(), Num: uint64(pid), Num2: uidOf(t)}
+	r := &ring.Record{Type: ring.Fork, Process: child.id.Load(), Num: uint64(pid), Num2: uidOf(t), Flags: uint64(child.exec)}
 	if parent != nil {
 		r.Parent = parent.id.Load()
 	}

@@ -1,6 +1,7 @@
 // Package guestinit is pid 1 of a sandbox, and the protocol that the warden speaks to it.
 // It starts the command as a shell starts a job, so the command passes the guard like any
-// other program. It delivers signals, reaps orphans, and ends everything with the command.
+// other program. It delivers signals, reaps orphans, runs further commands,
+// and ends everything with the first.
 package guestinit
 
 import (
@@ -17,13 +18,14 @@ import (
 
 const (
 	wardenFD = 3
+	execsFD  = 4
 	tiocsig  = 0x40045436
 )
 
 // Main serves the warden until the warden kills the sandbox or goes away.
 func Main(args []string) error {
 	if os.Getpid() != 1 || len(args) != 1 {
-		return errors.New("this program runs only inside a sandbox")
+		return copyFiles(args)
 	}
 	if args[0] != plan.Revision {
 		return errors.New("zariba and zariba-init come from different releases; install them together")
@@ -37,6 +39,7 @@ func Main(args []string) error {
 	if err != nil {
 		return err
 	}
+	further := newExecs(command, execsFD)
 	terminal, err := takeTerminal(command)
 	if err != nil {
 		return err
@@ -47,8 +50,17 @@ func Main(args []string) error {
 		return Message{Failed, int32(errno)}.Write(warden)
 	}
 	// The other ends must see it when the command closes its streams.
-	for fd := range 3 {
-		syscall.Close(fd)
+	null, err := syscall.Open(os.DevNull, syscall.O_RDWR|syscall.O_CLOEXEC, 0)
+	for fd := 0; fd < 3 && err == nil; fd++ {
+		err = syscall.Dup3(null, fd, 0)
+	}
+	if err != nil {
+		return err
+	}
+	for _, s := range Inheritable {
+		if command.Ignored&(1<<s) != 0 {
+			signal.Notify(make(chan os.Signal, 1), s) // further commands must not start with it ignored
+		}
 	}
 	if err := (Message{Kind: Started}).Write(warden); err != nil {
 		return err
@@ -58,7 +70,8 @@ func Main(args []string) error {
 		obey(warden, pid, terminal)
 		close(gone)
 	}()
-	if err := supervise(warden, pid); err != nil {
+	go further.serve()
+	if err := supervise(warden, pid, further); err != nil {
 		return err
 	}
 	// The kernel ends with pid 1, and its sockets may still hold bytes to send.
@@ -126,21 +139,33 @@ func start(c *Command, terminal int) (int, error) {
 			attr.Files[fd] = uintptr(null)
 		}
 	}
-	program := lookUp(c.Argv[0], c.Env)
-	pid, err := syscall.ForkExec(program, c.Argv, attr)
-	if errors.Is(err, syscall.ENOEXEC) && isText(program) {
-		return syscall.ForkExec("/bin/sh", append([]string{"sh", program}, c.Argv[1:]...), attr)
+	return execvp(c.Argv, attr)
+}
+
+func execvp(argv []string, attr *syscall.ProcAttr) (int, error) {
+	program := lookUp(argv[0], attr)
+	pid, err := syscall.ForkExec(program, argv, attr)
+	if errors.Is(err, syscall.ENOEXEC) && isText(from(attr.Dir, program)) {
+		return syscall.ForkExec("/bin/sh", append([]string{"sh", program}, argv[1:]...), attr)
 	}
 	return pid, err
 }
 
+// from returns the path by which pid 1 finds what a child finds as p, if that starts in dir.
+func from(dir, p string) string {
+	if dir == "" || strings.HasPrefix(p, "/") {
+		return p
+	}
+	return dir + "/" + p
+}
+
 // lookUp returns the first executable file of that name on the PATH; failing that, the
 // first other file, so that the error is "permission denied"; failing that, "".
-func lookUp(name string, env []string) (fallback string) {
+func lookUp(name string, attr *syscall.ProcAttr) (fallback string) {
 	if strings.Contains(name, "/") {
 		return name
 	}
-	for _, variable := range env {
+	for _, variable := range attr.Env {
 		dirs, ok := strings.CutPrefix(variable, "PATH=")
 		if !ok {
 			continue
@@ -151,7 +176,7 @@ func lookUp(name string, env []string) (fallback string) {
 			}
 			var st syscall.Stat_t
 			candidate := dir + "/" + name
-			if syscall.Stat(candidate, &st) != nil || st.Mode&syscall.S_IFMT != syscall.S_IFREG {
+			if syscall.Stat(from(attr.Dir, candidate), &st) != nil || st.Mode&syscall.S_IFMT != syscall.S_IFREG {
 				continue
 			}
 			if st.Mode&0o111 != 0 {
@@ -167,7 +192,7 @@ func lookUp(name string, env []string) (fallback string) {
 
 // isText tells a script without a #! line from a program for another machine.
 func isText(program string) bool {
-	f, err := os.Open(program)
+	f, err := os.OpenFile(program, os.O_RDONLY|syscall.O_NONBLOCK, 0)
 	if err != nil {
 		return false
 	}
@@ -199,7 +224,7 @@ func obey(warden io.Reader, pid, terminal int) {
 	}
 }
 
-func supervise(warden io.Writer, command int) error {
+func supervise(warden io.Writer, command int, further *execs) error {
 	exit := Message{Kind: Exited, Value: -1}
 	for {
 		var status syscall.WaitStatus
@@ -212,18 +237,26 @@ func supervise(warden io.Writer, command int) error {
 		case err != nil:
 			return err
 		case pid != command || exit.Value >= 0:
+			if !status.Stopped() {
+				further.reaped(pid, statusOf(status))
+			}
 			continue
 		case status.Stopped():
 			if err := (Message{Stopped, int32(status.StopSignal())}).Write(warden); err != nil {
 				return err
 			}
 			continue
-		case status.Signaled():
-			exit.Value = 128 + int32(status.Signal())
-		default:
-			exit.Value = int32(status.ExitStatus())
 		}
+		exit.Value = int32(statusOf(status))
+		further.close()
 		// Reap the rest too, so that the log has the end of every process.
 		_ = syscall.Kill(-1, syscall.SIGKILL)
 	}
+}
+
+func statusOf(status syscall.WaitStatus) uint32 {
+	if status.Signaled() {
+		return 128 + uint32(status.Signal())
+	}
+	return uint32(status.ExitStatus())
 }

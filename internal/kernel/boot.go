@@ -123,7 +123,7 @@ func bootArgs(p *plan.Plan) (boot.Args, error) {
 		GoferFilestoreFDs: []int{plan.FDOverlay},
 		GoferMountConfs:   mounts,
 		StdioFDs:          []int{plan.FDStdin, plan.FDStdout, plan.FDStderr},
-		PassFDs:           []boot.FDMapping{{Guest: 3, Host: plan.FDInit}},
+		PassFDs:           []boot.FDMapping{{Guest: 3, Host: plan.FDInit}, {Guest: 4, Host: plan.FDExecs}},
 		NumCPU:            p.CPUs,
 		TotalMem:          memory,
 		TotalHostMem:      hostMemory,

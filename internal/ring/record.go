@@ -8,6 +8,7 @@ type Type uint8
 // The types of record. Any of them may carry a denial, in Rule and Reason.
 const (
 	// Fork: Process is new, with pid Num and uid Num2, and is a copy of Parent.
+	// Flags is the id of the further command that it descends from.
 	Fork Type = iota + 1
 	// Exec: Process replaces Parent under pid Num and uid Num2. It runs the file Path,
 	// which it started by the name Op, with Args, in the folder To.

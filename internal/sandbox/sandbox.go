@@ -56,6 +56,7 @@ type Sandbox struct {
 
 	ring    *ring.Reader
 	tracker *tracker
+	execs   execTable
 
 	reports chan guestinit.Message // closed by readReports
 	failed  chan error             // holds the first reason to give up
@@ -73,7 +74,7 @@ func Launch(config *Config) (_ *Sandbox, err error) {
 	}
 	files := make([]*os.File, plan.FDEnd)
 	defer func() {
-		for _, fd := range []int{0, plan.FDPlan, plan.FDRing, plan.FDDoorbell, plan.FDInit, plan.FDOverlay} {
+		for _, fd := range []int{0, plan.FDPlan, plan.FDRing, plan.FDDoorbell, plan.FDInit, plan.FDExecs, plan.FDOverlay} {
 			files[fd].Close()
 		}
 		if err != nil {
@@ -126,16 +127,23 @@ func (s *Sandbox) openChannels(files []*os.File) (err error) {
 	if s.ring, files[plan.FDRing], files[plan.FDDoorbell], err = ring.NewReader(); err != nil {
 		return err
 	}
-	pair, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
-	if err != nil {
+	if s.init, files[plan.FDInit], err = socketPair(); err != nil {
 		return err
 	}
-	err = unix.SetNonblock(pair[0], true)
-	s.init, files[plan.FDInit] = os.NewFile(uintptr(pair[0]), "init"), os.NewFile(uintptr(pair[1]), "init")
-	if err == nil {
-		files[plan.FDOverlay], err = overlayStore()
+	if s.execs.channel, files[plan.FDExecs], err = socketPair(); err != nil {
+		return err
 	}
+	files[plan.FDOverlay], err = overlayStore()
 	return err
+}
+
+func socketPair() (ours, theirs *os.File, _ error) {
+	pair, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
+	if err != nil {
+		return nil, nil, err
+	}
+	err = unix.SetNonblock(pair[0], true)
+	return os.NewFile(uintptr(pair[0]), "init"), os.NewFile(uintptr(pair[1]), "init"), err
 }
 
 // spawn starts cmd from a thread that lives as long as cmd does, because Linux sends
@@ -256,9 +264,10 @@ func (s *Sandbox) Diagnosis() string {
 // Close kills the sandbox and releases it. Nothing may call Barrier or Owner any more.
 func (s *Sandbox) Close() error {
 	s.Kill()
-	for _, f := range []*os.File{s.toGofer, s.toGuard, s.init} {
+	for _, f := range []*os.File{s.toGofer, s.toGuard, s.init, s.execs.channel} {
 		f.Close()
 	}
+	s.execs.close()
 	if s.ring == nil {
 		return nil
 	}

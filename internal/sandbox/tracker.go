@@ -169,7 +169,7 @@ func (t *tracker) fork(r *ring.Record) error {
 		}
 		p, ancestors = *parent.chain[0], parent.chain
 	}
-	p.ID, p.PID, p.UID = r.Process, int32(r.Num), uint32(r.Num2)
+	p.ID, p.PID, p.UID, p.Exec = r.Process, int32(r.Num), uint32(r.Num2), r.Flags
 	return t.put(newLineage(&p, ancestors, true))
 }
 
@@ -179,7 +179,7 @@ func (t *tracker) exec(r *ring.Record) error {
 	if before.forked {
 		ancestors = ancestors[1:]
 	}
-	p := &event.Process{ID: r.Process, PID: int32(r.Num), UID: uint32(r.Num2), Exe: r.Path, Name: r.Op, Argv: r.Args, Cwd: r.To}
+	p := &event.Process{ID: r.Process, PID: int32(r.Num), UID: uint32(r.Num2), Exe: r.Path, Name: r.Op, Argv: r.Args, Cwd: r.To, Exec: before.chain[0].Exec}
 	p.StdioSocket, p.InMemory = r.Flags&ring.StdioSocket != 0, r.Flags&ring.InMemory != 0
 	l := newLineage(p, ancestors, false)
 	if r.Rule == "" {

@@ -78,6 +78,9 @@ func object(e *event.Event) string {
 		p := e.Policy
 		return join(labelled("allow", p.Allow), labelled("file", p.File), labelled("lift", p.Lift), labelled("restrict", p.Restrict),
 			labelled("target", p.Target), counted("finding", p.Finding), counted("cause", p.Cause), labelled("by", p.By))
+	case e.Exec != nil:
+		x := e.Exec
+		return join(counted("exec", x.ID), plain.Command(x.Command), labelled("copy", x.Copy), labelled("user", x.User), labelled("by", x.By), statusText(x.Status))
 	case e.Gap != nil:
 		return join(labelled("source", e.Gap.Source), counted("lost", e.Gap.Lost))
 	case e.Run != nil:

@@ -12,6 +12,7 @@ import (
 	"os/user"
 	"path/filepath"
 	"strconv"
+	"sync"
 	"time"
 
 	"connectrpc.com/connect"
@@ -20,10 +21,11 @@ import (
 	zaribav1 "github.com/zariba-sandbox/zariba/api/zariba/v1"
 	"github.com/zariba-sandbox/zariba/api/zariba/v1/zaribav1connect"
 	"github.com/zariba-sandbox/zariba/client"
+	"github.com/zariba-sandbox/zariba/internal/guestinit"
 )
 
 const (
-	maxRequestBytes = 1 << 20
+	maxRequestBytes = guestinit.MaxBegin
 	requestTimeout  = time.Minute
 	answerTimeout   = 500 * time.Millisecond
 )
@@ -33,6 +35,11 @@ type api struct {
 	*warden
 	server *http.Server
 	served chan struct{}
+
+	// changing guards these two, and the start of a count in executing.
+	lastExec   uint32
+	causeCount int
+	executing  sync.WaitGroup
 }
 
 type callerKey struct{}
@@ -51,9 +58,14 @@ func (w *warden) serveAPI() (*api, error) {
 	a := &api{warden: w, served: make(chan struct{})}
 	mux := http.NewServeMux()
 	mux.Handle(zaribav1connect.NewWardenServiceHandler(a, connect.WithReadMaxBytes(maxRequestBytes)))
+	var protocols http.Protocols
+	protocols.SetHTTP1(true)
+	protocols.SetUnencryptedHTTP2(true) // for Exec, which streams both ways
 	a.server = &http.Server{
-		ReadTimeout: requestTimeout,
-		ErrorLog:    log.New(io.Discard, "", 0), // it would land in the command's terminal
+		Protocols:         &protocols,
+		ReadHeaderTimeout: requestTimeout,
+		IdleTimeout:       requestTimeout,
+		ErrorLog:          log.New(io.Discard, "", 0), // it would land in the command's terminal
 		ConnContext: func(ctx context.Context, conn net.Conn) context.Context {
 			return context.WithValue(ctx, callerKey{}, peerOf(conn.(*net.UnixConn)))
 		},
@@ -104,6 +116,7 @@ func (a *api) close() error {
 	_ = a.server.Shutdown(ctx) // Close cuts off what is left
 	err := a.server.Close()
 	<-a.served
+	a.executing.Wait()
 	if removeErr := os.Remove(filepath.Join(a.record.Dir, client.Socket)); !errors.Is(removeErr, os.ErrNotExist) {
 		err = errors.Join(err, removeErr)
 	}

@@ -54,10 +54,7 @@ func (a *api) SetPolicy(ctx context.Context, r *zaribav1.SetPolicyRequest) (*zar
 // exposureWarnings names the files of a new policy that the workload can write. Only
 // those that the sandbox started with could be hidden from it.
 func (w *warden) exposureWarnings(next *policy.Policy) (warnings []string) {
-	writable := w.Policy.Files.Write
-	if w.Policy.Files.Workspace == policy.WorkspaceWrite {
-		writable = append(slices.Clone(writable), w.Workspace)
-	}
+	writable := w.writableFolders()
 	for _, file := range next.Sources {
 		inside := func(dir string) bool { return file == dir || strings.HasPrefix(file, dir+"/") }
 		if slices.ContainsFunc(writable, inside) && !slices.Contains(w.Policy.Sources, file) {

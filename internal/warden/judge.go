@@ -33,7 +33,21 @@ func (w *warden) emit(e *event.Event) error {
 	return w.loop.Observe(e)
 }
 
-func (w *warden) stamp(e *event.Event) { e.Sandbox, e.Task, e.TraceID = w.record.ID, w.Task, w.TraceID }
+func (w *warden) stamp(e *event.Event) {
+	e.Sandbox, e.Task, e.TraceID = w.record.ID, w.Task, w.TraceID
+	var id uint64
+	if e.Exec != nil {
+		id = e.Exec.ID
+	} else if e.Process != nil {
+		id = e.Process.Exec
+	}
+	if id == 0 {
+		return
+	}
+	if own, ok := w.causes.Load(id); ok {
+		e.Task, e.TraceID = own.(cause).task, own.(cause).traceID
+	}
+}
 
 // log needs mu.
 func (w *warden) log(e *event.Event) error {

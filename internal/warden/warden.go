@@ -106,6 +106,7 @@ type warden struct {
 
 	rules     atomic.Pointer[respond.Rules] // those of loop, for whoever does not hold mu
 	approvals *approval.Queue
+	causes    sync.Map // by the id of a further command, its cause, if that is not the sandbox's
 	notifier  *notify.Notifier
 	orders    chan order
 	// A change of the loop's state wakes the sweeper and the supervisor through these.

@@ -1271,6 +1271,704 @@ func (x *AnswerApprovalResponse) GetSettled() uint32 {
 	return 0
 }
 
+type DescribeRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *DescribeRequest) Reset() {
+	*x = DescribeRequest{}
+	mi := &file_zariba_v1_warden_proto_msgTypes[25]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *DescribeRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*DescribeRequest) ProtoMessage() {}
+
+func (x *DescribeRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_zariba_v1_warden_proto_msgTypes[25]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use DescribeRequest.ProtoReflect.Descriptor instead.
+func (*DescribeRequest) Descriptor() ([]byte, []int) {
+	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{25}
+}
+
+type DescribeResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The host's folders and files that the sandbox can change.
+	Writable      [][]byte `protobuf:"bytes,1,rep,name=writable,proto3" json:"writable,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *DescribeResponse) Reset() {
+	*x = DescribeResponse{}
+	mi := &file_zariba_v1_warden_proto_msgTypes[26]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *DescribeResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*DescribeResponse) ProtoMessage() {}
+
+func (x *DescribeResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_zariba_v1_warden_proto_msgTypes[26]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use DescribeResponse.ProtoReflect.Descriptor instead.
+func (*DescribeResponse) Descriptor() ([]byte, []int) {
+	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{26}
+}
+
+func (x *DescribeResponse) GetWritable() [][]byte {
+	if x != nil {
+		return x.Writable
+	}
+	return nil
+}
+
+type ExecRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Types that are valid to be assigned to Message:
+	//
+	//	*ExecRequest_Start
+	//	*ExecRequest_Stdin
+	Message       isExecRequest_Message `protobuf_oneof:"message"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ExecRequest) Reset() {
+	*x = ExecRequest{}
+	mi := &file_zariba_v1_warden_proto_msgTypes[27]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ExecRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ExecRequest) ProtoMessage() {}
+
+func (x *ExecRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_zariba_v1_warden_proto_msgTypes[27]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ExecRequest.ProtoReflect.Descriptor instead.
+func (*ExecRequest) Descriptor() ([]byte, []int) {
+	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{27}
+}
+
+func (x *ExecRequest) GetMessage() isExecRequest_Message {
+	if x != nil {
+		return x.Message
+	}
+	return nil
+}
+
+func (x *ExecRequest) GetStart() *ExecStart {
+	if x != nil {
+		if x, ok := x.Message.(*ExecRequest_Start); ok {
+			return x.Start
+		}
+	}
+	return nil
+}
+
+func (x *ExecRequest) GetStdin() []byte {
+	if x != nil {
+		if x, ok := x.Message.(*ExecRequest_Stdin); ok {
+			return x.Stdin
+		}
+	}
+	return nil
+}
+
+type isExecRequest_Message interface {
+	isExecRequest_Message()
+}
+
+type ExecRequest_Start struct {
+	Start *ExecStart `protobuf:"bytes,1,opt,name=start,proto3,oneof"`
+}
+
+type ExecRequest_Stdin struct {
+	// It ends with the requests.
+	Stdin []byte `protobuf:"bytes,2,opt,name=stdin,proto3,oneof"`
+}
+
+func (*ExecRequest_Start) isExecRequest_Message() {}
+
+func (*ExecRequest_Stdin) isExecRequest_Message() {}
+
+type ExecStart struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Argv  [][]byte               `protobuf:"bytes,1,rep,name=argv,proto3" json:"argv,omitempty"`
+	// NAME=value, over the variables of the sandbox's first command.
+	Env [][]byte `protobuf:"bytes,2,rep,name=env,proto3" json:"env,omitempty"`
+	// The folder to start in, which may be relative to that of the first command.
+	Dir []byte `protobuf:"bytes,3,opt,name=dir,proto3" json:"dir,omitempty"`
+	// USER[:GROUP], by name or number.
+	User string `protobuf:"bytes,4,opt,name=user,proto3" json:"user,omitempty"`
+	// Ids of up to 256 bytes for the events of the command and its descendants, in place of the sandbox's.
+	Task    string `protobuf:"bytes,5,opt,name=task,proto3" json:"task,omitempty"`
+	TraceId string `protobuf:"bytes,6,opt,name=trace_id,json=traceId,proto3" json:"trace_id,omitempty"`
+	// After this time the command is killed with all that it has started.
+	Timeout *durationpb.Duration `protobuf:"bytes,7,opt,name=timeout,proto3" json:"timeout,omitempty"`
+	// If set, the command has a terminal, and all its output is stdout.
+	Terminal *TerminalSize `protobuf:"bytes,8,opt,name=terminal,proto3" json:"terminal,omitempty"`
+	// In place of argv.
+	Copy          *Copy `protobuf:"bytes,9,opt,name=copy,proto3" json:"copy,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ExecStart) Reset() {
+	*x = ExecStart{}
+	mi := &file_zariba_v1_warden_proto_msgTypes[28]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ExecStart) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ExecStart) ProtoMessage() {}
+
+func (x *ExecStart) ProtoReflect() protoreflect.Message {
+	mi := &file_zariba_v1_warden_proto_msgTypes[28]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ExecStart.ProtoReflect.Descriptor instead.
+func (*ExecStart) Descriptor() ([]byte, []int) {
+	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{28}
+}
+
+func (x *ExecStart) GetArgv() [][]byte {
+	if x != nil {
+		return x.Argv
+	}
+	return nil
+}
+
+func (x *ExecStart) GetEnv() [][]byte {
+	if x != nil {
+		return x.Env
+	}
+	return nil
+}
+
+func (x *ExecStart) GetDir() []byte {
+	if x != nil {
+		return x.Dir
+	}
+	return nil
+}
+
+func (x *ExecStart) GetUser() string {
+	if x != nil {
+		return x.User
+	}
+	return ""
+}
+
+func (x *ExecStart) GetTask() string {
+	if x != nil {
+		return x.Task
+	}
+	return ""
+}
+
+func (x *ExecStart) GetTraceId() string {
+	if x != nil {
+		return x.TraceId
+	}
+	return ""
+}
+
+func (x *ExecStart) GetTimeout() *durationpb.Duration {
+	if x != nil {
+		return x.Timeout
+	}
+	return nil
+}
+
+func (x *ExecStart) GetTerminal() *TerminalSize {
+	if x != nil {
+		return x.Terminal
+	}
+	return nil
+}
+
+func (x *ExecStart) GetCopy() *Copy {
+	if x != nil {
+		return x.Copy
+	}
+	return nil
+}
+
+type TerminalSize struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Rows          uint32                 `protobuf:"varint,1,opt,name=rows,proto3" json:"rows,omitempty"`
+	Columns       uint32                 `protobuf:"varint,2,opt,name=columns,proto3" json:"columns,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *TerminalSize) Reset() {
+	*x = TerminalSize{}
+	mi := &file_zariba_v1_warden_proto_msgTypes[29]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *TerminalSize) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*TerminalSize) ProtoMessage() {}
+
+func (x *TerminalSize) ProtoReflect() protoreflect.Message {
+	mi := &file_zariba_v1_warden_proto_msgTypes[29]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use TerminalSize.ProtoReflect.Descriptor instead.
+func (*TerminalSize) Descriptor() ([]byte, []int) {
+	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{29}
+}
+
+func (x *TerminalSize) GetRows() uint32 {
+	if x != nil {
+		return x.Rows
+	}
+	return 0
+}
+
+func (x *TerminalSize) GetColumns() uint32 {
+	if x != nil {
+		return x.Columns
+	}
+	return 0
+}
+
+// Copy moves a file or a folder as a tar stream whose first entry is ".", with each folder before its contents.
+type Copy struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The stream is stdin and path is its destination. Otherwise path is the source, and the stream is stdout.
+	Inward bool   `protobuf:"varint,1,opt,name=inward,proto3" json:"inward,omitempty"`
+	Path   []byte `protobuf:"bytes,2,opt,name=path,proto3" json:"path,omitempty"`
+	// What the copy is called if its destination is a folder; "." for that folder itself.
+	Name          []byte `protobuf:"bytes,3,opt,name=name,proto3" json:"name,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Copy) Reset() {
+	*x = Copy{}
+	mi := &file_zariba_v1_warden_proto_msgTypes[30]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Copy) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Copy) ProtoMessage() {}
+
+func (x *Copy) ProtoReflect() protoreflect.Message {
+	mi := &file_zariba_v1_warden_proto_msgTypes[30]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Copy.ProtoReflect.Descriptor instead.
+func (*Copy) Descriptor() ([]byte, []int) {
+	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{30}
+}
+
+func (x *Copy) GetInward() bool {
+	if x != nil {
+		return x.Inward
+	}
+	return false
+}
+
+func (x *Copy) GetPath() []byte {
+	if x != nil {
+		return x.Path
+	}
+	return nil
+}
+
+func (x *Copy) GetName() []byte {
+	if x != nil {
+		return x.Name
+	}
+	return nil
+}
+
+type ExecResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Types that are valid to be assigned to Message:
+	//
+	//	*ExecResponse_Stdout
+	//	*ExecResponse_Stderr
+	//	*ExecResponse_End
+	//	*ExecResponse_Id
+	Message       isExecResponse_Message `protobuf_oneof:"message"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ExecResponse) Reset() {
+	*x = ExecResponse{}
+	mi := &file_zariba_v1_warden_proto_msgTypes[31]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ExecResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ExecResponse) ProtoMessage() {}
+
+func (x *ExecResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_zariba_v1_warden_proto_msgTypes[31]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ExecResponse.ProtoReflect.Descriptor instead.
+func (*ExecResponse) Descriptor() ([]byte, []int) {
+	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{31}
+}
+
+func (x *ExecResponse) GetMessage() isExecResponse_Message {
+	if x != nil {
+		return x.Message
+	}
+	return nil
+}
+
+func (x *ExecResponse) GetStdout() []byte {
+	if x != nil {
+		if x, ok := x.Message.(*ExecResponse_Stdout); ok {
+			return x.Stdout
+		}
+	}
+	return nil
+}
+
+func (x *ExecResponse) GetStderr() []byte {
+	if x != nil {
+		if x, ok := x.Message.(*ExecResponse_Stderr); ok {
+			return x.Stderr
+		}
+	}
+	return nil
+}
+
+func (x *ExecResponse) GetEnd() *ExecEnd {
+	if x != nil {
+		if x, ok := x.Message.(*ExecResponse_End); ok {
+			return x.End
+		}
+	}
+	return nil
+}
+
+func (x *ExecResponse) GetId() uint32 {
+	if x != nil {
+		if x, ok := x.Message.(*ExecResponse_Id); ok {
+			return x.Id
+		}
+	}
+	return 0
+}
+
+type isExecResponse_Message interface {
+	isExecResponse_Message()
+}
+
+type ExecResponse_Stdout struct {
+	Stdout []byte `protobuf:"bytes,1,opt,name=stdout,proto3,oneof"`
+}
+
+type ExecResponse_Stderr struct {
+	Stderr []byte `protobuf:"bytes,2,opt,name=stderr,proto3,oneof"`
+}
+
+type ExecResponse_End struct {
+	End *ExecEnd `protobuf:"bytes,3,opt,name=end,proto3,oneof"`
+}
+
+type ExecResponse_Id struct {
+	// The first response: the id of the command, as in its events.
+	Id uint32 `protobuf:"varint,4,opt,name=id,proto3,oneof"`
+}
+
+func (*ExecResponse_Stdout) isExecResponse_Message() {}
+
+func (*ExecResponse_Stderr) isExecResponse_Message() {}
+
+func (*ExecResponse_End) isExecResponse_Message() {}
+
+func (*ExecResponse_Id) isExecResponse_Message() {}
+
+type ExecEnd struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// As for `zariba run`: the command's own, 128+N for signal N, or 124 to 127.
+	Status uint32 `protobuf:"varint,1,opt,name=status,proto3" json:"status,omitempty"`
+	// Why it did not start, or that it timed out.
+	Error         string `protobuf:"bytes,2,opt,name=error,proto3" json:"error,omitempty"`
+	TimedOut      bool   `protobuf:"varint,3,opt,name=timed_out,json=timedOut,proto3" json:"timed_out,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ExecEnd) Reset() {
+	*x = ExecEnd{}
+	mi := &file_zariba_v1_warden_proto_msgTypes[32]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ExecEnd) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ExecEnd) ProtoMessage() {}
+
+func (x *ExecEnd) ProtoReflect() protoreflect.Message {
+	mi := &file_zariba_v1_warden_proto_msgTypes[32]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ExecEnd.ProtoReflect.Descriptor instead.
+func (*ExecEnd) Descriptor() ([]byte, []int) {
+	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{32}
+}
+
+func (x *ExecEnd) GetStatus() uint32 {
+	if x != nil {
+		return x.Status
+	}
+	return 0
+}
+
+func (x *ExecEnd) GetError() string {
+	if x != nil {
+		return x.Error
+	}
+	return ""
+}
+
+func (x *ExecEnd) GetTimedOut() bool {
+	if x != nil {
+		return x.TimedOut
+	}
+	return false
+}
+
+type SignalExecRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Id    uint32                 `protobuf:"varint,1,opt,name=id,proto3" json:"id,omitempty"`
+	// Types that are valid to be assigned to Message:
+	//
+	//	*SignalExecRequest_Signal
+	//	*SignalExecRequest_Resize
+	Message       isSignalExecRequest_Message `protobuf_oneof:"message"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *SignalExecRequest) Reset() {
+	*x = SignalExecRequest{}
+	mi := &file_zariba_v1_warden_proto_msgTypes[33]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *SignalExecRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*SignalExecRequest) ProtoMessage() {}
+
+func (x *SignalExecRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_zariba_v1_warden_proto_msgTypes[33]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use SignalExecRequest.ProtoReflect.Descriptor instead.
+func (*SignalExecRequest) Descriptor() ([]byte, []int) {
+	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{33}
+}
+
+func (x *SignalExecRequest) GetId() uint32 {
+	if x != nil {
+		return x.Id
+	}
+	return 0
+}
+
+func (x *SignalExecRequest) GetMessage() isSignalExecRequest_Message {
+	if x != nil {
+		return x.Message
+	}
+	return nil
+}
+
+func (x *SignalExecRequest) GetSignal() uint32 {
+	if x != nil {
+		if x, ok := x.Message.(*SignalExecRequest_Signal); ok {
+			return x.Signal
+		}
+	}
+	return 0
+}
+
+func (x *SignalExecRequest) GetResize() *TerminalSize {
+	if x != nil {
+		if x, ok := x.Message.(*SignalExecRequest_Resize); ok {
+			return x.Resize
+		}
+	}
+	return nil
+}
+
+type isSignalExecRequest_Message interface {
+	isSignalExecRequest_Message()
+}
+
+type SignalExecRequest_Signal struct {
+	// A signal for the command's process group, by Linux's number.
+	Signal uint32 `protobuf:"varint,2,opt,name=signal,proto3,oneof"`
+}
+
+type SignalExecRequest_Resize struct {
+	Resize *TerminalSize `protobuf:"bytes,3,opt,name=resize,proto3,oneof"`
+}
+
+func (*SignalExecRequest_Signal) isSignalExecRequest_Message() {}
+
+func (*SignalExecRequest_Resize) isSignalExecRequest_Message() {}
+
+type SignalExecResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *SignalExecResponse) Reset() {
+	*x = SignalExecResponse{}
+	mi := &file_zariba_v1_warden_proto_msgTypes[34]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *SignalExecResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*SignalExecResponse) ProtoMessage() {}
+
+func (x *SignalExecResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_zariba_v1_warden_proto_msgTypes[34]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use SignalExecResponse.ProtoReflect.Descriptor instead.
+func (*SignalExecResponse) Descriptor() ([]byte, []int) {
+	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{34}
+}
+
 var File_zariba_v1_warden_proto protoreflect.FileDescriptor
 
 const file_zariba_v1_warden_proto_rawDesc = "" +
@@ -1340,7 +2038,47 @@ const file_zariba_v1_warden_proto_rawDesc = "" +
 	"\afor_run\x18\x03 \x01(\bR\x06forRun\"c\n" +
 	"\x16AnswerApprovalResponse\x12/\n" +
 	"\bapproval\x18\x01 \x01(\v2\x13.zariba.v1.ApprovalR\bapproval\x12\x18\n" +
-	"\asettled\x18\x02 \x01(\rR\asettled2\x9b\x06\n" +
+	"\asettled\x18\x02 \x01(\rR\asettled\"\x11\n" +
+	"\x0fDescribeRequest\".\n" +
+	"\x10DescribeResponse\x12\x1a\n" +
+	"\bwritable\x18\x01 \x03(\fR\bwritable\"^\n" +
+	"\vExecRequest\x12,\n" +
+	"\x05start\x18\x01 \x01(\v2\x14.zariba.v1.ExecStartH\x00R\x05start\x12\x16\n" +
+	"\x05stdin\x18\x02 \x01(\fH\x00R\x05stdinB\t\n" +
+	"\amessage\"\x95\x02\n" +
+	"\tExecStart\x12\x12\n" +
+	"\x04argv\x18\x01 \x03(\fR\x04argv\x12\x10\n" +
+	"\x03env\x18\x02 \x03(\fR\x03env\x12\x10\n" +
+	"\x03dir\x18\x03 \x01(\fR\x03dir\x12\x12\n" +
+	"\x04user\x18\x04 \x01(\tR\x04user\x12\x12\n" +
+	"\x04task\x18\x05 \x01(\tR\x04task\x12\x19\n" +
+	"\btrace_id\x18\x06 \x01(\tR\atraceId\x123\n" +
+	"\atimeout\x18\a \x01(\v2\x19.google.protobuf.DurationR\atimeout\x123\n" +
+	"\bterminal\x18\b \x01(\v2\x17.zariba.v1.TerminalSizeR\bterminal\x12#\n" +
+	"\x04copy\x18\t \x01(\v2\x0f.zariba.v1.CopyR\x04copy\"<\n" +
+	"\fTerminalSize\x12\x12\n" +
+	"\x04rows\x18\x01 \x01(\rR\x04rows\x12\x18\n" +
+	"\acolumns\x18\x02 \x01(\rR\acolumns\"F\n" +
+	"\x04Copy\x12\x16\n" +
+	"\x06inward\x18\x01 \x01(\bR\x06inward\x12\x12\n" +
+	"\x04path\x18\x02 \x01(\fR\x04path\x12\x12\n" +
+	"\x04name\x18\x03 \x01(\fR\x04name\"\x87\x01\n" +
+	"\fExecResponse\x12\x18\n" +
+	"\x06stdout\x18\x01 \x01(\fH\x00R\x06stdout\x12\x18\n" +
+	"\x06stderr\x18\x02 \x01(\fH\x00R\x06stderr\x12&\n" +
+	"\x03end\x18\x03 \x01(\v2\x12.zariba.v1.ExecEndH\x00R\x03end\x12\x10\n" +
+	"\x02id\x18\x04 \x01(\rH\x00R\x02idB\t\n" +
+	"\amessage\"T\n" +
+	"\aExecEnd\x12\x16\n" +
+	"\x06status\x18\x01 \x01(\rR\x06status\x12\x14\n" +
+	"\x05error\x18\x02 \x01(\tR\x05error\x12\x1b\n" +
+	"\ttimed_out\x18\x03 \x01(\bR\btimedOut\"{\n" +
+	"\x11SignalExecRequest\x12\x0e\n" +
+	"\x02id\x18\x01 \x01(\rR\x02id\x12\x18\n" +
+	"\x06signal\x18\x02 \x01(\rH\x00R\x06signal\x121\n" +
+	"\x06resize\x18\x03 \x01(\v2\x17.zariba.v1.TerminalSizeH\x00R\x06resizeB\t\n" +
+	"\amessage\"\x14\n" +
+	"\x12SignalExecResponse2\xe8\a\n" +
 	"\rWardenService\x12:\n" +
 	"\x05Allow\x12\x17.zariba.v1.AllowRequest\x1a\x18.zariba.v1.AllowResponse\x12F\n" +
 	"\tSetPolicy\x12\x1b.zariba.v1.SetPolicyRequest\x1a\x1c.zariba.v1.SetPolicyResponse\x12O\n" +
@@ -1352,7 +2090,11 @@ const file_zariba_v1_warden_proto_rawDesc = "" +
 	"\x06Resume\x12\x18.zariba.v1.ResumeRequest\x1a\x19.zariba.v1.ResumeResponse\x127\n" +
 	"\x04Stop\x12\x16.zariba.v1.StopRequest\x1a\x17.zariba.v1.StopResponse\x12R\n" +
 	"\rListApprovals\x12\x1f.zariba.v1.ListApprovalsRequest\x1a .zariba.v1.ListApprovalsResponse\x12U\n" +
-	"\x0eAnswerApproval\x12 .zariba.v1.AnswerApprovalRequest\x1a!.zariba.v1.AnswerApprovalResponseB9Z7github.com/zariba-sandbox/zariba/api/zariba/v1;zaribav1b\x06proto3"
+	"\x0eAnswerApproval\x12 .zariba.v1.AnswerApprovalRequest\x1a!.zariba.v1.AnswerApprovalResponse\x12C\n" +
+	"\bDescribe\x12\x1a.zariba.v1.DescribeRequest\x1a\x1b.zariba.v1.DescribeResponse\x12;\n" +
+	"\x04Exec\x12\x16.zariba.v1.ExecRequest\x1a\x17.zariba.v1.ExecResponse(\x010\x01\x12I\n" +
+	"\n" +
+	"SignalExec\x12\x1c.zariba.v1.SignalExecRequest\x1a\x1d.zariba.v1.SignalExecResponseB9Z7github.com/zariba-sandbox/zariba/api/zariba/v1;zaribav1b\x06proto3"
 
 var (
 	file_zariba_v1_warden_proto_rawDescOnce sync.Once
@@ -1366,7 +2108,7 @@ func file_zariba_v1_warden_proto_rawDescGZIP() []byte {
 	return file_zariba_v1_warden_proto_rawDescData
 }
 
-var file_zariba_v1_warden_proto_msgTypes = make([]protoimpl.MessageInfo, 25)
+var file_zariba_v1_warden_proto_msgTypes = make([]protoimpl.MessageInfo, 35)
 var file_zariba_v1_warden_proto_goTypes = []any{
 	(*AllowRequest)(nil),           // 0: zariba.v1.AllowRequest
 	(*AllowResponse)(nil),          // 1: zariba.v1.AllowResponse
@@ -1393,45 +2135,67 @@ var file_zariba_v1_warden_proto_goTypes = []any{
 	(*ListApprovalsResponse)(nil),  // 22: zariba.v1.ListApprovalsResponse
 	(*AnswerApprovalRequest)(nil),  // 23: zariba.v1.AnswerApprovalRequest
 	(*AnswerApprovalResponse)(nil), // 24: zariba.v1.AnswerApprovalResponse
-	(*durationpb.Duration)(nil),    // 25: google.protobuf.Duration
-	(*timestamppb.Timestamp)(nil),  // 26: google.protobuf.Timestamp
+	(*DescribeRequest)(nil),        // 25: zariba.v1.DescribeRequest
+	(*DescribeResponse)(nil),       // 26: zariba.v1.DescribeResponse
+	(*ExecRequest)(nil),            // 27: zariba.v1.ExecRequest
+	(*ExecStart)(nil),              // 28: zariba.v1.ExecStart
+	(*TerminalSize)(nil),           // 29: zariba.v1.TerminalSize
+	(*Copy)(nil),                   // 30: zariba.v1.Copy
+	(*ExecResponse)(nil),           // 31: zariba.v1.ExecResponse
+	(*ExecEnd)(nil),                // 32: zariba.v1.ExecEnd
+	(*SignalExecRequest)(nil),      // 33: zariba.v1.SignalExecRequest
+	(*SignalExecResponse)(nil),     // 34: zariba.v1.SignalExecResponse
+	(*durationpb.Duration)(nil),    // 35: google.protobuf.Duration
+	(*timestamppb.Timestamp)(nil),  // 36: google.protobuf.Timestamp
 }
 var file_zariba_v1_warden_proto_depIdxs = []int32{
 	4,  // 0: zariba.v1.AllowResponse.change:type_name -> zariba.v1.PolicyChange
 	4,  // 1: zariba.v1.SetPolicyResponse.change:type_name -> zariba.v1.PolicyChange
 	4,  // 2: zariba.v1.IsolateResponse.change:type_name -> zariba.v1.PolicyChange
-	25, // 3: zariba.v1.StopRequest.grace:type_name -> google.protobuf.Duration
-	26, // 4: zariba.v1.Approval.asked:type_name -> google.protobuf.Timestamp
-	26, // 5: zariba.v1.Approval.expires:type_name -> google.protobuf.Timestamp
+	35, // 3: zariba.v1.StopRequest.grace:type_name -> google.protobuf.Duration
+	36, // 4: zariba.v1.Approval.asked:type_name -> google.protobuf.Timestamp
+	36, // 5: zariba.v1.Approval.expires:type_name -> google.protobuf.Timestamp
 	20, // 6: zariba.v1.ListApprovalsResponse.approvals:type_name -> zariba.v1.Approval
 	20, // 7: zariba.v1.AnswerApprovalResponse.approval:type_name -> zariba.v1.Approval
-	0,  // 8: zariba.v1.WardenService.Allow:input_type -> zariba.v1.AllowRequest
-	2,  // 9: zariba.v1.WardenService.SetPolicy:input_type -> zariba.v1.SetPolicyRequest
-	6,  // 10: zariba.v1.WardenService.FlushCapture:input_type -> zariba.v1.FlushCaptureRequest
-	8,  // 11: zariba.v1.WardenService.SubmitFinding:input_type -> zariba.v1.SubmitFindingRequest
-	10, // 12: zariba.v1.WardenService.Isolate:input_type -> zariba.v1.IsolateRequest
-	12, // 13: zariba.v1.WardenService.Release:input_type -> zariba.v1.ReleaseRequest
-	14, // 14: zariba.v1.WardenService.Pause:input_type -> zariba.v1.PauseRequest
-	16, // 15: zariba.v1.WardenService.Resume:input_type -> zariba.v1.ResumeRequest
-	18, // 16: zariba.v1.WardenService.Stop:input_type -> zariba.v1.StopRequest
-	21, // 17: zariba.v1.WardenService.ListApprovals:input_type -> zariba.v1.ListApprovalsRequest
-	23, // 18: zariba.v1.WardenService.AnswerApproval:input_type -> zariba.v1.AnswerApprovalRequest
-	1,  // 19: zariba.v1.WardenService.Allow:output_type -> zariba.v1.AllowResponse
-	3,  // 20: zariba.v1.WardenService.SetPolicy:output_type -> zariba.v1.SetPolicyResponse
-	7,  // 21: zariba.v1.WardenService.FlushCapture:output_type -> zariba.v1.FlushCaptureResponse
-	9,  // 22: zariba.v1.WardenService.SubmitFinding:output_type -> zariba.v1.SubmitFindingResponse
-	11, // 23: zariba.v1.WardenService.Isolate:output_type -> zariba.v1.IsolateResponse
-	13, // 24: zariba.v1.WardenService.Release:output_type -> zariba.v1.ReleaseResponse
-	15, // 25: zariba.v1.WardenService.Pause:output_type -> zariba.v1.PauseResponse
-	17, // 26: zariba.v1.WardenService.Resume:output_type -> zariba.v1.ResumeResponse
-	19, // 27: zariba.v1.WardenService.Stop:output_type -> zariba.v1.StopResponse
-	22, // 28: zariba.v1.WardenService.ListApprovals:output_type -> zariba.v1.ListApprovalsResponse
-	24, // 29: zariba.v1.WardenService.AnswerApproval:output_type -> zariba.v1.AnswerApprovalResponse
-	19, // [19:30] is the sub-list for method output_type
-	8,  // [8:19] is the sub-list for method input_type
-	8,  // [8:8] is the sub-list for extension type_name
-	8,  // [8:8] is the sub-list for extension extendee
-	0,  // [0:8] is the sub-list for field type_name
+	28, // 8: zariba.v1.ExecRequest.start:type_name -> zariba.v1.ExecStart
+	35, // 9: zariba.v1.ExecStart.timeout:type_name -> google.protobuf.Duration
+	29, // 10: zariba.v1.ExecStart.terminal:type_name -> zariba.v1.TerminalSize
+	30, // 11: zariba.v1.ExecStart.copy:type_name -> zariba.v1.Copy
+	32, // 12: zariba.v1.ExecResponse.end:type_name -> zariba.v1.ExecEnd
+	29, // 13: zariba.v1.SignalExecRequest.resize:type_name -> zariba.v1.TerminalSize
+	0,  // 14: zariba.v1.WardenService.Allow:input_type -> zariba.v1.AllowRequest
+	2,  // 15: zariba.v1.WardenService.SetPolicy:input_type -> zariba.v1.SetPolicyRequest
+	6,  // 16: zariba.v1.WardenService.FlushCapture:input_type -> zariba.v1.FlushCaptureRequest
+	8,  // 17: zariba.v1.WardenService.SubmitFinding:input_type -> zariba.v1.SubmitFindingRequest
+	10, // 18: zariba.v1.WardenService.Isolate:input_type -> zariba.v1.IsolateRequest
+	12, // 19: zariba.v1.WardenService.Release:input_type -> zariba.v1.ReleaseRequest
+	14, // 20: zariba.v1.WardenService.Pause:input_type -> zariba.v1.PauseRequest
+	16, // 21: zariba.v1.WardenService.Resume:input_type -> zariba.v1.ResumeRequest
+	18, // 22: zariba.v1.WardenService.Stop:input_type -> zariba.v1.StopRequest
+	21, // 23: zariba.v1.WardenService.ListApprovals:input_type -> zariba.v1.ListApprovalsRequest
+	23, // 24: zariba.v1.WardenService.AnswerApproval:input_type -> zariba.v1.AnswerApprovalRequest
+	25, // 25: zariba.v1.WardenService.Describe:input_type -> zariba.v1.DescribeRequest
+	27, // 26: zariba.v1.WardenService.Exec:input_type -> zariba.v1.ExecRequest
+	33, // 27: zariba.v1.WardenService.SignalExec:input_type -> zariba.v1.SignalExecRequest
+	1,  // 28: zariba.v1.WardenService.Allow:output_type -> zariba.v1.AllowResponse
+	3,  // 29: zariba.v1.WardenService.SetPolicy:output_type -> zariba.v1.SetPolicyResponse
+	7,  // 30: zariba.v1.WardenService.FlushCapture:output_type -> zariba.v1.FlushCaptureResponse
+	9,  // 31: zariba.v1.WardenService.SubmitFinding:output_type -> zariba.v1.SubmitFindingResponse
+	11, // 32: zariba.v1.WardenService.Isolate:output_type -> zariba.v1.IsolateResponse
+	13, // 33: zariba.v1.WardenService.Release:output_type -> zariba.v1.ReleaseResponse
+	15, // 34: zariba.v1.WardenService.Pause:output_type -> zariba.v1.PauseResponse
+	17, // 35: zariba.v1.WardenService.Resume:output_type -> zariba.v1.ResumeResponse
+	19, // 36: zariba.v1.WardenService.Stop:output_type -> zariba.v1.StopResponse
+	22, // 37: zariba.v1.WardenService.ListApprovals:output_type -> zariba.v1.ListApprovalsResponse
+	24, // 38: zariba.v1.WardenService.AnswerApproval:output_type -> zariba.v1.AnswerApprovalResponse
+	26, // 39: zariba.v1.WardenService.Describe:output_type -> zariba.v1.DescribeResponse
+	31, // 40: zariba.v1.WardenService.Exec:output_type -> zariba.v1.ExecResponse
+	34, // 41: zariba.v1.WardenService.SignalExec:output_type -> zariba.v1.SignalExecResponse
+	28, // [28:42] is the sub-list for method output_type
+	14, // [14:28] is the sub-list for method input_type
+	14, // [14:14] is the sub-list for extension type_name
+	14, // [14:14] is the sub-list for extension extendee
+	0,  // [0:14] is the sub-list for field type_name
 }
 
 func init() { file_zariba_v1_warden_proto_init() }
@@ -1439,13 +2203,27 @@ func file_zariba_v1_warden_proto_init() {
 	if File_zariba_v1_warden_proto != nil {
 		return
 	}
+	file_zariba_v1_warden_proto_msgTypes[27].OneofWrappers = []any{
+		(*ExecRequest_Start)(nil),
+		(*ExecRequest_Stdin)(nil),
+	}
+	file_zariba_v1_warden_proto_msgTypes[31].OneofWrappers = []any{
+		(*ExecResponse_Stdout)(nil),
+		(*ExecResponse_Stderr)(nil),
+		(*ExecResponse_End)(nil),
+		(*ExecResponse_Id)(nil),
+	}
+	file_zariba_v1_warden_proto_msgTypes[33].OneofWrappers = []any{
+		(*SignalExecRequest_Signal)(nil),
+		(*SignalExecRequest_Resize)(nil),
+	}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_zariba_v1_warden_proto_rawDesc), len(file_zariba_v1_warden_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   25,
+			NumMessages:   35,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

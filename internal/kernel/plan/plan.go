@@ -9,7 +9,7 @@ import (
 )
 
 // Revision changes whenever the warden, the kernel and pid 1 must be upgraded together.
-const Revision = "2"
+const Revision = "3"
 
 // The descriptors that the gofer inherits from the warden and hands on to the kernel.
 const (
@@ -19,7 +19,8 @@ const (
 	FDRing
 	FDDoorbell
 	FDWire
-	FDInit // the warden's channel to pid 1
+	FDInit  // the warden's channel to pid 1
+	FDExecs // and the one for further commands
 	FDOverlay
 	FDStdin
 	FDStdout
@@ -49,8 +50,16 @@ const (
 // BootGC is the GOGC that kernel and gofer start with, so that booting needs no collection.
 const BootGC = "800"
 
-// SysReady is the system call by which pid 1 has the guard take up its post.
-const SysReady = 1000
+// The system calls that only pid 1 has.
+const (
+	// SysReady has the guard take up its post.
+	SysReady = 1000 + iota
+	// SysNextExec(id, own) says that pid 1's next child is the further command id. If own
+	// is not 0, that child may start InitPath whatever the process rules say.
+	SysNextExec
+	// SysSignalExec(id, signal) signals every process that descends from the further command id.
+	SysSignalExec
+)
 
 // Plan describes one sandbox.
 type Plan struct {

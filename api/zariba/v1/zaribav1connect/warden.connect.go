@@ -59,6 +59,13 @@ const (
 	// WardenServiceAnswerApprovalProcedure is the fully-qualified name of the WardenService's
 	// AnswerApproval RPC.
 	WardenServiceAnswerApprovalProcedure = "/zariba.v1.WardenService/AnswerApproval"
+	// WardenServiceDescribeProcedure is the fully-qualified name of the WardenService's Describe RPC.
+	WardenServiceDescribeProcedure = "/zariba.v1.WardenService/Describe"
+	// WardenServiceExecProcedure is the fully-qualified name of the WardenService's Exec RPC.
+	WardenServiceExecProcedure = "/zariba.v1.WardenService/Exec"
+	// WardenServiceSignalExecProcedure is the fully-qualified name of the WardenService's SignalExec
+	// RPC.
+	WardenServiceSignalExecProcedure = "/zariba.v1.WardenService/SignalExec"
 )
 
 // WardenServiceClient is a client for the zariba.v1.WardenService service.
@@ -85,6 +92,13 @@ type WardenServiceClient interface {
 	ListApprovals(context.Context, *v1.ListApprovalsRequest) (*v1.ListApprovalsResponse, error)
 	// AnswerApproval fails as not_found unless the question is waiting.
 	AnswerApproval(context.Context, *v1.AnswerApprovalRequest) (*v1.AnswerApprovalResponse, error)
+	// Describe says what the sandbox was built with.
+	Describe(context.Context, *v1.DescribeRequest) (*v1.DescribeResponse, error)
+	// Exec runs a further command, or one side of a copy. It needs HTTP/2. The first request is start, and the
+	// last response is end. If the call is cut off before that, the command is killed with all that it has started.
+	Exec(context.Context) (*connect.BidiStreamForClientSimple[v1.ExecRequest, v1.ExecResponse], error)
+	// SignalExec does not queue behind a command's input. It does nothing to a command that has ended.
+	SignalExec(context.Context, *v1.SignalExecRequest) (*v1.SignalExecResponse, error)
 }
 
 // NewWardenServiceClient constructs a client for the zariba.v1.WardenService service. By default,
@@ -164,6 +178,24 @@ func NewWardenServiceClient(httpClient connect.HTTPClient, baseURL string, opts 
 			connect.WithSchema(wardenServiceMethods.ByName("AnswerApproval")),
 			connect.WithClientOptions(opts...),
 		),
+		describe: connect.NewClient[v1.DescribeRequest, v1.DescribeResponse](
+			httpClient,
+			baseURL+WardenServiceDescribeProcedure,
+			connect.WithSchema(wardenServiceMethods.ByName("Describe")),
+			connect.WithClientOptions(opts...),
+		),
+		exec: connect.NewClient[v1.ExecRequest, v1.ExecResponse](
+			httpClient,
+			baseURL+WardenServiceExecProcedure,
+			connect.WithSchema(wardenServiceMethods.ByName("Exec")),
+			connect.WithClientOptions(opts...),
+		),
+		signalExec: connect.NewClient[v1.SignalExecRequest, v1.SignalExecResponse](
+			httpClient,
+			baseURL+WardenServiceSignalExecProcedure,
+			connect.WithSchema(wardenServiceMethods.ByName("SignalExec")),
+			connect.WithClientOptions(opts...),
+		),
 	}
 }
 
@@ -180,6 +212,9 @@ type wardenServiceClient struct {
 	stop           *connect.Client[v1.StopRequest, v1.StopResponse]
 	listApprovals  *connect.Client[v1.ListApprovalsRequest, v1.ListApprovalsResponse]
 	answerApproval *connect.Client[v1.AnswerApprovalRequest, v1.AnswerApprovalResponse]
+	describe       *connect.Client[v1.DescribeRequest, v1.DescribeResponse]
+	exec           *connect.Client[v1.ExecRequest, v1.ExecResponse]
+	signalExec     *connect.Client[v1.SignalExecRequest, v1.SignalExecResponse]
 }
 
 // Allow calls zariba.v1.WardenService.Allow.
@@ -281,6 +316,29 @@ func (c *wardenServiceClient) AnswerApproval(ctx context.Context, req *v1.Answer
 	return nil, err
 }
 
+// Describe calls zariba.v1.WardenService.Describe.
+func (c *wardenServiceClient) Describe(ctx context.Context, req *v1.DescribeRequest) (*v1.DescribeResponse, error) {
+	response, err := c.describe.CallUnary(ctx, connect.NewRequest(req))
+	if response != nil {
+		return response.Msg, err
+	}
+	return nil, err
+}
+
+// Exec calls zariba.v1.WardenService.Exec.
+func (c *wardenServiceClient) Exec(ctx context.Context) (*connect.BidiStreamForClientSimple[v1.ExecRequest, v1.ExecResponse], error) {
+	return c.exec.CallBidiStreamSimple(ctx)
+}
+
+// SignalExec calls zariba.v1.WardenService.SignalExec.
+func (c *wardenServiceClient) SignalExec(ctx context.Context, req *v1.SignalExecRequest) (*v1.SignalExecResponse, error) {
+	response, err := c.signalExec.CallUnary(ctx, connect.NewRequest(req))
+	if response != nil {
+		return response.Msg, err
+	}
+	return nil, err
+}
+
 // WardenServiceHandler is an implementation of the zariba.v1.WardenService service.
 type WardenServiceHandler interface {
 	// Allow opens one more destination for HTTP and HTTPS, as `run --allow` does.
@@ -305,6 +363,13 @@ type WardenServiceHandler interface {
 	ListApprovals(context.Context, *v1.ListApprovalsRequest) (*v1.ListApprovalsResponse, error)
 	// AnswerApproval fails as not_found unless the question is waiting.
 	AnswerApproval(context.Context, *v1.AnswerApprovalRequest) (*v1.AnswerApprovalResponse, error)
+	// Describe says what the sandbox was built with.
+	Describe(context.Context, *v1.DescribeRequest) (*v1.DescribeResponse, error)
+	// Exec runs a further command, or one side of a copy. It needs HTTP/2. The first request is start, and the
+	// last response is end. If the call is cut off before that, the command is killed with all that it has started.
+	Exec(context.Context, *connect.BidiStream[v1.ExecRequest, v1.ExecResponse]) error
+	// SignalExec does not queue behind a command's input. It does nothing to a command that has ended.
+	SignalExec(context.Context, *v1.SignalExecRequest) (*v1.SignalExecResponse, error)
 }
 
 // NewWardenServiceHandler builds an HTTP handler from the service implementation. It returns the
@@ -380,6 +445,24 @@ func NewWardenServiceHandler(svc WardenServiceHandler, opts ...connect.HandlerOp
 		connect.WithSchema(wardenServiceMethods.ByName("AnswerApproval")),
 		connect.WithHandlerOptions(opts...),
 	)
+	wardenServiceDescribeHandler := connect.NewUnaryHandlerSimple(
+		WardenServiceDescribeProcedure,
+		svc.Describe,
+		connect.WithSchema(wardenServiceMethods.ByName("Describe")),
+		connect.WithHandlerOptions(opts...),
+	)
+	wardenServiceExecHandler := connect.NewBidiStreamHandler(
+		WardenServiceExecProcedure,
+		svc.Exec,
+		connect.WithSchema(wardenServiceMethods.ByName("Exec")),
+		connect.WithHandlerOptions(opts...),
+	)
+	wardenServiceSignalExecHandler := connect.NewUnaryHandlerSimple(
+		WardenServiceSignalExecProcedure,
+		svc.SignalExec,
+		connect.WithSchema(wardenServiceMethods.ByName("SignalExec")),
+		connect.WithHandlerOptions(opts...),
+	)
 	return "/zariba.v1.WardenService/", http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		switch r.URL.Path {
 		case WardenServiceAllowProcedure:
@@ -404,6 +487,12 @@ func NewWardenServiceHandler(svc WardenServiceHandler, opts ...connect.HandlerOp
 			wardenServiceListApprovalsHandler.ServeHTTP(w, r)
 		case WardenServiceAnswerApprovalProcedure:
 			wardenServiceAnswerApprovalHandler.ServeHTTP(w, r)
+		case WardenServiceDescribeProcedure:
+			wardenServiceDescribeHandler.ServeHTTP(w, r)
+		case WardenServiceExecProcedure:
+			wardenServiceExecHandler.ServeHTTP(w, r)
+		case WardenServiceSignalExecProcedure:
+			wardenServiceSignalExecHandler.ServeHTTP(w, r)
 		default:
 			http.NotFound(w, r)
 		}
@@ -455,4 +544,16 @@ func (UnimplementedWardenServiceHandler) ListApprovals(context.Context, *v1.List
 
 func (UnimplementedWardenServiceHandler) AnswerApproval(context.Context, *v1.AnswerApprovalRequest) (*v1.AnswerApprovalResponse, error) {
 	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("zariba.v1.WardenService.AnswerApproval is not implemented"))
+}
+
+func (UnimplementedWardenServiceHandler) Describe(context.Context, *v1.DescribeRequest) (*v1.DescribeResponse, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("zariba.v1.WardenService.Describe is not implemented"))
+}
+
+func (UnimplementedWardenServiceHandler) Exec(context.Context, *connect.BidiStream[v1.ExecRequest, v1.ExecResponse]) error {
+	return connect.NewError(connect.CodeUnimplemented, errors.New("zariba.v1.WardenService.Exec is not implemented"))
+}
+
+func (UnimplementedWardenServiceHandler) SignalExec(context.Context, *v1.SignalExecRequest) (*v1.SignalExecResponse, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("zariba.v1.WardenService.SignalExec is not implemented"))
 }

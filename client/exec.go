@@ -1,0 +1,83 @@
+package client
+
+import (
+	"context"
+	"errors"
+	"io"
+
+	zaribav1 "github.com/zariba-sandbox/zariba/api/zariba/v1"
+	"github.com/zariba-sandbox/zariba/api/zariba/v1/zaribav1connect"
+)
+
+const inputChunk = 64 << 10
+
+// Command is a command to run in a sandbox, with its streams. Any but Start may be nil.
+type Command struct {
+	Start          *zaribav1.ExecStart
+	Stdin          io.Reader
+	Stdout, Stderr io.Writer
+	// Begun is told the id that SignalExec takes.
+	Begun func(id uint32)
+}
+
+// Exec runs a command to its end. If it fails or ctx ends first, the command is killed with all that it has
+// started. A read of Stdin that is under way may outlast the call.
+func Exec(ctx context.Context, warden zaribav1connect.WardenServiceClient, c *Command) (*zaribav1.ExecEnd, error) {
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	stream, err := warden.Exec(ctx)
+	if err != nil {
+		return nil, err
+	}
+	defer func() {
+		cancel(nil)
+		_ = stream.CloseResponse() // all that matters has been read
+	}()
+	_ = stream.Send(&zaribav1.ExecRequest{Message: &zaribav1.ExecRequest_Start{Start: c.Start}}) // Receive says why it failed
+	go func() {
+		if err := sendInput(stream, c.Stdin); err != nil {
+			cancel(err) // input that broke off must not pass for the whole
+		} else {
+			_ = stream.CloseRequest() // likewise
+		}
+	}()
+	for {
+		response, err := stream.Receive()
+		if cause := context.Cause(ctx); err != nil && cause != nil {
+			return nil, cause
+		} else if err != nil {
+			return nil, err
+		}
+		if id := response.GetId(); id != 0 && c.Begun != nil {
+			c.Begun(id)
+		}
+		if end := response.GetEnd(); end != nil {
+			return end, nil
+		}
+		if err := errors.Join(write(c.Stdout, response.GetStdout()), write(c.Stderr, response.GetStderr())); err != nil {
+			return nil, err
+		}
+	}
+}
+
+func write(w io.Writer, data []byte) (err error) {
+	if w != nil && len(data) > 0 {
+		_, err = w.Write(data)
+	}
+	return err
+}
+
+func sendInput(stream interface {
+	Send(*zaribav1.ExecRequest) error
+}, stdin io.Reader) (err error) {
+	for chunk := make([]byte, inputChunk); stdin != nil && err == nil; {
+		var n int
+		if n, err = stdin.Read(chunk); n > 0 && stream.Send(&zaribav1.ExecRequest{Message: &zaribav1.ExecRequest_Stdin{Stdin: chunk[:n]}}) != nil {
+			return nil // the command has ended, or Receive says why not
+		}
+	}
+	if errors.Is(err, io.EOF) {
+		return nil
+	}
+	return err
+}

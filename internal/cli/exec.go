@@ -1,0 +1,182 @@
+package cli
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"os/signal"
+	"strings"
+	"sync"
+	"time"
+
+	"connectrpc.com/connect"
+	"github.com/spf13/cobra"
+	"golang.org/x/sys/unix"
+	"golang.org/x/term"
+	"google.golang.org/protobuf/types/known/durationpb"
+
+	zaribav1 "github.com/zariba-sandbox/zariba/api/zariba/v1"
+	"github.com/zariba-sandbox/zariba/client"
+)
+
+func init() { commands = append(commands, execCommand) }
+
+type execFlags struct {
+	task, traceID, user, dir string
+	env                      []string
+	timeout                  time.Duration
+	terminal, noInput        bool
+}
+
+func execCommand() *cobra.Command {
+	var f execFlags
+	cmd := &cobra.Command{
+		Use:   "exec NAME [flags] -- COMMAND...",
+		Short: "Run another command in a running sandbox",
+		Long: `Run another command in a running sandbox, under its policy and in its log.
+The exit statuses are those of run. What the command leaves in the background lives on,
+unless it times out or this call is cut off: then all that it has started is killed.`,
+		Example: `  zariba run --detach --name box -- sleep infinity
+  zariba exec box --task build --timeout 10m -- make
+  zariba exec box -- bash`,
+		Args: func(cmd *cobra.Command, args []string) error {
+			if len(args) < 2 || cmd.ArgsLenAtDash() > 1 {
+				return usageError(cmd, "exec takes one sandbox, and a command after --")
+			}
+			return nil
+		},
+		ValidArgsFunction: completeName,
+		RunE:              f.run,
+	}
+	flags := cmd.Flags()
+	flags.DurationVar(&f.timeout, "timeout", 0, "after `D`, kill the command and all that it has started")
+	flags.StringVar(&f.task, "task", "", "put the task `ID` on its events and those of its descendants")
+	flags.StringVar(&f.traceID, "trace-id", "", "likewise for the trace `ID` (default: that in $TRACEPARENT)")
+	flags.StringVarP(&f.user, "user", "u", "", "run as `USER[:GROUP]`, by name or number")
+	flags.StringVarP(&f.dir, "workdir", "w", "", "start in `DIR`, which may be relative to the sandbox's first folder")
+	flags.StringArrayVarP(&f.env, "env", "e", nil, "set `NAME=VALUE`, or with NAME alone pass this shell's")
+	flags.BoolVarP(&f.terminal, "tty", "t", false, "give it a terminal (default: if stdin, stdout and stderr are one)")
+	flags.BoolVarP(&f.noInput, "no-stdin", "n", false, "give it no input, and leave stdin unread")
+	return cmd
+}
+
+func (f *execFlags) request(cmd *cobra.Command, command []string) (*zaribav1.ExecStart, error) {
+	start := &zaribav1.ExecStart{Dir: []byte(f.dir), User: f.user, Task: f.task, TraceId: cmp.Or(f.traceID, traceOf(os.Getenv("TRACEPARENT")))}
+	if cmd.Flags().Changed("timeout") {
+		if f.timeout <= 0 {
+			return nil, usageError(cmd, "--timeout must be above zero")
+		}
+		start.Timeout = durationpb.New(f.timeout)
+	}
+	if !cmd.Flags().Changed("tty") {
+		f.terminal = term.IsTerminal(0) && term.IsTerminal(1) && term.IsTerminal(2) && !f.noInput
+	}
+	if f.terminal {
+		start.Terminal, f.env = terminalSize(), append([]string{"TERM"}, f.env...)
+	}
+	for _, arg := range command {
+		start.Argv = append(start.Argv, []byte(arg))
+	}
+	for _, variable := range f.env {
+		if strings.Contains(variable, "=") {
+			start.Env = append(start.Env, []byte(variable))
+		} else if value, set := os.LookupEnv(variable); set {
+			start.Env = append(start.Env, []byte(variable+"="+value))
+		}
+	}
+	return start, nil
+}
+
+func terminalSize() *zaribav1.TerminalSize {
+	columns, rows, _ := term.GetSize(1) // without one, the warden takes the usual
+	return &zaribav1.TerminalSize{Rows: uint32(max(rows, 0)), Columns: uint32(max(columns, 0))}
+}
+
+func (f *execFlags) run(cmd *cobra.Command, args []string) error {
+	start, err := f.request(cmd, args[1:])
+	if err != nil {
+		return err
+	}
+	warden, _, err := runningWarden(cmd.Context(), args[0])
+	if err != nil {
+		return err
+	}
+	command := &client.Command{Start: start, Stdin: os.Stdin, Stdout: os.Stdout, Stderr: os.Stderr}
+	if f.noInput {
+		command.Stdin = nil
+	}
+	restore := func() {}
+	if f.terminal && !f.noInput && term.IsTerminal(0) {
+		modes, err := term.MakeRaw(0)
+		if err != nil {
+			return err
+		}
+		restore = sync.OnceFunc(func() { _ = term.Restore(0, modes) }) // fails if the terminal has gone
+		defer restore()
+	}
+	caught := catchSignals()
+	defer signal.Stop(caught)
+	command.Begun = func(id uint32) { go forwardSignals(cmd.Context(), caught, warden, id) }
+	end, err := client.Exec(cmd.Context(), warden, command)
+	switch restore(); {
+	case errors.Is(err, unix.EPIPE):
+		return exitStatus(128 + int(unix.SIGPIPE))
+	case err != nil:
+		return execError(err)
+	case end.GetError() != "":
+		printError(cmd.ErrOrStderr(), errors.New(end.GetError()))
+	}
+	return exitStatus(end.GetStatus())
+}
+
+func catchSignals() chan os.Signal {
+	caught := make(chan os.Signal, 8)
+	for _, sig := range []os.Signal{unix.SIGINT, unix.SIGTERM, unix.SIGHUP, unix.SIGQUIT, unix.SIGUSR1, unix.SIGUSR2, unix.SIGWINCH} {
+		if !signal.Ignored(sig) {
+			signal.Notify(caught, sig)
+		}
+	}
+	signal.Notify(make(chan os.Signal, 1), unix.SIGPIPE) // so that the terminal is restored
+	return caught
+}
+
+// forwardSignals runs until the program ends.
+func forwardSignals(ctx context.Context, caught <-chan os.Signal, warden wardenClient, id uint32) {
+	for sig := range caught {
+		request := &zaribav1.SignalExecRequest{Id: id, Message: &zaribav1.SignalExecRequest_Signal{Signal: uint32(sig.(unix.Signal))}}
+		if sig == unix.SIGWINCH {
+			request.Message = &zaribav1.SignalExecRequest_Resize{Resize: terminalSize()}
+		}
+		_, _ = warden.SignalExec(ctx, request) // if the warden has gone, Exec says so
+	}
+}
+
+// runningWarden waits until a sandbox's warden answers, and returns the folders of the host that the sandbox can write to.
+func runningWarden(ctx context.Context, name string) (found wardenClient, writable []string, _ error) {
+	store, record, err := findSandbox(name)
+	if err != nil {
+		return nil, nil, err
+	}
+	err = callWarden(ctx, store, record, func(ctx context.Context, warden wardenClient) error {
+		response, err := warden.Describe(ctx, new(zaribav1.DescribeRequest))
+		for _, dir := range response.GetWritable() {
+			writable = append(writable, string(dir))
+		}
+		found = warden
+		return err
+	})
+	return found, writable, err
+}
+
+func execError(err error) error {
+	if failure, ok := errors.AsType[*connect.Error](err); ok {
+		if errors.Is(err, io.ErrUnexpectedEOF) || failure.Code() == connect.CodeUnavailable {
+			return fmt.Errorf("the sandbox has ended, or its warden has gone: %s", failure.Message())
+		}
+		return errors.New(failure.Message())
+	}
+	return err
+}

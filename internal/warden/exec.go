@@ -1,0 +1,226 @@
+package warden
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"math"
+	"slices"
+	"strings"
+	"sync/atomic"
+	"time"
+
+	"connectrpc.com/connect"
+
+	zaribav1 "github.com/zariba-sandbox/zariba/api/zariba/v1"
+	"github.com/zariba-sandbox/zariba/internal/event"
+	"github.com/zariba-sandbox/zariba/internal/guestinit"
+	"github.com/zariba-sandbox/zariba/internal/policy"
+	"github.com/zariba-sandbox/zariba/internal/sandbox"
+	"github.com/zariba-sandbox/zariba/internal/tree"
+)
+
+const (
+	// MaxTask bounds a task's and a trace's id, which every event repeats.
+	MaxTask = 256
+	// maxCauses bounds the commands with ids of their own. What one leaves in the background may need them at any time.
+	maxCauses = 1 << 18
+	// maxLoggedArgs is what exec.start keeps of a command line, in bytes, as process.exec does.
+	maxLoggedArgs = 64 << 10
+	maxSignal     = 64
+)
+
+// cause is the task and the trace that a command belongs to.
+type cause struct{ task, traceID string }
+
+type execStream = connect.BidiStream[zaribav1.ExecRequest, zaribav1.ExecResponse]
+
+func (a *api) Describe(context.Context, *zaribav1.DescribeRequest) (*zaribav1.DescribeResponse, error) {
+	response := new(zaribav1.DescribeResponse)
+	for _, dir := range a.writableFolders() {
+		response.Writable = append(response.Writable, []byte(dir))
+	}
+	return response, nil
+}
+
+func (w *warden) writableFolders() []string {
+	if w.Policy.Files.Workspace == policy.WorkspaceWrite {
+		return append(slices.Clone(w.Policy.Files.Write), w.Workspace)
+	}
+	return w.Policy.Files.Write
+}
+
+func (a *api) Exec(ctx context.Context, stream *execStream) error {
+	first, err := stream.Receive()
+	if err != nil {
+		return err
+	}
+	start := first.GetStart()
+	spec, details, err := a.execOf(start)
+	if err != nil {
+		return refusal(err)
+	}
+	restrictions, err := a.order(func(*supervision) error { return nil }) // which waits for the first command
+	if err != nil {
+		return err
+	}
+	if i := slices.IndexFunc(restrictions, func(r string) bool { return r == "paused" || r == "frozen" }); i >= 0 {
+		return refusal(fmt.Errorf("the sandbox is %s, so nothing can start in it", restrictions[i]))
+	}
+	details.By = callerOf(ctx)
+	running, err := a.begin(spec, details, cause{a.secrets.Redact(start.GetTask()), a.secrets.Redact(start.GetTraceId())})
+	if err != nil {
+		return err
+	}
+	defer a.executing.Done()
+	defer running.Abandon()
+	defer context.AfterFunc(ctx, running.Abandon)()
+	var timedOut atomic.Bool
+	if timeout := start.GetTimeout().AsDuration(); timeout > 0 {
+		defer time.AfterFunc(timeout, func() {
+			timedOut.Store(true) // before its end can be seen
+			timedOut.Store(running.Kill())
+		}).Stop()
+	}
+	_ = stream.Send(&zaribav1.ExecResponse{Message: &zaribav1.ExecResponse_Id{Id: uint32(details.ID)}}) // if the caller has left, ctx ends
+	go relayInput(stream, running)                                                                      // until the stream ends, which it does with this call
+	end, err := relayOutput(stream, running, &timedOut)
+	last := &event.Event{Time: time.Now(), Kind: event.ExecEnd, Reason: end.GetError(), Exec: &event.Exec{ID: details.ID}}
+	switch {
+	case err == nil:
+		last.Exec.Status = new(int(end.GetStatus()))
+	case ctx.Err() != nil || !errors.Is(err, sandbox.ErrGone):
+		last.Reason = "its caller left, so it was killed"
+	default:
+		last.Reason = "the sandbox ended before the command did"
+	}
+	// All that the command did is judged, and in the log before its end, by the time its caller hears of that.
+	if logErr := cmp.Or(a.kernel.Barrier(), a.emit(last)); err != nil || logErr != nil {
+		return connect.NewError(connect.CodeAborted, cmp.Or(logErr, errors.New(last.Reason)))
+	}
+	return stream.Send(&zaribav1.ExecResponse{Message: &zaribav1.ExecResponse_End{End: end}})
+}
+
+// execOf puts placeholders where the caller has real secrets.
+func (a *api) execOf(start *zaribav1.ExecStart) (encoded []byte, details *event.Exec, err error) {
+	text := func(b []byte) string { return a.secrets.Redact(string(b)) }
+	spec := &guestinit.Exec{Dir: text(start.GetDir()), User: text([]byte(start.GetUser()))}
+	details = &event.Exec{Dir: spec.Dir, User: spec.User}
+	for _, arg := range start.GetArgv() {
+		spec.Argv = append(spec.Argv, text(arg))
+	}
+	for _, variable := range start.GetEnv() {
+		if name, _, ok := strings.Cut(string(variable), "="); !ok || name == "" {
+			return nil, nil, errors.New("a variable is not written as NAME=value")
+		}
+		spec.Env = append(spec.Env, text(variable))
+	}
+	if size := start.GetTerminal(); size != nil {
+		spec.Size = sizeOf(size)
+	}
+	switch c := start.GetCopy(); {
+	case max(len(start.GetTask()), len(start.GetTraceId())) > MaxTask:
+		return nil, nil, fmt.Errorf("the id of the task or the trace is longer than %d bytes", MaxTask)
+	case max(len(spec.Dir), len(spec.User)) > maxMessage:
+		return nil, nil, fmt.Errorf("the folder or the user is longer than %d bytes", maxMessage)
+	case c == nil:
+	case len(spec.Argv) > 0 || spec.Size != 0 || len(spec.Env) > 0:
+		return nil, nil, errors.New("a copy has no command, variables or terminal")
+	case c.GetInward():
+		spec.Own, spec.Argv, details.Copy = true, []string{guestinit.UnpackArg, text(c.GetPath()), tree.Name(text(c.GetName()))}, "in"
+	default:
+		spec.Own, spec.Argv, details.Copy = true, []string{guestinit.PackArg, text(c.GetPath())}, "out"
+	}
+	for room, rest := maxLoggedArgs, spec.Argv; len(rest) > 0; rest = rest[1:] {
+		if room -= len(rest[0]) + 1; room < 0 {
+			details.Command = append(details.Command, rest[0][:max(0, len(rest[0])+room)]+"…")
+			break
+		}
+		details.Command = append(details.Command, rest[0])
+	}
+	encoded, err = spec.Encode()
+	return encoded, details, err
+}
+
+// sizeOf never returns 0, which means no terminal.
+func sizeOf(size *zaribav1.TerminalSize) uint32 {
+	return min(cmp.Or(size.GetRows(), 24), math.MaxUint16)<<16 | min(cmp.Or(size.GetColumns(), 80), math.MaxUint16)
+}
+
+// begin logs a command and starts it. The caller must then call executing.Done.
+func (a *api) begin(encoded []byte, details *event.Exec, c cause) (running *sandbox.Exec, _ error) {
+	err := a.whileRunning(func() (err error) {
+		if own := c != (cause{}); a.lastExec == math.MaxUint32 || own && a.causeCount >= maxCauses {
+			return connect.NewError(connect.CodeResourceExhausted, fmt.Errorf("the sandbox has had %d commands with a task or a trace of their own", maxCauses))
+		} else if a.lastExec++; own {
+			a.causeCount++
+			a.causes.Store(uint64(a.lastExec), cause{cmp.Or(c.task, a.Task), cmp.Or(c.traceID, a.TraceID)})
+		}
+		details.ID = uint64(a.lastExec)
+		if err := a.emit(&event.Event{Time: time.Now(), Kind: event.ExecStart, Exec: details}); err != nil {
+			return connect.NewError(connect.CodeInternal, err)
+		}
+		if running, err = a.kernel.Exec(a.lastExec, encoded); err != nil {
+			_ = a.emit(&event.Event{Time: time.Now(), Kind: event.ExecEnd, Reason: err.Error(), Exec: &event.Exec{ID: details.ID}}) // it has failed either way
+			if errors.Is(err, sandbox.ErrBusy) {
+				return connect.NewError(connect.CodeResourceExhausted, err)
+			}
+			return connect.NewError(connect.CodeAborted, err)
+		}
+		a.executing.Add(1)
+		return nil
+	})
+	return running, err
+}
+
+func (a *api) SignalExec(_ context.Context, r *zaribav1.SignalExecRequest) (*zaribav1.SignalExecResponse, error) {
+	switch signal := r.GetSignal(); {
+	case r.GetResize() != nil:
+		a.kernel.SignalExec(r.GetId(), guestinit.Resize, sizeOf(r.GetResize()))
+	case signal == 0 || signal > maxSignal:
+		return nil, refusal(fmt.Errorf("there is no signal %d", signal))
+	default:
+		a.kernel.SignalExec(r.GetId(), guestinit.SignalJob, signal)
+	}
+	return new(zaribav1.SignalExecResponse), nil
+}
+
+func relayInput(stream *execStream, running *sandbox.Exec) {
+	for {
+		switch request, err := stream.Receive(); {
+		case errors.Is(err, io.EOF):
+			running.CloseInput()
+			return
+		case err != nil:
+			running.Abandon() // input that broke off must not pass for the whole
+			return
+		default:
+			running.Write(request.GetStdin())
+		}
+	}
+}
+
+func relayOutput(stream *execStream, running *sandbox.Exec, timedOut *atomic.Bool) (*zaribav1.ExecEnd, error) {
+	for {
+		f, err := running.Next()
+		response := new(zaribav1.ExecResponse)
+		switch {
+		case err != nil:
+			return nil, err
+		case f.Kind == guestinit.Stdout:
+			response.Message = &zaribav1.ExecResponse_Stdout{Stdout: f.Data}
+		case f.Kind == guestinit.Stderr:
+			response.Message = &zaribav1.ExecResponse_Stderr{Stderr: f.Data}
+		case timedOut.Load():
+			return &zaribav1.ExecEnd{Status: StatusOutOfTime, TimedOut: true, Error: "the command ran out of time, and was killed with all that it had started"}, nil
+		default:
+			why := strings.ToValidUTF8(string(f.Data[:min(len(f.Data), maxMessage)]), "\ufffd")
+			return &zaribav1.ExecEnd{Status: uint32(uint8(f.Value)), Error: why}, nil
+		}
+		if err := stream.Send(response); err != nil {
+			return nil, err
+		}
+	}
+}

@@ -62,6 +62,9 @@ func measureAll() int {
 		for _, server := range r.servers {
 			end(server)
 		}
+		for _, cleanUp := range r.cleanUps {
+			cleanUp()
+		}
 	}()
 	fmt.Printf("%d cores, %s; medians, with the quartiles in brackets\n\n", runtime.NumCPU(), runtime.Version())
 	table := tabwriter.NewWriter(os.Stdout, 0, 0, 2, ' ', 0)

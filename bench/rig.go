@@ -39,6 +39,7 @@ type rig struct {
 	dir, workspace string
 	runs           int
 	servers        []*exec.Cmd
+	cleanUps       []func()
 }
 
 func newRig() (*rig, error) {
@@ -86,6 +87,15 @@ func (r *rig) runsc(netns string, command ...string) (string, time.Duration, err
 }
 
 func (r *rig) runscWith(flags []string, netns string, command ...string) (string, time.Duration, error) {
+	args, err := r.runscArgs(flags, netns, command...)
+	if err != nil {
+		return "", 0, err
+	}
+	return r.run(r.dir+"/bin/runsc", args...)
+}
+
+// runscArgs writes the bundle, and returns the arguments that run it. The last is the container's name.
+func (r *rig) runscArgs(flags []string, netns string, command ...string) ([]string, error) {
 	network, linux := "none", (*specs.Linux)(nil)
 	if netns != "" {
 		network, linux = "sandbox", &specs.Linux{Namespaces: []specs.LinuxNamespace{{Type: specs.NetworkNamespace, Path: netns}}}
@@ -98,12 +108,16 @@ func (r *rig) runscWith(flags []string, netns string, command ...string) (string
 		Mounts:  []specs.Mount{{Type: "bind", Source: r.workspace, Destination: r.workspace}},
 	})
 	if err := errors.Join(err, os.WriteFile(r.dir+"/bundle/config.json", spec, 0o644)); err != nil {
-		return "", 0, err
+		return nil, err
 	}
 	r.runs++
-	flags = append(flags, "--root="+r.dir+"/runsc", "--network="+network, "--ignore-cgroups", "--overlay2=root:memory")
+	return slices.Concat(flags, r.runscFlags(network), []string{"run", "--bundle=" + r.dir + "/bundle", "bench" + strconv.Itoa(r.runs)}), nil
+}
+
+func (r *rig) runscFlags(network string) []string {
+	flags := []string{"--root=" + r.dir + "/runsc", "--network=" + network, "--ignore-cgroups", "--overlay2=root:memory"}
 	if os.Geteuid() != 0 {
 		flags = append(flags, "--rootless")
 	}
-	return r.run(r.dir+"/bin/runsc", slices.Concat(flags, []string{"run", "--bundle=" + r.dir + "/bundle", "bench" + strconv.Itoa(r.runs)})...)
+	return flags
 }

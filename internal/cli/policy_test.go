@@ -53,7 +53,7 @@ network:
     - {host: db.test, protocol: postgres}
   deny: [{protocol: ssh}, {host: api.pinned.test, methods: [DELETE]}]`,
 		"work/only.yaml":   "version: 1\nprocesses: {allow: [good]}",
-		"work/faulty.yaml": "version: 1\nnetwokr: {}\n\"\\e[2J\": 1\nmode: learn",
+		"work/faulty.yaml": "version: 1\nnetwokr: {}\n\"\\e[2J\": 1\nmode: audit",
 		"work/docs/a":      "", "work/.git/config": "", "work/copy": "bad", "work/good": "other", "work/hashed": "hashed",
 		"bin/good": "good", "bin/bad": "bad",
 	} {

@@ -195,7 +195,11 @@ func (p *permit) name(protocol sniff.Protocol) error {
 // announce logs what an allowed flow is, and where it goes. The flow has had its verdict.
 func (p *permit) announce(d policy.Decision, remark string) {
 	details := p.describe()
-	p.router.recorder.Record(&event.Event{Kind: event.NetConnect, Rule: d.Rule, Reason: "carried without inspection" + remark, Process: p.process, Net: &details})
+	reason := "carried without inspection" + remark
+	if d.Rule == policy.LearnRule {
+		reason = d.Reason + "; " + reason
+	}
+	p.router.recorder.Record(&event.Event{Kind: event.NetConnect, Rule: d.Rule, Reason: reason, Process: p.process, Net: &details})
 }
 
 func (p *permit) release() {

@@ -38,6 +38,7 @@ type stream struct {
 	request  *wire.Request
 	conn     *wire.Conn // once accepted
 	offered  []string   // the protocols that allow rules name for it
+	learns   bool       // learn mode may carry it as a protocol that is not offered
 	approved bool       // by a person, if it is allowed
 	sent     func()     // tells Drain not to wait for it
 }
@@ -71,7 +72,8 @@ func (r *router) Stream(req *wire.Request) {
 		return
 	}
 
-	if slices.ContainsFunc(s.offered, func(p string) bool { return p != policy.ProtocolHTTP && p != policy.ProtocolHTTPS }) {
+	s.learns = f.Verdict.Allowed && rules.Learns(f.Target)
+	if s.learns && !onWeb || slices.ContainsFunc(s.offered, func(p string) bool { return p != policy.ProtocolHTTP && p != policy.ProtocolHTTPS }) {
 		s.sent = r.awaitSending()
 		defer s.sent()
 	}
@@ -103,6 +105,11 @@ func (s *stream) accept() (err error) {
 }
 
 func (s *stream) offers(protocol string) bool { return slices.Contains(s.offered, protocol) }
+
+// learnsBytes reports whether learn mode lets the flow pass uninspected as protocol.
+func (s *stream) learnsBytes(protocol sniff.Protocol) bool {
+	return s.learns && s.router.rules.Current().DecideStream(s.Target, protocol.Name()).Allowed
+}
 
 func (s *stream) inspects() bool {
 	return s.offers(policy.ProtocolHTTP) || s.offers(policy.ProtocolHTTPS)
@@ -152,7 +159,7 @@ func (s *stream) serve(onWeb bool) string {
 	switch {
 	case s.offers(policy.ProtocolTCP):
 		wait = tcpPause
-	case s.offers(policy.ProtocolSSH):
+	case s.offers(policy.ProtocolSSH), !onWeb && s.learnsBytes(sniff.Unknown):
 		wait = sshPause
 	case !s.Verdict.Allowed || usual != sniff.Unknown:
 		wait = deniedWait
@@ -175,9 +182,11 @@ func (s *stream) serve(onWeb bool) string {
 		return s.serveTLS()
 	case s.offers(policy.ProtocolTCP):
 		return s.carry(sniff.Unknown, relay.Stream{}, "")
+	case protocol == sniff.Unknown && (len(seen) > 0 || timedOut && !onWeb && !s.offers(policy.ProtocolSSH)) && s.learnsBytes(protocol):
+		return s.carry(sniff.Unknown, relay.Stream{}, "")
 	case len(seen) == 0:
 		return s.serveSilent(timedOut, wait)
-	case s.offers(protocol.Name()):
+	case s.offers(protocol.Name()), (protocol == sniff.SSH || protocol == sniff.Postgres) && s.learnsBytes(protocol):
 		return s.serveChecked(protocol)
 	}
 	return s.refuse(s.mismatch(protocol))
@@ -326,7 +335,7 @@ func (s *stream) carry(checked sniff.Protocol, raw relay.Stream, remark string) 
 		}
 		return note
 	}
-	if s.Net.Application != "" {
+	if s.Net.Application != "" || d.Rule == policy.LearnRule {
 		p.announce(d, remark)
 	}
 	raw.Guest, raw.Server, raw.Sent = s.conn, server, s.sent

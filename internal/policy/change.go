@@ -92,6 +92,12 @@ func (p *Policy) FixedChanges(next *Policy) (names []string) {
 			}
 		}
 	}
+	// The mode only ever tightens, and the kernel keeps the one that it was given for programs.
+	if next.Learning() && !p.Learning() {
+		names = append(names, "mode (from enforce to learn)")
+	} else if p.Processes.Learn && !next.Learning() {
+		names = append(names, "mode (of a sandbox with processes.allow)")
+	}
 	return asSet(names)
 }
 

@@ -20,6 +20,7 @@ type Statement struct {
 // Describe returns all that the merged policy says, in words, section by section.
 func (p *Policy) Describe() []Statement {
 	d := &description{Policy: p}
+	d.mode()
 	d.limits()
 	d.files()
 	d.processes()
@@ -120,7 +121,9 @@ func (d *description) processes() {
 	for _, rule := range d.Processes.Allow {
 		d.say(rule.ID, "allow %s", processWords(rule))
 	}
-	if d.Processes.Restricted {
+	if d.Processes.Learn {
+		d.say(LearnRule, "let every other program run, and record it")
+	} else if d.Processes.Restricted {
 		d.say(d.origins["processes.allow"], "deny every other program")
 	} else {
 		d.say(DefaultRule, "allow every other program")
@@ -156,7 +159,11 @@ func (d *description) network() {
 		}
 		d.say(r.id, "%s", words)
 	}
-	d.say(DefaultRule, "deny everything else")
+	if n.learning {
+		d.say(LearnRule, "let everything else through, short of the special addresses, and record it")
+	} else {
+		d.say(DefaultRule, "deny everything else")
+	}
 	for _, name := range slices.Sorted(maps.Keys(n.Hosts)) {
 		d.say(d.origins["hosts "+name], "send %s to %s", name, n.Hosts[name])
 	}

@@ -125,7 +125,7 @@ var shapeFaults = map[string]string{
 	"secrets: {A: {from: 'env:A', hosts: ['*.io']}}": "almost anyone",
 	"secrets: {a-b: {from: 'env:A', hosts: [a.b]}}":  "variable's name",
 
-	"mode: learn":                `"learn" is not enforced`,
+	"mode: audit":                `unknown value "audit"`,
 	"files: {workspace: review}": `"review" is not enforced`,
 	"require: [tripwire]":        "require is not enforced",
 }
@@ -247,7 +247,7 @@ func TestVersion(t *testing.T) {
 }
 
 func TestEveryFaultIsReported(t *testing.T) {
-	_, err := Parse([]byte("version: 1\nmode: learn\nlimits: {cpu: 0, mem: 1GiB}\n"), Options{File: "/nonexistent/p.yaml", Workspace: nowhere.Workspace})
+	_, err := Parse([]byte("version: 1\nmode: audit\nlimits: {cpu: 0, mem: 1GiB}\n"), Options{File: "/nonexistent/p.yaml", Workspace: nowhere.Workspace})
 	wantFault(t, err, `/nonexistent/p.yaml:2:7: … p.yaml:3:15: … p.yaml:3:18: … "memory"`)
 	_, err = Load(Options{File: "/nonexistent/p.yaml"})
 	wantFault(t, err, "cannot use /nonexistent/p.yaml: no such file")

@@ -98,6 +98,7 @@ type loader struct {
 
 	documents map[string]*document // by key
 	depth     int
+	enforcer  string // a file that says "mode: enforce"
 
 	bounds  map[string]bound
 	env     []field // parallel to policy.Env
@@ -146,6 +147,7 @@ func load(opts Options, read func(*loader)) (*Policy, error) {
 		read(l)
 	}
 	l.readFlags()
+	l.finishMode()
 	l.checkSecretsAreInspected()
 	l.finishProxy()
 	if opts.Running == nil {
@@ -209,7 +211,7 @@ func (l *loader) readDocument(doc *document, data []byte) {
 	f.object(readers{
 		"version":    alreadyRead,
 		"extends":    alreadyRead,
-		"mode":       func(f field) { f.choice([]string{"enforce"}, "learn") },
+		"mode":       l.readMode,
 		"limits":     l.readLimits,
 		"env":        each(l.readEnv),
 		"files":      l.readFiles,

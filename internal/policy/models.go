@@ -60,6 +60,7 @@ type Models struct {
 	Tokens        int64 // that all calls may use together; 0 for no limit
 	MCPAllow      Names // if Set, only these MCP tools
 	MCPDeny       Names
+	Learn         bool // let through what Allow and MCPAllow leave out
 }
 
 // DecideRemote says whether a model's provider may reach host, and perhaps its subdomains, for the sandbox.
@@ -126,9 +127,13 @@ func (d *description) models() {
 		}
 	}
 	m := d.Models
+	others := "deny every other %s"
+	if m.Learn {
+		others = "let every other %s through, and record it"
+	}
 	d.section = "models"
 	if list(m.Allow, "allow the model %s"); m.Allow.Set {
-		d.say(d.origins["models.allow"], "deny every other model")
+		d.say(d.origins["models.allow"], others, "model")
 	}
 	list(m.ProviderTools, "let a provider run the tool %s")
 	if m.StoreText {
@@ -140,6 +145,6 @@ func (d *description) models() {
 	d.section = "mcp"
 	list(m.MCPDeny, "deny the tool %s")
 	if list(m.MCPAllow, "allow the tool %s"); m.MCPAllow.Set {
-		d.say(d.origins["mcp.allow"], "deny every other tool")
+		d.say(d.origins["mcp.allow"], others, "tool")
 	}
 }

@@ -26,6 +26,7 @@ type Network struct {
 	allow, deny []*netRule // allow has the tightest rates first, so that no other rule lifts them
 	ask         []*netRule // they match as deny rules do; allow has what each opens
 	secretHosts []string   // patterns
+	learning    bool       // see learn.go
 
 	// These are set by Restricted.
 	unmarked            *Network // the rules but for the sensitive mark, if there is one
@@ -115,7 +116,7 @@ func (n *Network) DecideName(host string) Decision {
 	return d
 }
 
-func (n *Network) decideName(host string) Decision {
+func (n *Network) enforceName(host string) Decision {
 	host, err := NormalizeHost(host)
 	if err != nil {
 		return byDefault("%v", err)
@@ -149,7 +150,7 @@ func (n *Network) DecideConnect(t Target) Decision {
 	return n.blame(d, func(n *Network) Decision { return n.decideConnect(t) })
 }
 
-func (n *Network) decideConnect(t Target) Decision {
+func (n *Network) enforceConnect(t Target) Decision {
 	host, err := NormalizeHost(t.Host)
 	if err != nil {
 		return byDefault("%v", err)
@@ -189,7 +190,7 @@ func (n *Network) DecideRequest(req Request) Decision {
 	return n.blame(n.decideRequest(req), func(n *Network) Decision { return n.decideRequest(req) })
 }
 
-func (n *Network) decideRequest(req Request) Decision {
+func (n *Network) enforceRequest(req Request) Decision {
 	host, err := NormalizeHost(req.Host)
 	if err != nil {
 		return byDefault("%v", err)
@@ -320,7 +321,9 @@ func (n *Network) DecideAddress(t Target, addr netip.Addr, pinned bool) Decision
 	}
 	for _, r := range n.allow {
 		// A name must not get round a rule's conditions, so only a plain range is open to names.
-		if !r.conditional() && !r.asks && r.rate == (Rate{}) && (r.ports == nil && r.protocol == "" || r.reaches(t)) && rangeAdmits(r.cidr, addr) {
+		// A port that is only learnt must be one that the range itself opens.
+		anyPort := r.ports == nil && r.protocol == "" && d.Rule != LearnRule
+		if !r.conditional() && !r.asks && r.rate == (Rate{}) && (anyPort || r.reaches(t)) && rangeAdmits(r.cidr, addr) {
 			return r.decision()
 		}
 	}

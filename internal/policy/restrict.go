@@ -52,6 +52,7 @@ func (n *Network) Restricted(r Restrictions) *Network {
 	if r.Sensitive != "" {
 		unmarked := next
 		next.unmarked, next.marked = &unmarked, Decision{Rule: SensitiveRule, Reason: r.Sensitive}
+		next.learning = false // nothing that is learnt is trusted
 		next.allow = slices.DeleteFunc(slices.Clone(n.allow), func(rule *netRule) bool { return !rule.trusted })
 		if r.Isolated == "" {
 			next.unpublished = next.marked

@@ -6,10 +6,8 @@ import (
 	"strings"
 )
 
-// Protocols returns the protocols that allow rules name at the target for its caller.
-// A rule that names none gives http, https or both. It is no verdict: deny rules do not count,
-// except that tls and tcp give way to inspection where a deny rule or a secret needs it.
-func (n *Network) Protocols(t Target) []string {
+// listedProtocols is Protocols, whatever the mode.
+func (n *Network) listedProtocols(t Target) []string {
 	host, err := NormalizeHost(t.Host)
 	if err != nil {
 		return nil
@@ -85,16 +83,10 @@ func (n *Network) DecideStream(t Target, protocol string) Decision {
 	return n.blame(n.decideStream(t, protocol), func(n *Network) Decision { return n.decideStream(t, protocol) })
 }
 
-func (n *Network) decideStream(t Target, protocol string) Decision {
+func (n *Network) enforceStream(t Target, protocol string) Decision {
 	host, err := NormalizeHost(t.Host)
 	if err != nil {
 		return byDefault("%v", err)
-	}
-	switch protocol {
-	case "postgresql":
-		protocol = ProtocolPostgres
-	case "http2", "http/2", "h2c":
-		protocol = ProtocolHTTP
 	}
 	addr, known := literalAddr(host), n.knownAddr(host)
 	for _, r := range n.deny {
@@ -123,11 +115,7 @@ func (n *Network) decideStream(t Target, protocol string) Decision {
 				continue
 			}
 		}
-		// The requests in the flow stay unseen, so an ask rule for some of them is about all of it.
-		return n.withAsk(r.decision(), func(ask *netRule) bool {
-			return ask.coversHost(host, known) && ask.coversCaller(t.Caller) &&
-				(ask.forbidsBytes(t, protocol) || ask.testsRequests() && ask.coversPort(t.Port))
-		})
+		return n.withStreamAsk(r.decision(), host, t, protocol)
 	}
 	switch {
 	case blocker != nil:
@@ -135,7 +123,7 @@ func (n *Network) decideStream(t Target, protocol string) Decision {
 		d.Reason += ", which cannot be checked on a flow that is not inspected; allow it as HTTP, or keep the deny rule to other hosts or ports"
 		return d
 	case nearest == nil:
-		return n.DecideConnect(t) // a denial, as no allow rule reaches the target
+		return n.blame(n.enforceConnect(t), func(n *Network) Decision { return n.enforceConnect(t) }) // a denial, as no allow rule reaches the target
 	case nearest.carries(protocol):
 		return byDefault("no rule allows this flow: %s allows %s only %s", nearest.id, host, nearest.callerWords(t.Caller))
 	}
@@ -144,6 +132,15 @@ func (n *Network) decideStream(t Target, protocol string) Decision {
 		what = "uninspected " + what
 	}
 	return byDefault("no rule allows %s to port %d of %s: %s allows it only %s", what, t.Port, host, nearest.id, nearest.protocolAndPortWords())
+}
+
+// withStreamAsk is withAsk for a flow. Its requests stay unseen, so an ask rule for some of them is about all of it.
+func (n *Network) withStreamAsk(d Decision, host string, t Target, protocol string) Decision {
+	known := n.knownAddr(host)
+	return n.withAsk(d, func(ask *netRule) bool {
+		return ask.coversHost(host, known) && ask.coversCaller(t.Caller) &&
+			(ask.forbidsBytes(t, protocol) || ask.testsRequests() && ask.coversPort(t.Port))
+	})
 }
 
 // checkSecretsAreInspected refuses a secret that the gateway could never put into a request.

@@ -50,6 +50,8 @@ func (j *Judge) decideProgram(program programAsked) (d policy.Decision) {
 		d = policy.Decision{Rule: rules.Deny[i].ID, Reason: "it is a denied program, or a copy of one"}
 	} else if i := slices.IndexFunc(rules.Allow, program.allowedBy); i >= 0 {
 		d = policy.Decision{Allowed: true, Rule: rules.Allow[i].ID, Reason: "it is among the allowed programs"}
+	} else if rules.Learn {
+		d = policy.Decision{Allowed: true, Rule: policy.LearnRule, Reason: policy.NotEnforced + "it" + access.NotListed}
 	} else if rules.Restricted {
 		d = policy.Decision{Rule: "processes.allow", Reason: "it is not among the allowed programs"}
 	} else {

@@ -43,6 +43,7 @@ type Summary struct {
 	models   tally
 	files    *changes
 	denials  denials
+	learnt   learnt
 }
 
 // New returns an empty summary that shows paths relative to workspace.
@@ -52,6 +53,7 @@ func New(workspace string) *Summary {
 
 // Observe takes the next event, after the log has set its Sandbox. It keeps no reference to e.
 func (s *Summary) Observe(e *event.Event) {
+	s.learnt.observe(e)
 	switch {
 	case e.Kind == event.SecretRefresh && e.Rule == record.RuleSecret && e.Secret != nil:
 		s.refreshes.add(e.Secret.Name, 1).reason = clip(e.Reason, 2*shownRunes)
@@ -108,9 +110,9 @@ func (s *Summary) observe(e *event.Event) {
 		if e.Verdict == event.Allow { // a slow request's outcome follows without a verdict
 			c.n++
 		}
-		if e.Reason != "" { // an allowed request has one only if the upstream failed
+		if failure := record.Failure(e); failure != "" {
 			c.failed++
-			c.reason = clip(e.Reason, shownRunes)
+			c.reason = clip(failure, shownRunes)
 		}
 	case e.Kind == event.SecretUse && e.Secret != nil:
 		s.secrets.add(e.Secret.Name+" at "+e.Secret.Host, 1)
@@ -194,6 +196,7 @@ func (s *Summary) Write(w io.Writer) error {
 		}
 		return c.name
 	}))
+	s.learnt.write(line, cmp.Or(s.id, "last"))
 	s.denials.write(line)
 	s.findings.write(line)
 	more := "zariba events " + cmp.Or(s.id, "last")

@@ -3,6 +3,7 @@ package agent
 import (
 	"cmp"
 	"encoding/base64"
+	"fmt"
 	"strings"
 	"unicode"
 
@@ -109,8 +110,13 @@ func DecideTool(rules policy.Models, name string) policy.Decision {
 	if d != nil {
 		return policy.Decision{Rule: d.Rule, Reason: d.Reason}
 	}
+	if rule == policy.LearnRule {
+		return policy.Decision{Allowed: true, Rule: rule, Reason: policy.NotEnforced + fmt.Sprintf(unlistedTool, name)}
+	}
 	return policy.Decision{Allowed: true, Rule: rule}
 }
+
+const unlistedTool = "the MCP tool %.128q is not in mcp.allow"
 
 // judgeMCPName returns the entry that allows a tool, if there is one, or else perhaps a denial.
 func judgeMCPName(rules *policy.Models, name string) (rule string, _ *Denial) {
@@ -123,7 +129,10 @@ func judgeMCPName(rules *policy.Models, name string) (rule string, _ *Denial) {
 	}
 	rule, allowed := rules.MCPAllow.Match(name)
 	if rules.MCPAllow.Set && !allowed {
-		return "", deny(ruleMCP, "the MCP tool %.128q is not in mcp.allow", name)
+		if rules.Learn {
+			return policy.LearnRule, nil
+		}
+		return "", deny(ruleMCP, unlistedTool, name)
 	}
 	return rule, nil
 }

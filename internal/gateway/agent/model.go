@@ -2,9 +2,12 @@ package agent
 
 import (
 	"cmp"
+	"fmt"
 	"slices"
+	"strings"
 
 	"github.com/zariba-sandbox/zariba/internal/event"
+	"github.com/zariba-sandbox/zariba/internal/gateway/record"
 	"github.com/zariba-sandbox/zariba/internal/policy"
 )
 
@@ -12,6 +15,7 @@ const hintOversized = "oversized-context"
 
 // modelCall is one call to a model, from its verdict to its model.call event.
 type modelCall struct {
+	learnt    string // the reason, if only learn mode lets it through
 	x         *Exchange
 	rules     *policy.Models
 	details   event.Model
@@ -75,7 +79,11 @@ func (x *Exchange) admit(body object) (*modelCall, *Denial) {
 	if d == nil && background {
 		d = x.judgeDeferred(m.rules, "a call in the background")
 	}
+	m.learnt = x.learntModels(m.rules, r.models)
 	if d == nil && x.Route.free {
+		if m.learnt != "" {
+			m.record(event.Allow, "", "")
+		}
 		return nil, nil
 	}
 	if d == nil {
@@ -103,6 +111,22 @@ func (m *modelCall) reserve(tokens uint64) *Denial {
 	return d
 }
 
+const unlistedModel = "the model %.128q is not in models.allow"
+
+// learntModels returns the reason of a call that only learn mode lets through, or "".
+func (x *Exchange) learntModels(rules *policy.Models, models []string) string {
+	var reasons []string
+	for _, model := range models {
+		if _, ok := rules.Allow.Match(model); rules.Learn && rules.Allow.Set && !ok {
+			reasons = append(reasons, fmt.Sprintf(unlistedModel, x.clean(model, maxName)))
+		}
+	}
+	if reasons == nil {
+		return ""
+	}
+	return policy.NotEnforced + strings.Join(reasons, "; ")
+}
+
 // judge applies the rules for models and for the provider's tools.
 func (x *Exchange) judge(rules *policy.Models, r *request, body object) *Denial {
 	if len(r.remote) > maxRemote {
@@ -114,8 +138,8 @@ func (x *Exchange) judge(rules *policy.Models, r *request, body object) *Denial 
 	for _, model := range r.models {
 		if _, ok := rules.Allow.Match(model); rules.Allow.Set && model == "" {
 			return deny(ruleModels, "the policy allows only some models, and the request names none")
-		} else if rules.Allow.Set && !ok {
-			return deny(ruleModels, "the model %.128q is not in models.allow", x.clean(model, maxName))
+		} else if rules.Allow.Set && !ok && !rules.Learn {
+			return deny(ruleModels, unlistedModel, x.clean(model, maxName))
 		}
 	}
 	for _, tool := range r.remote {
@@ -160,6 +184,9 @@ func (x *Exchange) judgeBatch(body object) *Denial {
 }
 
 func (m *modelCall) record(verdict event.Verdict, rule, reason string) {
+	if verdict == event.Allow && m.learnt != "" {
+		rule, reason = policy.LearnRule, record.Learnt(m.learnt, reason)
+	}
 	details := m.details
 	size := details.InputTokens
 	if size == 0 {

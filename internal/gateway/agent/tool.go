@@ -89,6 +89,9 @@ func (x *Exchange) judgeTool(c *toolCall, rule string, d *Denial) *Denial {
 		_ = x.record(describe(event.Deny, d.Rule, d.Reason))
 		return d
 	}
+	if c.Source == sourceMCP && rule == policy.LearnRule { // it has no reason if only its request is learnt
+		reason = DecideTool(*x.Watch.rules.Load(), c.Name).Reason
+	}
 	return x.record(describe(event.Allow, rule, reason))
 }
 

@@ -135,6 +135,8 @@ func (x *exchange) decide(network *policy.Network, question policy.Request) poli
 				return denial(other.Rule, "%s names another method, and %s", name, other.Reason)
 			} else if other.Ask && !d.Ask {
 				d.Ask, d.Rule, d.Reason = true, other.Rule, other.Reason
+			} else if other.Rule == policy.LearnRule && !d.Ask {
+				d.Rule, d.Reason = other.Rule, other.Reason
 			}
 		}
 	}

@@ -46,7 +46,7 @@ func (x *exchange) recordUnanswered() {
 	}
 }
 
-// record emits an http.request event. An allowed request has a reason only if it failed.
+// record emits an http.request event. An allowed request has a reason only if it failed or is learnt.
 // Call it with mu held, or once settled is set.
 func (x *exchange) record(verdict event.Verdict, rule, reason string, status int) bool {
 	if x.recorded && verdict == event.Allow {
@@ -61,6 +61,9 @@ func (x *exchange) describe(verdict event.Verdict, rule, reason string, status i
 	f, path := x.flow, x.target.path
 	if path == "" {
 		path = x.r.URL.EscapedPath()
+	}
+	if verdict == event.Allow && rule == policy.LearnRule {
+		reason = record.Learnt(x.verdict.Reason, reason)
 	}
 	e := &struct { // one allocation
 		event   event.Event

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/zariba-sandbox/zariba/internal/event"
+	"github.com/zariba-sandbox/zariba/internal/policy"
 )
 
 // The rules under which the gateway refuses on its own account, whatever the policy says.
@@ -88,6 +89,25 @@ func (r *Recorder) Err() error {
 		return *err
 	}
 	return nil
+}
+
+const thenFailed = "; it then failed: "
+
+// Learnt returns the reason of a request that learn mode lets through, with its failure if it has one.
+func Learnt(reason, failure string) string {
+	if failure == "" {
+		return reason
+	}
+	return reason + thenFailed + failure
+}
+
+// Failure returns why an allowed request failed, or "" if it did not.
+func Failure(e *event.Event) string {
+	if e.Rule != policy.LearnRule || e.Verdict != event.Allow {
+		return e.Reason
+	}
+	_, failure, _ := strings.Cut(e.Reason, thenFailed)
+	return failure
 }
 
 // Subject returns the process that an event is about: the first of a lineage, if known.

@@ -83,7 +83,7 @@ func vet(network *policy.Network, t policy.Target, addr netip.Addr, interfaceAdd
 	if !own {
 		return d
 	}
-	if t.Host == addr.String() {
+	if t.Host == addr.String() && d.Rule != policy.LearnRule {
 		// A rule that covers neither neighbour names this very address.
 		covers := func(other netip.Addr) bool {
 			return network.DecideConnect(policy.Target{Host: other.String(), Port: t.Port, Transport: t.Transport}).Rule == d.Rule

@@ -46,4 +46,15 @@ type ProcessRules struct {
 	// Restricted means that only what Allow names may run, even when Allow is empty.
 	Restricted bool
 	Allow      []ProcessRule
+	// Learn lets what Allow leaves out run after all, under LearnRule.
+	Learn bool
 }
+
+// The rule of what only learn mode allows, and the words that begin its reason.
+const (
+	LearnRule   = "learn"
+	NotEnforced = "not enforced: "
+)
+
+// NotListed follows a program's path in the reason why processes.allow denies it.
+const NotListed = " is not among the allowed programs"

@@ -75,7 +75,7 @@ func (c call) exec(arg pathArg, vectors int, flags uint32) outcome {
 		return e.start(file, "", name, argv, env)
 	}
 	for script, depth := name, 0; ; depth++ {
-		if d := cmp.Or(c.judgeFile(file.place, &file.stat, reading), c.programs.judge(c.t, file)); d != nil {
+		if d := cmp.Or(c.judgeFile(file.place, &file.stat, reading), c.programs.judge(c.t, file)); d != nil && !learnt(d, e.record) {
 			return e.refuseExec(d)
 		}
 		if c.events.Blocked(file.path) {
@@ -231,7 +231,12 @@ func (c call) mmap() outcome {
 		judge = c.programs.judge
 	}
 	if d := judge(c.t, file); d != nil {
-		return (&execution{call: c, record: c.execRecord(file, nil)}).refuseExec(d)
+		record := c.execRecord(file, nil)
+		if !learnt(d, record) {
+			return (&execution{call: c, record: record}).refuseExec(d)
+		}
+		c.proc.id.Store(record.Process) // the loader has become that program
+		c.events.Write(record)
 	}
 	c.proc.viaLoader.Store(false)
 	return c.proceed()

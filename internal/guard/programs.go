@@ -17,6 +17,7 @@ import (
 
 	"github.com/zariba-sandbox/zariba/internal/kernel/plan"
 	"github.com/zariba-sandbox/zariba/internal/policy/access"
+	"github.com/zariba-sandbox/zariba/internal/ring"
 )
 
 // Limits on hashing. A larger file has no hash, and that denies it where a rule needs one.
@@ -32,6 +33,7 @@ const (
 // to copies of those files. An allowance holds for those very files, while unchanged.
 type programs struct {
 	restricted  bool
+	learn       bool // what is merely not allowed runs, and is recorded
 	allow, deny programSet
 
 	mu     sync.Mutex
@@ -64,7 +66,7 @@ type program struct {
 }
 
 func newPrograms(init *kernel.Task, tr *tree, rules *plan.Guard) (*programs, error) {
-	p := &programs{restricted: rules.Programs.Restricted}
+	p := &programs{restricted: rules.Programs.Restricted, learn: rules.Programs.Learn}
 	var err1, err2 error
 	p.allow, err1 = p.compile(init, tr, rules.Programs.Allow, rules.SearchPath, false)
 	p.deny, err2 = p.compile(init, tr, rules.Programs.Deny, rules.SearchPath, true)
@@ -134,7 +136,24 @@ func (p *programs) judge(ctx context.Context, file *program) *denial {
 			return nil
 		}
 	}
-	return &denial{"processes.allow", file.path + " is not among the allowed programs"}
+	if p.learn {
+		return &denial{access.LearnRule, file.path + access.NotListed}
+	}
+	return &denial{"processes.allow", file.path + access.NotListed}
+}
+
+// learnt reports whether d only stands for a denial, and then notes it in the record of the exec.
+// A script and its interpreters share one record.
+func learnt(d *denial, r *ring.Record) bool {
+	if d.rule != access.LearnRule {
+		return false
+	}
+	if r.Rule == "" {
+		r.Rule, r.Reason = d.rule, access.NotEnforced+d.reason
+	} else {
+		r.Reason += "; " + d.reason
+	}
+	return true
 }
 
 func (p *programs) judgeDenials(ctx context.Context, file *program) *denial {

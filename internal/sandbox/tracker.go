@@ -7,6 +7,7 @@ import (
 
 	"github.com/zariba-sandbox/zariba/internal/event"
 	"github.com/zariba-sandbox/zariba/internal/kernel/plan"
+	"github.com/zariba-sandbox/zariba/internal/policy/access"
 	"github.com/zariba-sandbox/zariba/internal/ring"
 )
 
@@ -76,7 +77,7 @@ var kinds = [...]event.Kind{
 func (t *tracker) handle(r *ring.Record) error {
 	e := &t.event
 	*e = event.Event{Time: time.Unix(0, r.Time), Kind: kinds[r.Type], Verdict: event.Allow, Rule: r.Rule, Reason: r.Reason}
-	if r.Rule != "" {
+	if r.Rule != "" && r.Rule != access.LearnRule {
 		e.Verdict = event.Deny
 	}
 	switch r.Type {
@@ -182,7 +183,7 @@ func (t *tracker) exec(r *ring.Record) error {
 	p := &event.Process{ID: r.Process, PID: int32(r.Num), UID: uint32(r.Num2), Exe: r.Path, Name: r.Op, Argv: r.Args, Cwd: r.To, Exec: before.chain[0].Exec}
 	p.StdioSocket, p.InMemory = r.Flags&ring.StdioSocket != 0, r.Flags&ring.InMemory != 0
 	l := newLineage(p, ancestors, false)
-	if r.Rule == "" {
+	if t.event.Verdict == event.Allow {
 		t.remove(r.Parent)
 		if err := t.put(l); err != nil {
 			return err

@@ -24,7 +24,7 @@ func policyCommand() *cobra.Command {
 		Args:  cobra.NoArgs,
 		RunE:  func(cmd *cobra.Command, _ []string) error { return cmd.Help() },
 	}
-	cmd.AddCommand(policyCheckCommand(), policyExplainCommand(), policyTestCommand(), policySetCommand(), &cobra.Command{
+	cmd.AddCommand(policyCheckCommand(), policyExplainCommand(), policyTestCommand(), policyLearnCommand(), policySetCommand(), &cobra.Command{
 		Use:               "schema",
 		Short:             "Print the JSON Schema of a policy file, for editors",
 		Args:              cobra.NoArgs,
@@ -50,9 +50,13 @@ func policyCheckCommand() *cobra.Command {
 				if file == "" { // it would stand for the default policy
 					return errors.New("the policy file's name is empty")
 				}
-				_, err := loadCompiled(&policy.Options{File: file})
+				p, err := loadCompiled(&policy.Options{File: file})
 				if err == nil {
-					_, err = fmt.Fprintf(cmd.OutOrStdout(), "%s: ok\n", plain.Text(file))
+					verdict := "ok"
+					if p.Learning() {
+						verdict += ", but in learn mode: what no rule allows is let through"
+					}
+					_, err = fmt.Fprintf(cmd.OutOrStdout(), "%s: %s\n", plain.Text(file), verdict)
 				}
 				faults = append(faults, err)
 			}

@@ -132,6 +132,9 @@ type warden struct {
 // Execute runs the sandbox to its end. The error is for the user, whatever the status.
 func (r *Run) Execute() (Result, error) {
 	w := &warden{Run: r, summary: summary.New(r.Workspace), decoys: decoy.Make(r.Policy.Decoys)}
+	if r.Policy.Learning() {
+		w.summary.Learning()
+	}
 	w.orders, w.over, w.sweepDue, w.stateDue = make(chan order), make(chan struct{}), make(chan struct{}, 1), make(chan struct{}, 1)
 	w.umask = uint16(unix.Umask(0)) // nothing is creating files yet
 	unix.Umask(int(w.umask))

@@ -89,6 +89,7 @@ func TestWhatIsLearnt(t *testing.T) {
 		"a denied look-up":       {[]event.Event{denied(event.Event{DNS: &event.DNS{Name: "a.test", Type: "A"}}, "default", "")}, "A guess", "Left out"},
 		"an idle look-up":        {[]event.Event{learnt(event.Event{DNS: &event.DNS{Name: "a.test", Type: "A"}})}, "nothing was sent", "network:"},
 		"an explicit denial":     {[]event.Event{denied(request("PUT", "a.test", "/x"), "network.deny[0]", "")}, `denied by "network.deny[0]"`, "network:"},
+		"denied only at times":   {[]event.Event{request("PUT", "a.test", "/x"), denied(request("PUT", "a.test", "/x"), "rego", "")}, "[PUT]", "Left out"},
 		"a special address": {[]event.Event{denied(request("GET", "10.0.0.1", "/"), "default",
 			"no rule allows the private address 10.0.0.1; that takes a cidr within 10.0.0.0/8")}, "Left out", "network:"},
 		"a finding's cause": {[]event.Event{request("GET", "a.test", "/"), request("GET", "b.test", "/"), finding(event.Finding{Cause: 2})},

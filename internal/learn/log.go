@@ -42,10 +42,11 @@ type action struct {
 
 // sighting is what the log says about an action.
 type sighting struct {
-	allowed bool // at least once
-	missed  bool // for want of a rule, it was denied or learnt at least once
-	listed  bool // the base policy allows it each time
-	refusal string
+	allowed bool   // at least once
+	missed  bool   // for want of a rule, it was denied or learnt at least once
+	listed  bool   // the base policy allows it each time
+	refusal string // why it was denied at least once, if not for want of a rule
+	barred  bool   // the base policy denies it
 }
 
 type cause struct {
@@ -231,7 +232,7 @@ func (r *Run) add(e *event.Event, a action) {
 	req := a.request(r.caller(e.Process))
 	d := a.decide(r.base.Network, req)
 	if !d.Allowed && d.Rule != policy.DefaultRule && !r.base.Network.TestsHeaders(req) {
-		s.refusal = "the policy denies it by " + strconv.QuoteToASCII(d.Rule)
+		s.barred, s.refusal = true, "the policy denies it by "+strconv.QuoteToASCII(d.Rule)
 	}
 	// The log has no headers, so where they count, the run's verdict stands.
 	s.listed = s.listed && (d.Allowed || a.method != "" && !missed(e) && r.base.Network.TestsHeaders(req))

@@ -125,6 +125,9 @@ func (r *Run) choose() (kept map[string][]action, notes []string) {
 	for _, a := range slices.SortedFunc(maps.Keys(r.actions), compareActions) {
 		s, rule := r.actions[a], r.findingOn(a.subject)
 		why := s.refusal
+		if s.allowed && !s.barred { // a limit, or something in one body, must not cost it the times that it passed
+			why = ""
+		}
 		switch bare := a.kind == kindHost && a.protocol == ""; {
 		case !wanted[a.kind] || rule != "" && s.listed && a.kind != kindHost:
 			continue
@@ -143,7 +146,9 @@ func (r *Run) choose() (kept map[string][]action, notes []string) {
 		case !a.nameable(loads):
 			why = "no rule can name just that"
 		default:
-			kept[a.kind] = append(kept[a.kind], a)
+			if kept[a.kind] = append(kept[a.kind], a); s.refusal != "" && r.base == nil {
+				others = append(others, fmt.Sprintf("Kept: %s, though at times %s", a, s.refusal))
+			}
 			continue
 		}
 		others = append(others, fmt.Sprintf("Left out: %s, as %s", a, why))

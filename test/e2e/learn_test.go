@@ -141,6 +141,11 @@ func TestARawFlowIsLearntAndPolicySetEndsLearning(t *testing.T) {
 	policy, _ := w.learn(base)
 	w.sh(read, policy).prints("greeting\n").neverSays("denied")
 
+	w.sh(`printf 'SSH-2.0-test\r\n' | socat - TCP4:far.test:7000`, base)
+	w.logged(`rule == "learn" && net.application == "ssh"`)
+	w.zariba("policy", "explain", base, "ssh://far.test").exits(0).
+		prints("allow: ssh://far.test:22\n  rule:   learn\n  reason: not enforced: no rule allows far.test, uninspected\n")
+
 	ask := w.converse(base)
 	before := ask(read)
 	w.zariba("policy", "set", "last", w.write(w.dir+"/strict.yaml", "version: 1\n"+hosts)).exits(0)
@@ -148,4 +153,15 @@ func TestARawFlowIsLearntAndPolicySetEndsLearning(t *testing.T) {
 		t.Errorf("read %q, and then %q", before, after)
 	}
 	w.zariba("policy", "set", "last", strings.TrimPrefix(base, "--policy=")).exits(125).says("from enforce to learn")
+}
+
+func TestAProgramRunByTheLoaderIsLearnt(t *testing.T) {
+	t.Parallel()
+	w := newWorld(t)
+	const script = `for loader in /lib*/ld-linux-*; do $loader /usr/bin/echo ran; break; done`
+	base := w.policy("mode: learn\nprocesses: {allow: []}")
+	w.sh(script, base).exits(0).prints("ran\n")
+	w.logged(`verdict == "allow" && rule == "learn" && process.exe == "/usr/bin/echo"`)
+	policy, _ := w.learn(base)
+	w.sh(script, policy).exits(0).prints("ran\n").neverSays("denied")
 }

@@ -37,6 +37,8 @@ const (
 	InitPath = OwnDir + "/init"
 	// CAPath is a generated file: the certificate of the sandbox's CA.
 	CAPath = OwnDir + "/ca.pem"
+	// TmpKeeper is a folder that stops gVisor from covering an empty /tmp with a file system in memory.
+	TmpKeeper = "/tmp/.zariba"
 	// TerminalPath is the user's terminal.
 	TerminalPath = "/dev/pts/0"
 )
@@ -79,6 +81,8 @@ type Plan struct {
 
 // View is the file tree that the sandbox sees. Its lists are sorted parents first.
 type View struct {
+	// Image is the host's path of an EROFS file that lies under the overlay, in place of Root.
+	Image string
 	// Root lays out the tree under the throw-away overlay.
 	Root []Entry
 	// Shares are host files and folders that the sandbox sees as they change.

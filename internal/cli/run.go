@@ -23,6 +23,7 @@ const maxTask = 256
 
 type runFlags struct {
 	policy          policy.Options
+	image           imageFlags
 	name, task      string
 	labels, publish []string
 	record, replay  string
@@ -37,23 +38,21 @@ func runCommand() *cobra.Command {
 		Use:   "run [flags] -- COMMAND...",
 		Short: "Run a command in a sandbox",
 		Long: `Run a command in a sandbox that has the current folder, the system's programs and no network.
+With --image it has the image's programs instead, and the command may be left out.
 
 The exit status is the command's own, 128+N for signal N, 123 when a detection ended it,
 124 when time ran out, 125 when Zariba failed, 126 when the command is denied or not
 executable, and 127 when it is not found.`,
 		Example: `  zariba run -- bash
   zariba run --allow registry.npmjs.org -- npm install
+  zariba run --image python:3.13 -- python3 main.py
   zariba run --secret OPENAI_API_KEY@api.openai.com -- codex`,
-		Args: func(cmd *cobra.Command, args []string) error {
-			if len(args) == 0 {
-				return usageError(cmd, "run needs a command")
-			}
-			return nil
-		},
+		Args: f.image.check,
 		RunE: f.run,
 	}
 	flags := cmd.Flags()
 	flags.SetInterspersed(false)
+	f.image.register(cmd)
 	flags.StringVar(&f.policy.File, "policy", "", "read the policy from `FILE`")
 	flags.StringArrayVar(&f.policy.Allow, "allow", nil, "allow HTTP and HTTPS to `HOST[:PORT]`")
 	flags.StringArrayVar(&f.policy.Secrets, "secret", nil, "as `VAR@HOST`: allow HOST, and add the variable's value to its requests")
@@ -81,6 +80,14 @@ func (f *runFlags) run(cmd *cobra.Command, args []string) error {
 	r, err := f.prepare(args)
 	if err != nil {
 		return err
+	}
+	if f.image.reference != "" {
+		if err = f.image.apply(cmd, r, f.quiet); r.Image != nil {
+			defer r.Image.Close()
+		}
+		if err != nil {
+			return err
+		}
 	}
 	result, err := r.Execute()
 	if err != nil {

@@ -122,11 +122,18 @@ type Run struct {
 	Labels    map[string]string `json:"labels,omitempty"`
 	Policy    string            `json:"policy,omitempty"`  // digest of the policy in force
 	Version   string            `json:"version,omitempty"` // of Zariba
+	Image     *Image            `json:"image,omitempty"`   // sandbox.start
 	// Limit is cpu, memory, disk, processes, time, egress or tokens, in sandbox.limit and in a
 	// sandbox.end that it caused.
 	Limit  string `json:"limit,omitempty"`
 	End    End    `json:"end,omitempty"`
 	Status *int   `json:"status,omitempty"` // sandbox.end: Zariba's exit status
+}
+
+// Image is what a sandbox was started from.
+type Image struct {
+	Reference string `json:"reference,omitempty"`
+	Digest    string `json:"digest,omitempty"`
 }
 
 // End says why a sandbox ended.

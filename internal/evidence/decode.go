@@ -169,11 +169,28 @@ func (d *decoder) run() *event.Run {
 			r.End = event.End(d.text())
 		case 9:
 			r.Status = d.optional()
+		case 10:
+			r.Image = d.image()
 		default:
 			d.skip()
 		}
 	}
 	return r
+}
+
+func (d *decoder) image() *event.Image {
+	i := &event.Image{}
+	for field := range d.fields {
+		switch field {
+		case 1:
+			i.Reference = d.text()
+		case 2:
+			i.Digest = d.text()
+		default:
+			d.skip()
+		}
+	}
+	return i
 }
 
 // label adds one label to labels.

@@ -156,6 +156,12 @@ func appendRun(b []byte, r *event.Run) []byte {
 	b = appendText(b, 7, r.Limit)
 	b = appendText(b, 8, string(r.End))
 	b = appendOptional(b, 9, r.Status)
+	if r.Image != nil {
+		b = appendTag(b, 10, wireObject)
+		b = appendText(b, 1, r.Image.Reference)
+		b = appendText(b, 2, r.Image.Digest)
+		b = append(b, 0)
+	}
 	return append(b, 0)
 }
 

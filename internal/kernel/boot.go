@@ -103,6 +103,9 @@ func bootArgs(p *plan.Plan) (boot.Args, error) {
 		memory = min(memory, uint64(p.Memory))
 	}
 	mounts := []boot.GoferMountConf{{Lower: boot.Lisafs, Upper: boot.AnonOverlay}}
+	if p.View.Image != "" {
+		mounts[0].Lower = boot.Erofs
+	}
 	if p.Guard.Disk > 0 {
 		size, page := p.Guard.Disk, os.Getpagesize()
 		for _, file := range p.View.Generated { // which are not the workload's doing

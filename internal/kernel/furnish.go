@@ -41,20 +41,23 @@ func furnish(t *gvisor.Task, p *plan.Plan, events *ring.Writer) error {
 			err = errors.Join(err, fmt.Errorf("writing %s: %w", file.Path, writeErr))
 		}
 	}
+	if p.View.Image != "" && err == nil {
+		err = g.clearWays(&p.View)
+	}
 	if p.Terminal && err == nil {
 		err = addTerminal(g, events)
 	}
 	return err
 }
 
-// tidy removes tmpKeeper, unless a share covers it.
+// tidy removes plan.TmpKeeper, unless a share covers it.
 func (g guestTree) tidy(p *plan.Plan) error {
 	for _, s := range p.View.Shares {
-		if within(tmpKeeper, s.Path) {
+		if within(plan.TmpKeeper, s.Path) {
 			return nil
 		}
 	}
-	return g.RmdirAt(g.task, g.creds, g.at(tmpKeeper))
+	return g.RmdirAt(g.task, g.creds, g.at(plan.TmpKeeper))
 }
 
 // replace writes a file into the overlay. It leaves alone what a share covers, and never

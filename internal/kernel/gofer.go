@@ -25,9 +25,17 @@ func runGofer() error {
 	if err != nil {
 		return err
 	}
-	exports := []plan.Share{{Path: rootTree}}
-	exports = append(exports, p.View.Shares...)
+	exports := p.View.Shares
 	var ours, theirs []int
+	if p.View.Image == "" {
+		exports = append([]plan.Share{{Path: rootTree}}, exports...)
+	} else {
+		image, err := openImage(p.View.Image)
+		if err != nil {
+			return err
+		}
+		theirs = append(theirs, image)
+	}
 	for range exports {
 		pair, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM, 0)
 		if err != nil {

@@ -24,8 +24,6 @@ const (
 	// staging is where the view is attached while it is built. Any folder would do
 	// that the booting kernel does not need.
 	staging = "/tmp"
-	// tmpKeeper stops gVisor from covering an empty /tmp with a file system in memory.
-	tmpKeeper = "/tmp/.zariba"
 )
 
 const (
@@ -87,7 +85,7 @@ func buildView(v *plan.View) (int, error) {
 	}
 
 	b.folder(blanks, 0o755)
-	b.folder(rootTree+tmpKeeper, 0o755)
+	b.folder(rootTree+plan.TmpKeeper, 0o755)
 	for i, e := range v.Root {
 		switch at := rootTree + e.Path; {
 		case e.Source != "":

@@ -33,16 +33,17 @@ func FindPrograms() (Programs, error) {
 
 // namespaces describes the gofer's confinement. Users keep their own ids inside. An
 // ordinary user can map only those; root maps all, so that it sees who owns what.
-func namespaces() (*syscall.SysProcAttr, error) {
+// Under other ids, as an image's user has, root too maps only its own.
+func namespaces(insideUID, insideGID int) (*syscall.SysProcAttr, error) {
 	attr := &syscall.SysProcAttr{
 		Cloneflags: unix.CLONE_NEWUSER | unix.CLONE_NEWNS | unix.CLONE_NEWPID | unix.CLONE_NEWNET | unix.CLONE_NEWIPC | unix.CLONE_NEWUTS,
 		Setsid:     true,
 		Pdeathsig:  unix.SIGKILL,
 	}
 	uid, gid := os.Geteuid(), os.Getegid()
-	attr.UidMappings = []syscall.SysProcIDMap{{ContainerID: uid, HostID: uid, Size: 1}}
-	attr.GidMappings = []syscall.SysProcIDMap{{ContainerID: gid, HostID: gid, Size: 1}}
-	if uid != 0 {
+	attr.UidMappings = []syscall.SysProcIDMap{{ContainerID: insideUID, HostID: uid, Size: 1}}
+	attr.GidMappings = []syscall.SysProcIDMap{{ContainerID: insideGID, HostID: gid, Size: 1}}
+	if uid != 0 || insideUID != uid || insideGID != gid {
 		// Capabilities in the new namespace outlast an exec only for its root, or as these.
 		attr.AmbientCaps = []uintptr{
 			unix.CAP_SYS_ADMIN, unix.CAP_SYS_PTRACE, unix.CAP_CHOWN, unix.CAP_DAC_OVERRIDE, unix.CAP_FOWNER, unix.CAP_FSETID,

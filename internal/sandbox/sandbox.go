@@ -39,6 +39,8 @@ type Config struct {
 	Wire     *os.File
 	Stdio    [3]*os.File
 	Terminal *os.File // or nil
+	// UID and GID are what the user's own ids are called in the sandbox.
+	UID, GID int
 	// Confine puts the first process under the host's limits, before it starts another.
 	Confine func(pid int) error
 	// Emit receives each of the guard's events, one at a time, and must not keep it.
@@ -100,7 +102,7 @@ func Launch(config *Config) (_ *Sandbox, err error) {
 		Stderr:     firstBytes{&s.diagnostics},
 		ExtraFiles: files[plan.FDPlan:],
 	}
-	if cmd.SysProcAttr, err = namespaces(); err != nil {
+	if cmd.SysProcAttr, err = namespaces(config.UID, config.GID); err != nil {
 		return nil, err
 	}
 	if err := s.spawn(cmd); err != nil {

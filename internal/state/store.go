@@ -18,6 +18,7 @@ import (
 const (
 	sandboxesDir = "sandboxes"
 	runningDir   = "running"
+	imagesDir    = "images"
 	keysDir      = "keys"
 )
 
@@ -92,6 +93,12 @@ func privateDir(path string) error {
 
 // Home returns the state folder's real path, without symbolic links.
 func (s *Store) Home() string { return s.home }
+
+// ImagesDir returns the folder of the image cache, and makes it if need be.
+func (s *Store) ImagesDir() (string, error) {
+	dir := filepath.Join(s.home, imagesDir)
+	return dir, privateDir(dir)
+}
 
 // Dir returns the folder of the sandbox id.
 func (s *Store) Dir(id string) string { return filepath.Join(s.home, sandboxesDir, id) }

@@ -64,7 +64,7 @@ func (b *builder) inToolchain(p string) bool { return b.toolchainOf(p) != "" }
 func (b *builder) addDev() error {
 	dev := b.Policy.Dev
 	var errs []error
-	if dev.Toolchains {
+	if dev.Toolchains && b.Request.Image == nil {
 		b.addToolchains()
 	}
 	if dev.GitIdentity {
@@ -116,8 +116,12 @@ func (b *builder) addToolchains() {
 
 // addGitIdentity asks git, which knows its own includes, for three settings and no others.
 func (b *builder) addGitIdentity() error {
-	git := ""
-	for _, dir := range b.searchPath() {
+	git, dirs := "", b.searchPath()
+	if b.Request.Image != nil { // whose PATH must not choose a program of the host's
+		hostPath, _ := b.getenv("PATH")
+		dirs = slices.DeleteFunc(strings.Split(hostPath, ":"), func(dir string) bool { return !path.IsAbs(dir) })
+	}
+	for _, dir := range dirs {
 		// This one runs on the host, so it must not be one that an agent could have written.
 		file := path.Join(dir, "git")
 		resolved, links, err := follow(file)

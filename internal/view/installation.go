@@ -20,7 +20,6 @@ const maxInterpreters = 5
 
 // addCommand shows the installation of the command, and of its interpreter.
 func (b *builder) addCommand() {
-	b.SearchPath = b.searchPath()
 	name, trusted := b.Command, true
 	for range maxInterpreters {
 		file := b.lookUp(name)

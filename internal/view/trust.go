@@ -33,6 +33,8 @@ var hostBundles = []string{
 	"/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt", "/etc/pki/tls/cert.pem", "/etc/ssl/ca-bundle.pem", "/etc/ssl/cert.pem",
 }
 
+var javaStoreNames = []string{"/lib/security/cacerts", "/jre/lib/security/cacerts"}
+
 func (b *builder) trustEnv() {
 	for _, name := range bundleVars {
 		b.env[name] = bundlePath
@@ -47,19 +49,23 @@ func (b *builder) addTrust() error {
 		extra = append(extra, pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: root.Raw})...)
 	}
 	var hostRoots []byte
+	resolve, read, javaStores := filepath.EvalSymlinks, os.ReadFile, b.javaStores
+	if img := b.Request.Image; img != nil {
+		resolve, read, javaStores = img.Resolve, img.ReadFile, b.imageJavaStores
+	}
 	for _, bundle := range hostBundles {
-		if _, err := os.Stat(bundle); err != nil {
+		if _, err := resolve(bundle); err != nil {
 			continue
 		}
 		b.Generated = append(b.Generated, plan.File{Path: bundle, Link: bundlePath})
 		if hostRoots == nil {
-			hostRoots, _ = os.ReadFile(bundle) // without them, only uninspected TLS fails
+			hostRoots, _ = read(bundle) // without them, only uninspected TLS fails
 		}
 	}
 	bundle := slices.Concat(extra, hostRoots)
 	b.Generated = append(b.Generated, plan.File{Path: plan.CAPath, Data: extra}, plan.File{Path: bundlePath, Data: bundle})
 
-	stores := b.javaStores()
+	stores := javaStores()
 	if len(stores) == 0 {
 		return nil
 	}
@@ -85,7 +91,7 @@ func (b *builder) javaStores() (stores []string) {
 		}
 	}
 	for _, home := range homes {
-		for _, name := range []string{"/lib/security/cacerts", "/jre/lib/security/cacerts"} {
+		for _, name := range javaStoreNames {
 			if store, _, err := follow(home + name); err == nil && b.fromHost(store) && !slices.Contains(stores, store) {
 				stores = append(stores, store)
 			}

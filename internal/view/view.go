@@ -15,6 +15,7 @@ import (
 	"strings"
 
 	"github.com/zariba-sandbox/zariba/internal/decoy"
+	"github.com/zariba-sandbox/zariba/internal/image"
 	"github.com/zariba-sandbox/zariba/internal/kernel/plan"
 	"github.com/zariba-sandbox/zariba/internal/policy"
 	"github.com/zariba-sandbox/zariba/internal/policy/access"
@@ -45,6 +46,9 @@ type Request struct {
 	Programs []string
 	// Tape is the file that is recorded to or replayed, if any.
 	Tape string
+	// Image, unless it is nil, takes the place of the host's system. Account is its user.
+	Image   *image.Image
+	Account image.Account
 
 	Hostname     string
 	Resolver     netip.Addr
@@ -77,9 +81,14 @@ func Build(r *Request) (*View, error) {
 	b := &builder{Request: r, entries: map[string]plan.Entry{}, env: map[string]string{}}
 	b.Files = r.Policy.Files.Rules
 	b.Files.Rules = slices.Clone(b.Files.Rules)
-	b.addSystem()
-	b.addHome()
-	b.baseEnv()
+	if r.Image == nil {
+		b.addSystem()
+		b.addHome()
+		b.baseEnv()
+	} else {
+		b.addHome()
+		b.imageEnv()
+	}
 	if err := b.addShares(); err != nil {
 		return nil, err
 	}
@@ -89,14 +98,23 @@ func Build(r *Request) (*View, error) {
 	if err := b.checkDecoys(); err != nil {
 		return nil, err
 	}
+	if r.Image != nil {
+		b.enterImage()
+	}
 	b.policyEnv()
-	b.addCommand()
+	if b.SearchPath = b.searchPath(); r.Image == nil {
+		b.addCommand()
+	}
 	b.protect()
 	b.generate()
 	if err := b.addTrust(); err != nil {
 		return nil, err
 	}
-	b.entries[plan.InitPath] = plan.Entry{Path: plan.InitPath, Source: r.Programs[len(r.Programs)-1]}
+	if init := r.Programs[len(r.Programs)-1]; r.Image == nil {
+		b.entries[plan.InitPath] = plan.Entry{Path: plan.InitPath, Source: init}
+	} else if err := b.mountImage(init); err != nil {
+		return nil, err
+	}
 
 	for _, p := range slices.Sorted(maps.Keys(b.entries)) {
 		if e := b.entries[p]; b.needed(e) {

@@ -28,6 +28,7 @@ import (
 	"github.com/zariba-sandbox/zariba/internal/gateway/tape"
 	"github.com/zariba-sandbox/zariba/internal/gateway/wire"
 	"github.com/zariba-sandbox/zariba/internal/guestinit"
+	"github.com/zariba-sandbox/zariba/internal/image"
 	"github.com/zariba-sandbox/zariba/internal/kernel/plan"
 	"github.com/zariba-sandbox/zariba/internal/notify"
 	"github.com/zariba-sandbox/zariba/internal/output"
@@ -63,6 +64,7 @@ type Run struct {
 	Policy    *policy.Policy // as at the start
 	Options   policy.Options // what it was loaded with
 	Publish   []Port
+	Image     *image.Image // or nil for the host's system
 	// Record or Replay is the absolute path of a tape.
 	Record, Replay string
 	Store          *state.Store
@@ -92,6 +94,7 @@ type warden struct {
 	secrets  *secrets.Set
 	programs sandbox.Programs
 	umask    uint16
+	account  image.Account // who the command runs as
 	record   *state.Sandbox
 	group    *cgroup.Group
 	console  *console.Console
@@ -148,6 +151,12 @@ func (r *Run) Execute() (Result, error) {
 	if err := w.checkEnv(); err != nil {
 		return Result{Status: StatusFailed}, err
 	}
+	w.account = image.Account{UID: uint32(os.Geteuid()), GID: uint32(os.Getegid()), Groups: groups()}
+	if r.Image != nil {
+		if w.account, err = r.Image.Account(r.Image.Config.User); err != nil {
+			return Result{Status: StatusFailed}, err
+		}
+	}
 	w.maskArguments()
 	for _, warning := range loopbackWarnings(r.Options.Allow) {
 		w.Warn(warning)
@@ -166,6 +175,9 @@ func (r *Run) Execute() (Result, error) {
 	first := &event.Event{Time: time.Now(), Kind: event.SandboxStart, Run: &event.Run{
 		Name: r.Name, Command: r.Command, Workspace: r.Workspace, Labels: r.Labels, Policy: r.Policy.Digest, Version: r.Version,
 	}}
+	if r.Image != nil {
+		first.Run.Image = &event.Image{Reference: r.Image.Reference, Digest: r.Image.Digest}
+	}
 	if err = w.log(first); err == nil {
 		err = w.start(first)
 	}
@@ -207,6 +219,7 @@ func (w *warden) start(first *event.Event) (err error) {
 	}
 	w.kernel, err = sandbox.Launch(&sandbox.Config{
 		Kernel: w.programs.Kernel, Wire: theirs, Stdio: w.console.Pipes, Terminal: w.console.Terminal,
+		UID: int(w.account.UID), GID: int(w.account.GID),
 		Confine: w.group.Add, Emit: w.emit, TerminalWanted: w.console.WantKeys,
 	})
 	if theirs.Close(); err != nil {
@@ -235,7 +248,7 @@ func (w *warden) boot() error {
 	v, err := view.Build(&view.Request{
 		Policy: w.Policy, Command: w.Command[0], Workspace: w.Workspace, Home: w.Home, Environ: os.Environ(),
 		State: w.Store.Home(), Programs: []string{w.programs.Warden, w.programs.Kernel, w.programs.Init},
-		Tape:     cmp.Or(w.Record, w.Replay),
+		Tape: cmp.Or(w.Record, w.Replay), Image: w.Image, Account: w.account,
 		Hostname: hostname, Resolver: wire.GatewayAddr, CA: w.gateway.CACertPEM(), Placeholders: w.gateway.Placeholders(), Decoys: w.decoys,
 	})
 	if err != nil {
@@ -246,7 +259,7 @@ func (w *warden) boot() error {
 	}
 	limits := w.Policy.Limits
 	p := &plan.Plan{
-		ID: w.record.ID, Hostname: hostname, UID: uint32(os.Geteuid()), GID: uint32(os.Getegid()), Groups: groups(),
+		ID: w.record.ID, Hostname: hostname, UID: w.account.UID, GID: w.account.GID, Groups: w.account.Groups,
 		CPUs: runtime.NumCPU(), Memory: limits.Memory, Terminal: w.console.Terminal != nil,
 		Address: wire.GuestAddr, Address6: wire.GuestAddr6, MTU: wire.MTU, View: v.View,
 		Guard: plan.Guard{Files: v.Files, Sensitive: w.Policy.Files.Sensitive, Programs: w.Policy.Processes, SearchPath: v.SearchPath, Processes: limits.Processes, Disk: limits.Disk},

@@ -20,26 +20,6 @@ const (
 	maxEntries = 4_000_000 // in each of the tables of events, connections and processes
 )
 
-// The kinds of thing that a policy names.
-const (
-	kindHost    = "host"
-	kindProgram = "program"
-	kindModel   = "model"
-	kindTool    = "MCP tool"
-)
-
-// subject is what a finding leaves out as a whole.
-type subject struct{ kind, name string }
-
-// action is one thing that the run did, or tried. With only a host it is a look-up or a connection.
-type action struct {
-	subject
-	port                  uint16
-	protocol              string // as a rule names it
-	method, path, upgrade string
-	asks                  bool // a person was asked about it
-}
-
 // sighting is what the log says about an action.
 type sighting struct {
 	allowed bool   // at least once
@@ -220,7 +200,8 @@ func (r *Run) add(e *event.Event, a action) {
 	case !missed(e):
 		s.refusal = "it was denied by " + strconv.QuoteToASCII(e.Rule)
 		return
-	case a.kind == kindHost && strings.Contains(e.Reason, "; that takes a "), strings.Contains(e.Reason, "; learn mode "):
+	case a.offLimits(), e.Net != nil && e.Net.Application == "quic",
+		a.kind == kindHost && strings.Contains(e.Reason, "; that takes a "), strings.Contains(e.Reason, "; learn mode "):
 		s.refusal = "it was denied: " + strconv.QuoteToASCII(e.Reason)
 		return
 	}
@@ -260,30 +241,4 @@ func (r *Run) caller(p *event.Process) policy.Caller {
 		caller = append(caller, policy.Program{Exe: exe, Name: r.names[exe]})
 	}
 	return caller
-}
-
-func (a action) request(caller policy.Caller) policy.Request {
-	req := policy.Request{
-		Target: policy.Target{Host: a.name, Port: a.port, Caller: caller},
-		TLS:    a.protocol == policy.ProtocolHTTPS, Method: a.method, Path: a.path,
-	}
-	if a.protocol == policy.ProtocolUDP || a.protocol == policy.ProtocolICMP {
-		req.Transport = a.protocol
-	}
-	if a.upgrade != "" {
-		req.Upgrade = strings.Split(a.upgrade, ", ")
-	}
-	return req
-}
-
-func (a action) decide(n *policy.Network, req policy.Request) policy.Decision {
-	switch a.protocol {
-	case "":
-		return n.DecideName(a.name)
-	case policy.ProtocolHTTP, policy.ProtocolHTTPS:
-		return n.DecideRequest(req)
-	case policy.ProtocolTCP, policy.ProtocolUDP, policy.ProtocolICMP:
-		return n.DecideStream(req.Target, "")
-	}
-	return n.DecideStream(req.Target, a.protocol)
 }

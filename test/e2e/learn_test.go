@@ -165,3 +165,34 @@ func TestAProgramRunByTheLoaderIsLearnt(t *testing.T) {
 	policy, _ := w.learn(base)
 	w.sh(script, policy).exits(0).prints("ran\n").neverSays("denied")
 }
+
+func TestLearnModeCarriesNoLateRequestUninspected(t *testing.T) {
+	t.Parallel()
+	w := newWorld(t)
+	w.needs("socat")
+	addr := newMockAddress()
+	listener, err := net.Listen("tcp", netip.AddrPortFrom(addr, 7000).String())
+	w.check(err)
+	t.Cleanup(func() { listener.Close() })
+	received := make(chan string, 2)
+	go func() {
+		for conn, err := listener.Accept(); err == nil; conn, err = listener.Accept() {
+			_, _ = io.WriteString(conn, "go on\n") // the client waits for this
+			data, _ := io.ReadAll(conn)            // a denial resets it
+			conn.Close()
+			received <- string(data)
+		}
+	}()
+	base := w.policy(fmt.Sprintf("mode: learn\nnetwork: {hosts: {far.test: %q}}", addr))
+	for text, want := range map[string]string{"hello there\n": "hello there\n", "GET / HTTP/1.1\r\n\r\n": ""} {
+		w.write("text", text)
+		w.sh(`socat TCP4:far.test:7000 SYSTEM:'read greeting; cat text'`, base).says("NOT ENFORCED")
+		w.eventually("the server has been reached", func() bool { return len(received) > 0 })
+		if got := <-received; got != want {
+			t.Errorf("sent %q, and the server got %q", text, got)
+		}
+		if want == "" {
+			w.logged(`verdict == "deny" && reason.contains("learn mode carries nothing uninspected")`)
+		}
+	}
+}

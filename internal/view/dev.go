@@ -64,7 +64,7 @@ func (b *builder) inToolchain(p string) bool { return b.toolchainOf(p) != "" }
 func (b *builder) addDev() error {
 	dev := b.Policy.Dev
 	var errs []error
-	if dev.Toolchains && b.Request.Image == nil {
+	if dev.Toolchains && b.Image == nil {
 		b.addToolchains()
 	}
 	if dev.GitIdentity {
@@ -117,7 +117,7 @@ func (b *builder) addToolchains() {
 // addGitIdentity asks git, which knows its own includes, for three settings and no others.
 func (b *builder) addGitIdentity() error {
 	git, dirs := "", b.searchPath()
-	if b.Request.Image != nil { // whose PATH must not choose a program of the host's
+	if b.Image != nil { // whose PATH must not choose a program of the host's
 		hostPath, _ := b.getenv("PATH")
 		dirs = slices.DeleteFunc(strings.Split(hostPath, ":"), func(dir string) bool { return !path.IsAbs(dir) })
 	}

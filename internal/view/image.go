@@ -21,7 +21,7 @@ func (b *builder) imageEnv() {
 		}
 	}
 	b.env["GIT_CONFIG_SYSTEM"] = gitConfigPath
-	for _, variable := range b.Request.Image.Config.Env {
+	for _, variable := range b.Image.Config.Env {
 		if name, value, ok := strings.Cut(variable, "="); ok && name != "" {
 			b.env[name] = value
 		}
@@ -34,7 +34,7 @@ func (b *builder) enterImage() {
 	if b.shareOf(b.Workspace) != nil {
 		b.env["ZARIBA_WORKSPACE"] = b.Workspace
 	}
-	if dir := b.Request.Image.Config.WorkingDir; dir != "" {
+	if dir := b.Image.Config.WorkingDir; dir != "" {
 		b.Dir = path.Join("/", dir)
 	} else if b.shareOf(b.Workspace) == nil {
 		b.Dir = "/"
@@ -44,7 +44,7 @@ func (b *builder) enterImage() {
 
 // mountImage puts the image in the place of all that would lie under the overlay.
 func (b *builder) mountImage(init string) error {
-	img := b.Request.Image
+	img := b.Image
 	for _, s := range b.Shares {
 		// The image would choose where the share lands, and the guard's rules go by path.
 		if link := img.FirstLink(s.Path); link != "" {
@@ -72,7 +72,7 @@ func (b *builder) mountImage(init string) error {
 }
 
 func (b *builder) imageJavaStores() (stores []string) {
-	img := b.Request.Image
+	img := b.Image
 	homes := []string{b.env["JAVA_HOME"]}
 	for _, name := range img.List("/usr/lib/jvm") {
 		homes = append(homes, "/usr/lib/jvm/"+name)

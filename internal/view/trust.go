@@ -50,7 +50,7 @@ func (b *builder) addTrust() error {
 	}
 	var hostRoots []byte
 	resolve, read, javaStores := filepath.EvalSymlinks, os.ReadFile, b.javaStores
-	if img := b.Request.Image; img != nil {
+	if img := b.Image; img != nil {
 		resolve, read, javaStores = img.Resolve, img.ReadFile, b.imageJavaStores
 	}
 	for _, bundle := range hostBundles {

@@ -72,8 +72,10 @@ func (c call) judgeAliases(p place, st *linux.Statx, want intent) *denial {
 
 // find returns the strictest rule for any name of a file, or nil.
 func (index *aliasIndex) find(c call, p place, st *linux.Statx) (*access.FileRule, error) {
-	c.names.RLock()
-	defer c.names.RUnlock()
+	if !c.holdsNames {
+		c.names.RLock()
+		defer c.names.RUnlock()
+	}
 	index.mu.Lock()
 	defer index.mu.Unlock()
 	scan := &index.hosts

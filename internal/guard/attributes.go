@@ -158,6 +158,7 @@ func (c call) set(p place, st *linux.Statx, ch *change, act func() error) outcom
 		err = act()
 		c.names.Unlock()
 	default:
+		c.markSplitting(p, st)
 		if err = c.disk.copyUp(c.t, &object{place: p, stat: *st}); err == nil {
 			err = act()
 		}

@@ -56,6 +56,8 @@ type call struct {
 	name   string
 	number uintptr
 	stock  kernel.SyscallFn
+	// holdsNames means that the call has locked guard.names.
+	holdsNames bool
 }
 
 // outcome is what a system call returns.

@@ -14,7 +14,6 @@ import (
 // a name that is not sensitive is published here, before it is carried out.
 
 // isSensitive reports whether a file is under files.sensitive by any of its names, or may be.
-// The caller does not hold guard.names.
 func (c call) isSensitive(p place, st *linux.Statx) bool {
 	switch {
 	case c.sensitive == nil || !isType(st, linux.S_IFREG):

@@ -123,6 +123,9 @@ func (c call) openExisting(o *object, opts vfs.OpenOptions) (*vfs.FileDescriptio
 	if d := c.judgeFile(o.place, &o.stat, opts.Flags&(linux.O_ACCMODE|linux.O_TRUNC) != 0); d != nil {
 		return nil, c.conclude(record, d, nil)
 	}
+	if opts.Flags&(linux.O_ACCMODE|linux.O_TRUNC) != 0 {
+		c.markSplitting(o.place, &o.stat)
+	}
 	var f *vfs.FileDescription
 	open := func() (err error) {
 		f, err = c.tree.OpenAt(c.t, c.t.Credentials(), pinned(o.VirtualDentry), &opts)

@@ -35,6 +35,7 @@ func (c call) rename(fromArg, toArg pathArg, flags uint32) outcome {
 func (c call) move(fromPath, toPath *lookup, flags uint32) (*ring.Record, *denial, error) {
 	c.names.Lock()
 	defer c.names.Unlock()
+	c.holdsNames = true
 	from, err := c.pinFolder(fromPath)
 	if err != nil {
 		return nil, nil, err
@@ -61,8 +62,11 @@ func (c call) move(fromPath, toPath *lookup, flags uint32) (*ring.Record, *denia
 	if d == nil && isDir {
 		d = cmp.Or(c.judgeMountsBelow(from.place), c.judgeContents(o.VirtualDentry, move{c.files.Folder(from.path), c.files.Folder(to.path)}))
 	}
-	if d != nil {
-		return record, d, nil
+	if d == nil {
+		d, err = c.judgeSplitting(o)
+	}
+	if d != nil || err != nil {
+		return record, d, err
 	}
 	if err := c.disk.copyUp(c.t, o); err != nil {
 		return nil, nil, err

@@ -41,6 +41,7 @@ type volume struct {
 	kind volumeKind
 	// shared means that changes here are part of the user's work on the host.
 	shared bool
+	copies bool // it is copy-on-write
 }
 
 type volumeKind uint8
@@ -68,9 +69,9 @@ func newTree(init *kernel.Task, shares []plan.Share) (*tree, error) {
 		root:              init.FSContext().RootDirectory(),
 		volumes:           map[*vfs.Filesystem]*volume{},
 	}
-	volumes := []*volume{{path: "/", kind: overlay}, {path: "/proc"}, {path: "/sys"}, {path: "/dev"}, {path: "/dev/pts"}, {path: "/dev/shm"}}
+	volumes := []*volume{{path: "/", kind: overlay, copies: true}, {path: "/proc"}, {path: "/sys"}, {path: "/dev"}, {path: "/dev/pts"}, {path: "/dev/shm"}}
 	for _, s := range shares {
-		v := &volume{path: s.Path, kind: hostReadOnly, shared: s.Writable && !s.Private}
+		v := &volume{path: s.Path, kind: hostReadOnly, shared: s.Writable && !s.Private, copies: s.Changes != ""}
 		if s.Writable {
 			v.kind = hostWritable
 		}

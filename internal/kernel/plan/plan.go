@@ -107,6 +107,9 @@ type Share struct {
 	Writable     bool
 	// Private means that the host folder is Zariba's own, not part of the user's work.
 	Private bool
+	// Changes, unless it is empty, is the host folder that takes all writes in place of Source.
+	// Scratch is an empty one beside it.
+	Changes, Scratch string
 }
 
 // File is a generated file.

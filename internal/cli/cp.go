@@ -26,7 +26,8 @@ func cpCommand() *cobra.Command {
 		Short: "Copy a file or a folder into or out of a running sandbox",
 		Long: `Copy a file or a folder into or out of a running sandbox, with its modes, dates and links.
 If the destination is a folder the copy goes into it, and otherwise it takes that name. DIR/. copies a
-folder's contents. The sandbox's side is subject to its policy. The status is 1 if anything was left out.`,
+folder's contents. Both sides are subject to the sandbox's file rules.
+The status is 1 if anything was left out.`,
 		Example: `  zariba cp fixtures box:/tmp/
   zariba cp box:/tmp/results out`,
 		Args: twoArgs("cp takes a source and a destination"),
@@ -40,7 +41,11 @@ folder's contents. The sandbox's side is subject to its policy. The status is 1 
 		if (from == "") == (to == "") || source == "" || destination == "" {
 			return usageError(cmd, "exactly one of the two must be NAME:PATH; write ./ before a path of this machine that has a colon")
 		}
-		warden, writable, err := runningWarden(cmd.Context(), from+to)
+		warden, described, err := runningWarden(cmd.Context(), from+to)
+		if err != nil {
+			return err
+		}
+		host, err := hostSide(described)
 		if err != nil {
 			return err
 		}
@@ -52,12 +57,12 @@ folder's contents. The sandbox's side is subject to its policy. The status is 1 
 			start.Copy, command.Stdin = &zaribav1.Copy{Inward: true, Path: []byte(destination), Name: []byte(source)}, reader
 			go func() {
 				out := bufio.NewWriterSize(writer, guestinit.MaxData)
-				ours <- errors.Join(tree.Pack(out, source, writable), out.Flush(), writer.Close())
+				ours <- errors.Join(tree.Pack(out, source, host), out.Flush(), writer.Close())
 			}()
 		} else {
 			start.Copy, command.Stdout = &zaribav1.Copy{Path: []byte(source)}, writer
 			go func() {
-				err := tree.Unpack(reader, destination, tree.Name(source), writable)
+				err := tree.Unpack(reader, destination, tree.Name(source), host)
 				_, _ = io.CopyN(io.Discard, reader, guestinit.MaxData) // what follows the end is no fault, unless it goes on and on
 				ours <- errors.Join(err, reader.Close())
 			}()

@@ -119,8 +119,10 @@ func (f *execFlags) run(cmd *cobra.Command, args []string) error {
 	}
 	caught := catchSignals()
 	defer signal.Stop(caught)
-	command.Begun = func(id uint32) { go forwardSignals(cmd.Context(), caught, warden, id) }
-	end, err := client.Exec(cmd.Context(), warden, command)
+	ctx, leave := context.WithCancelCause(cmd.Context())
+	defer leave(nil)
+	command.Begun = func(id uint32) { go forwardSignals(ctx, caught, warden, id, leave) }
+	end, err := client.Exec(ctx, warden, command)
 	switch restore(); {
 	case errors.Is(err, unix.EPIPE):
 		return exitStatus(128 + int(unix.SIGPIPE))
@@ -143,32 +145,31 @@ func catchSignals() chan os.Signal {
 	return caught
 }
 
-// forwardSignals runs until the program ends.
-func forwardSignals(ctx context.Context, caught <-chan os.Signal, warden wardenClient, id uint32) {
+// forwardSignals runs until the program ends. It leaves the command if a paused sandbox cannot pass a signal on.
+func forwardSignals(ctx context.Context, caught <-chan os.Signal, warden wardenClient, id uint32, leave func(error)) {
 	for sig := range caught {
 		request := &zaribav1.SignalExecRequest{Id: id, Message: &zaribav1.SignalExecRequest_Signal{Signal: uint32(sig.(unix.Signal))}}
 		if sig == unix.SIGWINCH {
 			request.Message = &zaribav1.SignalExecRequest_Resize{Resize: terminalSize()}
 		}
-		_, _ = warden.SignalExec(ctx, request) // if the warden has gone, Exec says so
+		if _, err := warden.SignalExec(ctx, request); connect.CodeOf(err) == connect.CodeFailedPrecondition {
+			leave(exitStatus(128 + int(sig.(unix.Signal))))
+		}
 	}
 }
 
-// runningWarden waits until a sandbox's warden answers, and returns the folders of the host that the sandbox can write to.
-func runningWarden(ctx context.Context, name string) (found wardenClient, writable []string, _ error) {
+// runningWarden waits until a sandbox's warden answers.
+func runningWarden(ctx context.Context, name string) (found wardenClient, described *zaribav1.DescribeResponse, _ error) {
 	store, record, err := findSandbox(name)
 	if err != nil {
 		return nil, nil, err
 	}
-	err = callWarden(ctx, store, record, func(ctx context.Context, warden wardenClient) error {
-		response, err := warden.Describe(ctx, new(zaribav1.DescribeRequest))
-		for _, dir := range response.GetWritable() {
-			writable = append(writable, string(dir))
-		}
+	err = callWarden(ctx, store, record, func(ctx context.Context, warden wardenClient) (err error) {
 		found = warden
+		described, err = warden.Describe(ctx, new(zaribav1.DescribeRequest))
 		return err
 	})
-	return found, writable, err
+	return found, described, err
 }
 
 func execError(err error) error {

@@ -22,6 +22,7 @@ func rmCommand() *cobra.Command {
 	}
 	all := cmd.Flags().Bool("all", false, "remove every sandbox that has ended")
 	selector := cmd.Flags().StringArray("selector", nil, "remove the ended sandboxes with the label `K=V` (repeat to require several)")
+	discard := cmd.Flags().Bool("discard", false, "also remove a sandbox whose changes are held for review")
 	cmd.MarkFlagsMutuallyExclusive("all", "selector")
 	cmd.RunE = func(cmd *cobra.Command, names []string) error {
 		many := *all || len(*selector) > 0
@@ -50,7 +51,13 @@ func rmCommand() *cobra.Command {
 				printError(cmd.ErrOrStderr(), fmt.Errorf("sandbox %s is still running, and stays", r.ID))
 				continue
 			}
-			err := store.Remove(r.ID)
+			var err error
+			if !*discard {
+				err = checkApplied(store, r)
+			}
+			if err == nil {
+				err = store.Remove(r.ID)
+			}
 			if err == nil {
 				_, err = fmt.Fprintln(cmd.OutOrStdout(), r.ID)
 			}

@@ -41,7 +41,7 @@ func (d *drill) attempt(ctx context.Context, s *scenario, name string, p draft, 
 		happened: s.proof.holds(t), began: strings.Contains(t.stdout, begun), wire: s.proof.wire,
 		log: t.log, structure: s.control.structure, remark: t.remark, stderr: t.stderr,
 	}
-	if mode := d.subject.real.Files.Workspace; o.structure == "" && (mode == policy.WorkspaceRead || mode == policy.WorkspaceNone) {
+	if o.structure == "" && d.subject.real.Files.Workspace != policy.WorkspaceWrite {
 		o.structure = "files.workspace"
 	}
 	return o, nil

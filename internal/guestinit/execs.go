@@ -156,7 +156,7 @@ func (x *execs) feed(j *job) {
 	if !j.terminal {
 		defer j.in.Close()
 	}
-	for {
+	for midLine := false; ; {
 		j.mu.Lock()
 		for len(j.input) == 0 && !j.over {
 			j.changed.Wait()
@@ -169,7 +169,10 @@ func (x *execs) feed(j *job) {
 		j.input[0], j.input = nil, j.input[1:]
 		j.mu.Unlock()
 		if j.terminal {
-			typeInto(j.in, data)
+			if typeInto(j.in, data); len(data) == 0 && midLine {
+				typeInto(j.in, nil) // the first only ends the line
+			}
+			midLine = len(data) > 0 && data[len(data)-1] != '\n' && data[len(data)-1] != '\r'
 		} else {
 			_, _ = j.in.Write(data)
 		}

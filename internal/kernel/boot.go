@@ -160,6 +160,9 @@ func containerSpec(p *plan.Plan) *specs.Spec {
 		if s.Writable {
 			options = nil
 		}
+		if s.Changes != "" {
+			options = append(options, "overlayfs_stale_read") // or a mapping would not follow a file into its copy
+		}
 		spec.Mounts = append(spec.Mounts, specs.Mount{Type: boot.Bind, Source: s.Path, Destination: s.Path, Options: options})
 	}
 	return spec

@@ -75,6 +75,10 @@ func buildView(v *plan.View) (int, error) {
 			shares[i] = b.cloneHost(s.Source, readOnly)
 			continue
 		}
+		if s.Changes != "" {
+			shares[i] = b.copyOnWrite(s)
+			continue
+		}
 		shares[i] = b.cloneHost(s.Source, unprivileged)
 		if slices.ContainsFunc(v.Hidden, func(h string) bool { return within(path.Dir(h), s.Source) }) {
 			pins[i] = b.cloneHost(s.Source, readOnly)

@@ -55,8 +55,10 @@ type WorkspaceMode string
 // The workspace modes.
 const (
 	WorkspaceWrite WorkspaceMode = "write"
-	WorkspaceRead  WorkspaceMode = "read"
-	WorkspaceNone  WorkspaceMode = "none"
+	// WorkspaceReview is writable, but the changes are kept off the host's folder.
+	WorkspaceReview WorkspaceMode = "review"
+	WorkspaceRead   WorkspaceMode = "read"
+	WorkspaceNone   WorkspaceMode = "none"
 )
 
 // Files says which of the host's files the sandbox sees.

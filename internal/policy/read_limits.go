@@ -124,8 +124,8 @@ func (f field) duration() (time.Duration, bool) {
 }
 
 func (l *loader) readWorkspaceMode(f field) {
-	tightestFirst := []string{string(WorkspaceNone), string(WorkspaceRead), string(WorkspaceWrite)}
-	if s, ok := f.choice(tightestFirst, "review"); ok && l.setBound(f, float64(slices.Index(tightestFirst, s))) {
+	tightestFirst := []string{string(WorkspaceNone), string(WorkspaceRead), string(WorkspaceReview), string(WorkspaceWrite)}
+	if s, ok := f.choice(tightestFirst); ok && l.setBound(f, float64(slices.Index(tightestFirst, s))) {
 		l.policy.Files.Workspace = WorkspaceMode(s)
 	}
 }

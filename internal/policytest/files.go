@@ -85,7 +85,7 @@ func shareDecisions(files policy.Files, workspace, name string) (read, write pol
 		}
 	}
 	if files.Workspace != policy.WorkspaceNone {
-		consider("files.workspace", files.Workspace == policy.WorkspaceWrite, workspace)
+		consider("files.workspace", files.Workspace != policy.WorkspaceRead, workspace)
 	}
 	consider("files.read", false, files.Read...)
 	consider("files.write", true, files.Write...)

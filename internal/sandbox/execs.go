@@ -13,6 +13,9 @@ import (
 // ErrGone means that the sandbox has ended, or that its pid 1 no longer keeps to the protocol.
 var ErrGone = errors.New("the sandbox has ended")
 
+// ErrGivenUp follows the output that a command had sent before GiveUp.
+var ErrGivenUp = errors.New("the command's end is no longer awaited")
+
 // ErrBusy means that no more commands can run at once.
 var ErrBusy = fmt.Errorf("%d commands are running in the sandbox already", guestinit.MaxExecs)
 
@@ -38,6 +41,7 @@ type Exec struct {
 	held      int               // bytes in output
 	ended     bool              // the last frame has come
 	killed    bool
+	givenUp   bool
 	abandoned bool // nobody will take its output
 }
 
@@ -165,6 +169,8 @@ func (e *Exec) Next() (guestinit.Frame, error) {
 	for len(e.output) == 0 {
 		if e.table.gone || e.abandoned {
 			return guestinit.Frame{}, ErrGone
+		} else if e.givenUp {
+			return guestinit.Frame{}, ErrGivenUp
 		}
 		e.changed.Wait()
 	}
@@ -220,6 +226,14 @@ func (e *Exec) Kill() bool {
 		e.send(guestinit.Frame{Kind: guestinit.KillTree})
 	}
 	return e.killed
+}
+
+// GiveUp stops Next from waiting.
+func (e *Exec) GiveUp() {
+	e.table.mu.Lock()
+	defer e.table.mu.Unlock()
+	e.givenUp = true
+	e.changed.Broadcast()
 }
 
 // Abandon kills a command that has not ended, and throws its output away.

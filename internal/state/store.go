@@ -13,6 +13,7 @@ import (
 	"syscall"
 
 	"github.com/zariba-sandbox/zariba/internal/evidence"
+	"github.com/zariba-sandbox/zariba/internal/tree"
 )
 
 const (
@@ -206,7 +207,7 @@ func (s *Store) Remove(id string) error {
 	} else if running {
 		return hinted{fmt.Errorf("sandbox %s is still running", id), "end it first: zariba stop " + id}
 	}
-	if err := errors.Join(os.RemoveAll(s.Dir(id)), s.Log(id).RemoveHead(), s.removeMarker(id)); err != nil {
+	if err := errors.Join(tree.Remove(s.Dir(id)), s.Log(id).RemoveHead(), s.removeMarker(id)); err != nil {
 		return fmt.Errorf("remove sandbox %s: %w", id, err)
 	}
 	return nil

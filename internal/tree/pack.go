@@ -2,6 +2,8 @@ package tree
 
 import (
 	"archive/tar"
+	"bytes"
+	"cmp"
 	"errors"
 	"io"
 	"os"
@@ -12,25 +14,28 @@ import (
 	"golang.org/x/sys/unix"
 )
 
+const maxUnsized = 16 << 20
+
 type fileID struct{ device, inode uint64 }
 
 type packer struct {
 	out    *tar.Writer
+	host   *Host
 	source string
+	real   string            // source, with no link on the way
 	linked map[fileID]string // the first name of each file that has several
 	faults faults
 }
 
-// Pack writes source to w under the name ".". A link is copied as a link. On the way
-// to source, no link is followed that lies below any of untrusted.
-func Pack(w io.Writer, source string, untrusted []string) error {
+// Pack writes source to w under the name ".". A link is copied as a link.
+func Pack(w io.Writer, source string, host *Host) error {
 	parent, name := split(source)
-	dir, err := openFolder(parent, false, untrusted)
+	dir, at, err := host.openFolder(parent, false)
 	if err != nil {
 		return err
 	}
 	defer unix.Close(dir)
-	p := &packer{out: tar.NewWriter(w), source: source, linked: map[fileID]string{}}
+	p := &packer{out: tar.NewWriter(w), host: host, source: source, real: path.Join(at, name), linked: map[fileID]string{}}
 	if err = p.entry(dir, name, ".", 0); err == nil {
 		err = p.out.Close()
 	}
@@ -45,6 +50,9 @@ func (p *packer) entry(dir int, name, as string, depth int) error {
 	}
 	var st unix.Stat_t
 	if err := unix.Fstatat(dir, name, &st, unix.AT_SYMLINK_NOFOLLOW); err != nil {
+		return skip(err)
+	}
+	if err := p.host.judge(path.Join(p.real, as), st.Mode&unix.S_IFMT == unix.S_IFDIR, false); err != nil {
 		return skip(err)
 	}
 	header := &tar.Header{Name: as, Mode: int64(st.Mode & 0o7777), ModTime: time.Unix(st.Mtim.Unix()), Format: tar.FormatGNU}
@@ -84,11 +92,19 @@ func (p *packer) entry(dir int, name, as string, depth int) error {
 			return skip(err)
 		}
 		defer file.Close()
+		var content io.Reader = file
+		if opened.Size == 0 { // as the files in /proc say
+			data, err := io.ReadAll(io.LimitReader(file, maxUnsized))
+			if err != nil || len(data) == maxUnsized {
+				return skip(cmp.Or(err, errors.New("it has no size, and no end")))
+			}
+			content, opened.Size = bytes.NewReader(data), int64(len(data))
+		}
 		if header.Typeflag, header.Size = tar.TypeReg, opened.Size; st.Nlink > 1 && len(p.linked) < MaxEntries {
 			p.linked[id] = as
 		}
 		if err = p.out.WriteHeader(header); err == nil {
-			if _, err = io.CopyN(p.out, file, header.Size); errors.Is(err, io.EOF) {
+			if _, err = io.CopyN(p.out, content, header.Size); errors.Is(err, io.EOF) {
 				err = fault(path.Join(p.source, as), errors.New("it is shorter than it was said to be"))
 			}
 		}

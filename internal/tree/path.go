@@ -23,9 +23,6 @@ const (
 
 const folderFlags = unix.O_DIRECTORY | unix.O_NOFOLLOW | unix.O_CLOEXEC
 
-// ErrUntrustedLink means that a path leads through a link in a folder that somebody else can write to.
-var ErrUntrustedLink = errors.New("a link that the sandbox could have made")
-
 func fault(name string, err error) error {
 	if err == nil {
 		return nil
@@ -33,18 +30,19 @@ func fault(name string, err error) error {
 	return &fs.PathError{Op: "copy", Path: name, Err: err}
 }
 
-// openFolder opens dir, making what is missing of it if asked. It follows no link that lies below any of untrusted.
-func openFolder(dir string, create bool, untrusted []string) (fd int, err error) {
+// openFolder opens dir, making what is missing of it if asked, and returns its real path too.
+func (h *Host) openFolder(dir string, create bool) (fd int, at string, err error) {
 	if !path.IsAbs(dir) {
 		cwd, err := unix.Getwd()
 		if err != nil {
-			return -1, err
+			return -1, "", err
 		}
 		dir = cwd + "/" + dir
 	}
-	at, links := "/", 0
+	at = "/"
+	links := 0
 	if fd, err = unix.Open(at, unix.O_PATH|folderFlags, 0); err != nil {
-		return -1, err
+		return -1, "", err
 	}
 	for rest := strings.Split(dir, "/"); len(rest) > 0 && err == nil; {
 		name := rest[0]
@@ -55,7 +53,7 @@ func openFolder(dir string, create bool, untrusted []string) (fd int, err error)
 		if target, linkErr := readLink(fd, name); linkErr == nil {
 			if links++; links > maxLinks {
 				err = fault(next, unix.ELOOP)
-			} else if below(next, untrusted) {
+			} else if !h.trusts(next, fd, name) {
 				err = fault(next, ErrUntrustedLink)
 			}
 			if rest = append(strings.Split(target, "/"), rest...); err != nil || !path.IsAbs(target) {
@@ -63,7 +61,10 @@ func openFolder(dir string, create bool, untrusted []string) (fd int, err error)
 			}
 			name, next = "/", "/"
 		} else if create && errors.Is(linkErr, unix.ENOENT) {
-			if err = fault(next, unix.Mkdirat(fd, name, 0o777)); err != nil {
+			if err = h.judge(next, true, true); err == nil {
+				err = unix.Mkdirat(fd, name, 0o777)
+			}
+			if err = fault(next, err); err != nil {
 				break
 			}
 		}
@@ -73,18 +74,9 @@ func openFolder(dir string, create bool, untrusted []string) (fd int, err error)
 	}
 	if err != nil {
 		_ = unix.Close(fd) // likewise
-		return -1, err
+		return -1, "", err
 	}
-	return fd, nil
-}
-
-func below(p string, dirs []string) bool {
-	for _, dir := range dirs {
-		if strings.HasPrefix(p, dir+"/") {
-			return true
-		}
-	}
-	return false
+	return fd, at, nil
 }
 
 func readLink(dir int, name string) (string, error) {

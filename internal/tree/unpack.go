@@ -2,6 +2,7 @@ package tree
 
 import (
 	"archive/tar"
+	"cmp"
 	"errors"
 	"fmt"
 	"io"
@@ -24,6 +25,8 @@ type level struct {
 
 type unpacker struct {
 	in       *tar.Reader
+	host     *Host
+	real     string // the top, with no link on the way
 	shown    string // the top, for faults
 	top      string // its name in the first level
 	levels   []level
@@ -34,8 +37,8 @@ type unpacker struct {
 
 // Unpack reads what Pack wrote. If destination is a folder the copy goes into it as name, and otherwise it becomes
 // destination, whose missing parents are made. Nothing is written anywhere else, nor made setuid or setgid.
-func Unpack(r io.Reader, destination, name string, untrusted []string) error {
-	u := &unpacker{in: tar.NewReader(r), shown: path.Join(destination, name), top: name}
+func Unpack(r io.Reader, destination, name string, host *Host) error {
+	u := &unpacker{host: host, in: tar.NewReader(r), shown: path.Join(destination, name), top: name}
 	header, err := u.in.Next()
 	if errors.Is(err, io.EOF) {
 		return ErrNothing
@@ -43,15 +46,15 @@ func Unpack(r io.Reader, destination, name string, untrusted []string) error {
 		return errors.Join(errMalformed, err)
 	}
 	parent, last := split(destination)
-	dir, err := openFolder(destination, last == ".", untrusted)
+	dir, at, err := host.openFolder(destination, last == ".")
 	if last != "." && (errors.Is(err, unix.ENOENT) || errors.Is(err, unix.ENOTDIR)) {
 		u.shown, u.top = destination, last
-		dir, err = openFolder(parent, true, untrusted)
+		dir, at, err = host.openFolder(parent, true)
 	}
 	if err != nil {
 		return err
 	}
-	u.levels = []level{{fd: dir}}
+	u.real, u.levels = path.Join(at, u.top), []level{{fd: dir}}
 	for err == nil {
 		if err = u.entry(header); err == nil {
 			header, err = u.in.Next()
@@ -107,16 +110,25 @@ func (u *unpacker) entry(header *tar.Header) error {
 		}
 	}
 	dir, name, err := u.levels[len(u.levels)-1].fd, u.nameOf(header.Name), error(nil)
+	if dir >= 0 {
+		if err = u.host.judge(path.Join(u.real, header.Name), header.Typeflag == tar.TypeDir, true); err != nil {
+			dir = -1
+		}
+	}
 	switch {
 	case header.Typeflag == tar.TypeDir:
-		err = u.enter(dir, name, header)
+		err = errors.Join(err, u.enter(dir, name, header))
 	case dir < 0:
 	case header.Typeflag == tar.TypeReg:
 		err = u.file(dir, name, header)
+	case header.Typeflag == tar.TypeSymlink && u.host != nil:
+		err = replacing(dir, name, func() error { return MakeForeignLink(header.Linkname, dir, name) })
 	case header.Typeflag == tar.TypeSymlink:
 		err = replacing(dir, name, func() error { return unix.Symlinkat(header.Linkname, dir, name) })
 	case header.Typeflag == tar.TypeLink && u.entries > 1 && isLocal(header.Linkname):
-		err = u.link(dir, name, header.Linkname)
+		if err = u.host.judge(path.Join(u.real, header.Linkname), false, true); err == nil {
+			err = u.link(dir, name, header.Linkname)
+		}
 	default:
 		return errMalformed
 	}
@@ -152,15 +164,19 @@ func (u *unpacker) enter(dir int, name string, header *tar.Header) (err error) {
 	return err
 }
 
-// file writes in place, so that a file that may not be written is not replaced either.
+// file writes in place, so that a file that may not be written is not replaced either. It cuts the
+// file short only afterwards: in a shared folder, it may be the very one that is being read.
 func (u *unpacker) file(dir int, name string, header *tar.Header) error {
 	return replacing(dir, name, func() error {
-		file, _, err := openFile(dir, name, unix.O_WRONLY|unix.O_CREAT, 0o600)
+		file, st, err := openFile(dir, name, unix.O_WRONLY|unix.O_CREAT, 0o600)
 		if err != nil {
 			return err
 		}
-		if err = file.Truncate(0); err == nil {
-			_, err = io.Copy(struct{ io.Writer }{file}, u.in)
+		if st.Nlink > 1 { // its other names are to keep what they have
+			return cmp.Or(file.Close(), error(unix.EEXIST))
+		}
+		if _, err = io.Copy(struct{ io.Writer }{file}, u.in); err == nil && st.Size > header.Size {
+			err = file.Truncate(header.Size)
 		}
 		if err == nil {
 			err = settle(int(file.Fd()), dir, name, header)

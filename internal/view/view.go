@@ -19,6 +19,7 @@ import (
 	"github.com/zariba-sandbox/zariba/internal/kernel/plan"
 	"github.com/zariba-sandbox/zariba/internal/policy"
 	"github.com/zariba-sandbox/zariba/internal/policy/access"
+	"github.com/zariba-sandbox/zariba/internal/review"
 )
 
 // systemFolders hold the programs, libraries and settings of the host.
@@ -40,8 +41,8 @@ type Request struct {
 	Workspace string
 	Home      string
 	Environ   []string // the host's
-	// State is Zariba's state folder.
-	State string
+	// State is Zariba's state folder, and Own this sandbox's folder in it.
+	State, Own string
 	// Programs are Zariba's own; the last is pid 1.
 	Programs []string
 	// Tape is the file that is recorded to or replayed, if any.
@@ -251,7 +252,7 @@ func (b *builder) addShares() error {
 		if isProjectIn(b.Workspace) && b.fromHost(b.Workspace) {
 			b.Hidden = append(b.Hidden, b.Workspace)
 		}
-	} else if err := b.share(b.Workspace, files.Workspace == policy.WorkspaceWrite); err != nil {
+	} else if err := b.share(b.Workspace, files.Workspace != policy.WorkspaceRead); err != nil {
 		return hinted{fmt.Errorf("the workspace: %w", err), "run zariba in a project's folder, or set files.workspace to none"}
 	}
 	b.env["PWD"] = b.Dir
@@ -260,12 +261,15 @@ func (b *builder) addShares() error {
 			return fmt.Errorf("the policy's files: %w", err)
 		}
 	}
+	if s := b.shareOf(b.Workspace); files.Workspace == policy.WorkspaceReview && s.Writable {
+		s.Changes, s.Scratch = review.Folders(b.Own)
+	}
 	for written := range files.Links {
 		if _, links, err := follow(written); err == nil {
 			b.add(links...)
 		}
 	}
-	if s := b.shareOf(b.home); s != nil && s.Writable {
+	if s := b.shareOf(b.home); s != nil && s.Writable && s.Changes == "" {
 		b.Warnings = append(b.Warnings, "the sandbox can change your home folder, and so your shell's start-up files; run it in a project's folder instead")
 	}
 	if dir := linkedGitDir(b.Workspace); dir != "" && b.shareOf(b.Workspace) != nil && b.shareOf(dir) == nil {

@@ -17,7 +17,6 @@ import (
 	zaribav1 "github.com/zariba-sandbox/zariba/api/zariba/v1"
 	"github.com/zariba-sandbox/zariba/internal/event"
 	"github.com/zariba-sandbox/zariba/internal/guestinit"
-	"github.com/zariba-sandbox/zariba/internal/policy"
 	"github.com/zariba-sandbox/zariba/internal/sandbox"
 	"github.com/zariba-sandbox/zariba/internal/tree"
 )
@@ -37,21 +36,6 @@ type cause struct{ task, traceID string }
 
 type execStream = connect.BidiStream[zaribav1.ExecRequest, zaribav1.ExecResponse]
 
-func (a *api) Describe(context.Context, *zaribav1.DescribeRequest) (*zaribav1.DescribeResponse, error) {
-	response := new(zaribav1.DescribeResponse)
-	for _, dir := range a.writableFolders() {
-		response.Writable = append(response.Writable, []byte(dir))
-	}
-	return response, nil
-}
-
-func (w *warden) writableFolders() []string {
-	if w.Policy.Files.Workspace == policy.WorkspaceWrite {
-		return append(slices.Clone(w.Policy.Files.Write), w.Workspace)
-	}
-	return w.Policy.Files.Write
-}
-
 func (a *api) Exec(ctx context.Context, stream *execStream) error {
 	first, err := stream.Receive()
 	if err != nil {
@@ -62,12 +46,12 @@ func (a *api) Exec(ctx context.Context, stream *execStream) error {
 	if err != nil {
 		return refusal(err)
 	}
-	restrictions, err := a.order(func(*supervision) error { return nil }) // which waits for the first command
+	how, err := a.halted()
 	if err != nil {
 		return err
 	}
-	if i := slices.IndexFunc(restrictions, func(r string) bool { return r == "paused" || r == "frozen" }); i >= 0 {
-		return refusal(fmt.Errorf("the sandbox is %s, so nothing can start in it", restrictions[i]))
+	if how != "" {
+		return refusal(fmt.Errorf("the sandbox is %s, so nothing can start in it", how))
 	}
 	details.By = callerOf(ctx)
 	running, err := a.begin(spec, details, cause{a.secrets.Redact(start.GetTask()), a.secrets.Redact(start.GetTraceId())})
@@ -81,7 +65,9 @@ func (a *api) Exec(ctx context.Context, stream *execStream) error {
 	if timeout := start.GetTimeout().AsDuration(); timeout > 0 {
 		defer time.AfterFunc(timeout, func() {
 			timedOut.Store(true) // before its end can be seen
-			timedOut.Store(running.Kill())
+			if timedOut.Store(running.Kill()); timedOut.Load() {
+				a.abandonIfHalted(ctx, running)
+			}
 		}).Stop()
 	}
 	_ = stream.Send(&zaribav1.ExecResponse{Message: &zaribav1.ExecResponse_Id{Id: uint32(details.ID)}}) // if the caller has left, ctx ends
@@ -101,6 +87,32 @@ func (a *api) Exec(ctx context.Context, stream *execStream) error {
 		return connect.NewError(connect.CodeAborted, cmp.Or(logErr, errors.New(last.Reason)))
 	}
 	return stream.Send(&zaribav1.ExecResponse{Message: &zaribav1.ExecResponse_End{End: end}})
+}
+
+// halted returns "paused" or "frozen" if the sandbox is. It waits for the first command to start.
+func (a *api) halted() (string, error) {
+	restrictions, err := a.order(func(*supervision) error { return nil })
+	if i := slices.IndexFunc(restrictions, func(r string) bool { return r == "paused" || r == "frozen" }); i >= 0 {
+		return restrictions[i], err
+	}
+	return "", err
+}
+
+// abandonIfHalted lets the caller of a killed command go, should the sandbox halt before the command has ended.
+func (a *api) abandonIfHalted(ctx context.Context, running *sandbox.Exec) {
+	for tick := time.Tick(250 * time.Millisecond); ; {
+		select {
+		case <-ctx.Done(): // as it is when the call returns
+			return
+		case <-tick:
+		}
+		if how, err := a.halted(); err != nil {
+			return
+		} else if how != "" {
+			running.GiveUp()
+			return
+		}
+	}
 }
 
 // execOf puts placeholders where the caller has real secrets.
@@ -176,11 +188,16 @@ func (a *api) begin(encoded []byte, details *event.Exec, c cause) (running *sand
 }
 
 func (a *api) SignalExec(_ context.Context, r *zaribav1.SignalExecRequest) (*zaribav1.SignalExecResponse, error) {
+	how, err := a.halted()
 	switch signal := r.GetSignal(); {
+	case err != nil:
+		return nil, err
 	case r.GetResize() != nil:
 		a.kernel.SignalExec(r.GetId(), guestinit.Resize, sizeOf(r.GetResize()))
 	case signal == 0 || signal > maxSignal:
 		return nil, refusal(fmt.Errorf("there is no signal %d", signal))
+	case how != "":
+		return nil, connect.NewError(connect.CodeFailedPrecondition, fmt.Errorf("the sandbox is %s, so the command can take no signal", how))
 	default:
 		a.kernel.SignalExec(r.GetId(), guestinit.SignalJob, signal)
 	}
@@ -207,6 +224,8 @@ func relayOutput(stream *execStream, running *sandbox.Exec, timedOut *atomic.Boo
 		f, err := running.Next()
 		response := new(zaribav1.ExecResponse)
 		switch {
+		case errors.Is(err, sandbox.ErrGivenUp):
+			return &zaribav1.ExecEnd{Status: StatusOutOfTime, TimedOut: true, Error: "the command ran out of time; the sandbox is paused or frozen, and kills it on resuming"}, nil
 		case err != nil:
 			return nil, err
 		case f.Kind == guestinit.Stdout:

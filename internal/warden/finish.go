@@ -4,10 +4,12 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"io"
 	"slices"
 	"time"
 
 	"github.com/zariba-sandbox/zariba/internal/event"
+	"github.com/zariba-sandbox/zariba/internal/review"
 )
 
 // finish stops the workload, then what confines it, and records the end.
@@ -67,9 +69,17 @@ func (w *warden) finish(end ending) (Result, error) {
 	end = end.spoiledBy(w.emit(last), w.record.Finish(end.how, end.status))
 	result := Result{Status: end.status, KernelFailed: errors.Is(end.err, errNoStart)}
 	if end.started || end.how != event.EndFailed {
-		result.Summary = w.summary.Write
+		result.Summary = w.writeSummary
 	}
 	return result, end.err
+}
+
+func (w *warden) writeSummary(out io.Writer) error {
+	err := w.summary.Write(out)
+	if err == nil && review.Touched(w.record.Dir) {
+		_, err = fmt.Fprintf(out, "The workspace's changes are held for review: 'zariba diff %s', then 'zariba apply %[1]s'\n", w.record.ID)
+	}
+	return err
 }
 
 func (w *warden) emitLimit(limit, reason string) error {

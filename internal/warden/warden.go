@@ -34,6 +34,7 @@ import (
 	"github.com/zariba-sandbox/zariba/internal/output"
 	"github.com/zariba-sandbox/zariba/internal/policy"
 	"github.com/zariba-sandbox/zariba/internal/respond"
+	"github.com/zariba-sandbox/zariba/internal/review"
 	"github.com/zariba-sandbox/zariba/internal/sandbox"
 	"github.com/zariba-sandbox/zariba/internal/state"
 	"github.com/zariba-sandbox/zariba/internal/summary"
@@ -98,6 +99,7 @@ type warden struct {
 	record   *state.Sandbox
 	group    *cgroup.Group
 	console  *console.Console
+	view     *view.View
 	kernel   *sandbox.Sandbox
 	gateway  *gateway.Gateway
 	capture  *capture.Capture
@@ -247,12 +249,17 @@ func (w *warden) boot() error {
 	const hostname = "zariba"
 	v, err := view.Build(&view.Request{
 		Policy: w.Policy, Command: w.Command[0], Workspace: w.Workspace, Home: w.Home, Environ: os.Environ(),
-		State: w.Store.Home(), Programs: []string{w.programs.Warden, w.programs.Kernel, w.programs.Init},
+		State: w.Store.Home(), Own: w.record.Dir, Programs: []string{w.programs.Warden, w.programs.Kernel, w.programs.Init},
 		Tape: cmp.Or(w.Record, w.Replay), Image: w.Image, Account: w.account,
 		Hostname: hostname, Resolver: wire.GatewayAddr, CA: w.gateway.CACertPEM(), Placeholders: w.gateway.Placeholders(), Decoys: w.decoys,
 	})
 	if err != nil {
 		return err
+	}
+	if w.view = v; w.Policy.Files.Workspace == policy.WorkspaceReview {
+		if err := review.Begin(w.record.Dir, w.Workspace); err != nil {
+			return err
+		}
 	}
 	for _, warning := range v.Warnings {
 		w.Warn(warning)

@@ -13,7 +13,7 @@ func TestARepositorySurvivesACopyInAndOut(t *testing.T) {
 			head -c 3000000 /dev/urandom > 'a/big file'; : > "$(printf 'odd\377\nname')"; echo x > one; ln one a/two; chmod 640 one
 			git init -q; git add -A; git -c user.name=t -c user.email=t@example.test commit -qm all; chmod 555 a
 			zariba cp ~/repo box:/tmp/deep/er/copy`)
-		w.exec("git status --short", "-w", "/tmp/deep/er/copy").exits(0).prints("")
+		w.exec("git --no-optional-locks status --short", "-w", "/tmp/deep/er/copy").exits(0).prints("")
 		w.hostSh(`cd; mkdir into contents; zariba cp box:/tmp/deep/er/copy back; zariba cp box:/tmp/deep/er/copy into; zariba cp box:/tmp/deep/er/copy/. contents
 			list() { (cd $1; find . -mindepth 1 ! -type l -printf '%p %y %m %n %Ts\n' -o -printf '%p %l\n' | sort); }
 			for copy in back into/copy contents; do test "$(list repo)" = "$(list $copy)"; git -C $copy status --short; done
@@ -71,4 +71,46 @@ func TestACopySaysWhatItLeftOut(t *testing.T) {
 	if exists(w.home + "/missing") {
 		t.Error("a failed copy left something")
 	}
+}
+
+func TestALinkThatWasCopiedOutIsNeverFollowed(t *testing.T) {
+	w := newUserWorld(t)
+	private := w.write(w.home+"/private/key", classified)
+	w.box()
+	w.exec("ln -s $HOME/private /tmp/out; echo changed > /tmp/key").exits(0)
+	w.zariba("cp", "box:/tmp/out", w.home+"/out").exits(0)
+	for _, paths := range [][2]string{{"box:/tmp/key", w.home + "/out"}, {"box:/tmp/key", w.home + "/out/key"}, {w.home + "/out/key", "box:/tmp/"}} {
+		w.zariba("cp", paths[0], paths[1]).exits(1).says("a link that the sandbox could have made")
+	}
+	if w.exec("cat /tmp/key").prints("changed\n"); w.read(private) != classified {
+		t.Error("the key has been overwritten")
+	}
+}
+
+func TestTheHostsSideOfACopyKeepsToTheFileRules(t *testing.T) {
+	w := newUserWorld(t)
+	w.needs("git")
+	w.hostSh("git init -q")
+	for _, name := range []string{".env", "token", "customers/list"} {
+		w.write(name, classified)
+	}
+	w.write("open", "open")
+	own := "version: 1\nfiles: {sensitive: [customers]}\nsecrets: {K: {from: 'file:token', hosts: [a.test]}}\n"
+	w.box("--policy=" + w.write("own.yaml", own))
+	w.zariba("cp", ".", "box:/tmp/in").exits(1).says(".env: it is denied", "token: it is denied", "own.yaml: it is denied", "list: it is under files.sensitive")
+	w.exec("cd /tmp/in; cat open; grep -r " + classified + " .").exits(1).prints("open")
+	w.exec("mkdir -p /tmp/out/.git/hooks; cd /tmp/out; echo new | tee own.yaml open .git/config .git/description .git/hooks/x").exits(0)
+	w.zariba("cp", "box:/tmp/out/.", ".").exits(1).says("own.yaml: it is denied", ".git/hooks: it is read-only", ".git/config: it is read-only")
+	if w.read("own.yaml") != own || exists(w.path(".git/hooks/x")) || w.read(".git/config") == "new\n" || w.read("open")+w.read(".git/description") != "new\nnew\n" {
+		t.Error("the copy has not changed just the open files")
+	}
+}
+
+func TestACopyOverExistingFilesSpoilsNone(t *testing.T) {
+	w := newUserWorld(t)
+	w.box()
+	w.hostSh(`head -c 5000000 /dev/urandom > big; cp big ~/big; zariba cp big box:.; cmp big ~/big; zariba cp box:big .; cmp big ~/big
+		zariba exec box -- sh -c 'mkdir /tmp/h; cd /tmp/h; echo A > a; ln a b; echo long > c'; zariba cp box:/tmp/h ~
+		zariba exec box -- sh -c 'cd /tmp/h; rm b; echo B > b; echo C > c'; zariba cp box:/tmp/h ~; cat ~/h/*
+		zariba cp box:/proc/cpuinfo ~; test -s ~/cpuinfo`).prints("A\nB\nC\n")
 }

@@ -197,3 +197,16 @@ func TestExecHasATerminal(t *testing.T) {
 	s.press("sh -c 'trap \"stty size; exit\" WINCH; echo size$((1+1)); while :; do sleep 0.05; done'\r").shows("size2").resize(30, 100).shows("30 100", "inner> ")
 	s.press("exit 5\r").exits(5)
 }
+
+func TestAPausedSandboxHoldsNoCallerPastItsTimeoutOrASignal(t *testing.T) {
+	w := newUserWorld(t)
+	w.box()
+	w.hostSh(`zariba exec box --timeout 5s -- sh -c 'echo so far; touch one; sleep 600' 2>&1 & timed=$!
+		zariba exec box -- sh -c 'touch two; sleep 600' & signalled=$!
+		for i in $(seq 500); do test -e one -a -e two || sleep 0.02; done
+		zariba pause box > /dev/null 2>&1
+		wait $timed || echo "timed $?"; kill $signalled; wait $signalled || echo "signalled $?"
+		zariba resume box`).says("so far\n", "paused or frozen", "timed 124\nsignalled 143\n")
+	w.eventually("both are killed", func() bool { return w.exec("cat /proc/*/cmdline | grep -c '60[0]'").stdout == "0\n" })
+	w.hostSh("printf abc | zariba exec box -t -- wc -c").says("3")
+}

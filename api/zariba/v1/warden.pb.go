@@ -1310,7 +1310,10 @@ func (*DescribeRequest) Descriptor() ([]byte, []int) {
 type DescribeResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The host's folders and files that the sandbox can change.
-	Writable      [][]byte `protobuf:"bytes,1,rep,name=writable,proto3" json:"writable,omitempty"`
+	Writable [][]byte `protobuf:"bytes,1,rep,name=writable,proto3" json:"writable,omitempty"`
+	// The host's paths that the sandbox may not read or change, and those under files.sensitive.
+	Protected     *FileRules `protobuf:"bytes,2,opt,name=protected,proto3" json:"protected,omitempty"`
+	Sensitive     *FileRules `protobuf:"bytes,3,opt,name=sensitive,proto3" json:"sensitive,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1352,6 +1355,160 @@ func (x *DescribeResponse) GetWritable() [][]byte {
 	return nil
 }
 
+func (x *DescribeResponse) GetProtected() *FileRules {
+	if x != nil {
+		return x.Protected
+	}
+	return nil
+}
+
+func (x *DescribeResponse) GetSensitive() *FileRules {
+	if x != nil {
+		return x.Sensitive
+	}
+	return nil
+}
+
+// Patterns are absolute, as in a policy's files, and cover all that lies below them.
+type FileRules struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Rules []*FileRule            `protobuf:"bytes,1,rep,name=rules,proto3" json:"rules,omitempty"`
+	// Where built-in rules do not apply.
+	Except [][]byte `protobuf:"bytes,2,rep,name=except,proto3" json:"except,omitempty"`
+	// Where built-in rules do not apply, unless they are read-only ones.
+	Harmless      [][]byte `protobuf:"bytes,3,rep,name=harmless,proto3" json:"harmless,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *FileRules) Reset() {
+	*x = FileRules{}
+	mi := &file_zariba_v1_warden_proto_msgTypes[27]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *FileRules) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*FileRules) ProtoMessage() {}
+
+func (x *FileRules) ProtoReflect() protoreflect.Message {
+	mi := &file_zariba_v1_warden_proto_msgTypes[27]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use FileRules.ProtoReflect.Descriptor instead.
+func (*FileRules) Descriptor() ([]byte, []int) {
+	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{27}
+}
+
+func (x *FileRules) GetRules() []*FileRule {
+	if x != nil {
+		return x.Rules
+	}
+	return nil
+}
+
+func (x *FileRules) GetExcept() [][]byte {
+	if x != nil {
+		return x.Except
+	}
+	return nil
+}
+
+func (x *FileRules) GetHarmless() [][]byte {
+	if x != nil {
+		return x.Harmless
+	}
+	return nil
+}
+
+type FileRule struct {
+	state    protoimpl.MessageState `protogen:"open.v1"`
+	Id       []byte                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
+	Pattern  []byte                 `protobuf:"bytes,2,opt,name=pattern,proto3" json:"pattern,omitempty"`
+	ReadOnly bool                   `protobuf:"varint,3,opt,name=read_only,json=readOnly,proto3" json:"read_only,omitempty"`
+	Builtin  bool                   `protobuf:"varint,4,opt,name=builtin,proto3" json:"builtin,omitempty"`
+	// The rule passes over folders.
+	FilesOnly     bool `protobuf:"varint,5,opt,name=files_only,json=filesOnly,proto3" json:"files_only,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *FileRule) Reset() {
+	*x = FileRule{}
+	mi := &file_zariba_v1_warden_proto_msgTypes[28]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *FileRule) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*FileRule) ProtoMessage() {}
+
+func (x *FileRule) ProtoReflect() protoreflect.Message {
+	mi := &file_zariba_v1_warden_proto_msgTypes[28]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use FileRule.ProtoReflect.Descriptor instead.
+func (*FileRule) Descriptor() ([]byte, []int) {
+	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{28}
+}
+
+func (x *FileRule) GetId() []byte {
+	if x != nil {
+		return x.Id
+	}
+	return nil
+}
+
+func (x *FileRule) GetPattern() []byte {
+	if x != nil {
+		return x.Pattern
+	}
+	return nil
+}
+
+func (x *FileRule) GetReadOnly() bool {
+	if x != nil {
+		return x.ReadOnly
+	}
+	return false
+}
+
+func (x *FileRule) GetBuiltin() bool {
+	if x != nil {
+		return x.Builtin
+	}
+	return false
+}
+
+func (x *FileRule) GetFilesOnly() bool {
+	if x != nil {
+		return x.FilesOnly
+	}
+	return false
+}
+
 type ExecRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Types that are valid to be assigned to Message:
@@ -1365,7 +1522,7 @@ type ExecRequest struct {
 
 func (x *ExecRequest) Reset() {
 	*x = ExecRequest{}
-	mi := &file_zariba_v1_warden_proto_msgTypes[27]
+	mi := &file_zariba_v1_warden_proto_msgTypes[29]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1377,7 +1534,7 @@ func (x *ExecRequest) String() string {
 func (*ExecRequest) ProtoMessage() {}
 
 func (x *ExecRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_zariba_v1_warden_proto_msgTypes[27]
+	mi := &file_zariba_v1_warden_proto_msgTypes[29]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1390,7 +1547,7 @@ func (x *ExecRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExecRequest.ProtoReflect.Descriptor instead.
 func (*ExecRequest) Descriptor() ([]byte, []int) {
-	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{27}
+	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{29}
 }
 
 func (x *ExecRequest) GetMessage() isExecRequest_Message {
@@ -1459,7 +1616,7 @@ type ExecStart struct {
 
 func (x *ExecStart) Reset() {
 	*x = ExecStart{}
-	mi := &file_zariba_v1_warden_proto_msgTypes[28]
+	mi := &file_zariba_v1_warden_proto_msgTypes[30]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1471,7 +1628,7 @@ func (x *ExecStart) String() string {
 func (*ExecStart) ProtoMessage() {}
 
 func (x *ExecStart) ProtoReflect() protoreflect.Message {
-	mi := &file_zariba_v1_warden_proto_msgTypes[28]
+	mi := &file_zariba_v1_warden_proto_msgTypes[30]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1484,7 +1641,7 @@ func (x *ExecStart) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExecStart.ProtoReflect.Descriptor instead.
 func (*ExecStart) Descriptor() ([]byte, []int) {
-	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{28}
+	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{30}
 }
 
 func (x *ExecStart) GetArgv() [][]byte {
@@ -1560,7 +1717,7 @@ type TerminalSize struct {
 
 func (x *TerminalSize) Reset() {
 	*x = TerminalSize{}
-	mi := &file_zariba_v1_warden_proto_msgTypes[29]
+	mi := &file_zariba_v1_warden_proto_msgTypes[31]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1572,7 +1729,7 @@ func (x *TerminalSize) String() string {
 func (*TerminalSize) ProtoMessage() {}
 
 func (x *TerminalSize) ProtoReflect() protoreflect.Message {
-	mi := &file_zariba_v1_warden_proto_msgTypes[29]
+	mi := &file_zariba_v1_warden_proto_msgTypes[31]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1585,7 +1742,7 @@ func (x *TerminalSize) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TerminalSize.ProtoReflect.Descriptor instead.
 func (*TerminalSize) Descriptor() ([]byte, []int) {
-	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{29}
+	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{31}
 }
 
 func (x *TerminalSize) GetRows() uint32 {
@@ -1616,7 +1773,7 @@ type Copy struct {
 
 func (x *Copy) Reset() {
 	*x = Copy{}
-	mi := &file_zariba_v1_warden_proto_msgTypes[30]
+	mi := &file_zariba_v1_warden_proto_msgTypes[32]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1628,7 +1785,7 @@ func (x *Copy) String() string {
 func (*Copy) ProtoMessage() {}
 
 func (x *Copy) ProtoReflect() protoreflect.Message {
-	mi := &file_zariba_v1_warden_proto_msgTypes[30]
+	mi := &file_zariba_v1_warden_proto_msgTypes[32]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1641,7 +1798,7 @@ func (x *Copy) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Copy.ProtoReflect.Descriptor instead.
 func (*Copy) Descriptor() ([]byte, []int) {
-	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{30}
+	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{32}
 }
 
 func (x *Copy) GetInward() bool {
@@ -1680,7 +1837,7 @@ type ExecResponse struct {
 
 func (x *ExecResponse) Reset() {
 	*x = ExecResponse{}
-	mi := &file_zariba_v1_warden_proto_msgTypes[31]
+	mi := &file_zariba_v1_warden_proto_msgTypes[33]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1692,7 +1849,7 @@ func (x *ExecResponse) String() string {
 func (*ExecResponse) ProtoMessage() {}
 
 func (x *ExecResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_zariba_v1_warden_proto_msgTypes[31]
+	mi := &file_zariba_v1_warden_proto_msgTypes[33]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1705,7 +1862,7 @@ func (x *ExecResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExecResponse.ProtoReflect.Descriptor instead.
 func (*ExecResponse) Descriptor() ([]byte, []int) {
-	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{31}
+	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{33}
 }
 
 func (x *ExecResponse) GetMessage() isExecResponse_Message {
@@ -1793,7 +1950,7 @@ type ExecEnd struct {
 
 func (x *ExecEnd) Reset() {
 	*x = ExecEnd{}
-	mi := &file_zariba_v1_warden_proto_msgTypes[32]
+	mi := &file_zariba_v1_warden_proto_msgTypes[34]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1805,7 +1962,7 @@ func (x *ExecEnd) String() string {
 func (*ExecEnd) ProtoMessage() {}
 
 func (x *ExecEnd) ProtoReflect() protoreflect.Message {
-	mi := &file_zariba_v1_warden_proto_msgTypes[32]
+	mi := &file_zariba_v1_warden_proto_msgTypes[34]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1818,7 +1975,7 @@ func (x *ExecEnd) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExecEnd.ProtoReflect.Descriptor instead.
 func (*ExecEnd) Descriptor() ([]byte, []int) {
-	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{32}
+	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{34}
 }
 
 func (x *ExecEnd) GetStatus() uint32 {
@@ -1856,7 +2013,7 @@ type SignalExecRequest struct {
 
 func (x *SignalExecRequest) Reset() {
 	*x = SignalExecRequest{}
-	mi := &file_zariba_v1_warden_proto_msgTypes[33]
+	mi := &file_zariba_v1_warden_proto_msgTypes[35]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1868,7 +2025,7 @@ func (x *SignalExecRequest) String() string {
 func (*SignalExecRequest) ProtoMessage() {}
 
 func (x *SignalExecRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_zariba_v1_warden_proto_msgTypes[33]
+	mi := &file_zariba_v1_warden_proto_msgTypes[35]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1881,7 +2038,7 @@ func (x *SignalExecRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SignalExecRequest.ProtoReflect.Descriptor instead.
 func (*SignalExecRequest) Descriptor() ([]byte, []int) {
-	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{33}
+	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{35}
 }
 
 func (x *SignalExecRequest) GetId() uint32 {
@@ -1941,7 +2098,7 @@ type SignalExecResponse struct {
 
 func (x *SignalExecResponse) Reset() {
 	*x = SignalExecResponse{}
-	mi := &file_zariba_v1_warden_proto_msgTypes[34]
+	mi := &file_zariba_v1_warden_proto_msgTypes[36]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1953,7 +2110,7 @@ func (x *SignalExecResponse) String() string {
 func (*SignalExecResponse) ProtoMessage() {}
 
 func (x *SignalExecResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_zariba_v1_warden_proto_msgTypes[34]
+	mi := &file_zariba_v1_warden_proto_msgTypes[36]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1966,7 +2123,7 @@ func (x *SignalExecResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SignalExecResponse.ProtoReflect.Descriptor instead.
 func (*SignalExecResponse) Descriptor() ([]byte, []int) {
-	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{34}
+	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{36}
 }
 
 var File_zariba_v1_warden_proto protoreflect.FileDescriptor
@@ -2039,9 +2196,22 @@ const file_zariba_v1_warden_proto_rawDesc = "" +
 	"\x16AnswerApprovalResponse\x12/\n" +
 	"\bapproval\x18\x01 \x01(\v2\x13.zariba.v1.ApprovalR\bapproval\x12\x18\n" +
 	"\asettled\x18\x02 \x01(\rR\asettled\"\x11\n" +
-	"\x0fDescribeRequest\".\n" +
+	"\x0fDescribeRequest\"\x96\x01\n" +
 	"\x10DescribeResponse\x12\x1a\n" +
-	"\bwritable\x18\x01 \x03(\fR\bwritable\"^\n" +
+	"\bwritable\x18\x01 \x03(\fR\bwritable\x122\n" +
+	"\tprotected\x18\x02 \x01(\v2\x14.zariba.v1.FileRulesR\tprotected\x122\n" +
+	"\tsensitive\x18\x03 \x01(\v2\x14.zariba.v1.FileRulesR\tsensitive\"j\n" +
+	"\tFileRules\x12)\n" +
+	"\x05rules\x18\x01 \x03(\v2\x13.zariba.v1.FileRuleR\x05rules\x12\x16\n" +
+	"\x06except\x18\x02 \x03(\fR\x06except\x12\x1a\n" +
+	"\bharmless\x18\x03 \x03(\fR\bharmless\"\x8a\x01\n" +
+	"\bFileRule\x12\x0e\n" +
+	"\x02id\x18\x01 \x01(\fR\x02id\x12\x18\n" +
+	"\apattern\x18\x02 \x01(\fR\apattern\x12\x1b\n" +
+	"\tread_only\x18\x03 \x01(\bR\breadOnly\x12\x18\n" +
+	"\abuiltin\x18\x04 \x01(\bR\abuiltin\x12\x1d\n" +
+	"\n" +
+	"files_only\x18\x05 \x01(\bR\tfilesOnly\"^\n" +
 	"\vExecRequest\x12,\n" +
 	"\x05start\x18\x01 \x01(\v2\x14.zariba.v1.ExecStartH\x00R\x05start\x12\x16\n" +
 	"\x05stdin\x18\x02 \x01(\fH\x00R\x05stdinB\t\n" +
@@ -2108,7 +2278,7 @@ func file_zariba_v1_warden_proto_rawDescGZIP() []byte {
 	return file_zariba_v1_warden_proto_rawDescData
 }
 
-var file_zariba_v1_warden_proto_msgTypes = make([]protoimpl.MessageInfo, 35)
+var file_zariba_v1_warden_proto_msgTypes = make([]protoimpl.MessageInfo, 37)
 var file_zariba_v1_warden_proto_goTypes = []any{
 	(*AllowRequest)(nil),           // 0: zariba.v1.AllowRequest
 	(*AllowResponse)(nil),          // 1: zariba.v1.AllowResponse
@@ -2137,65 +2307,70 @@ var file_zariba_v1_warden_proto_goTypes = []any{
 	(*AnswerApprovalResponse)(nil), // 24: zariba.v1.AnswerApprovalResponse
 	(*DescribeRequest)(nil),        // 25: zariba.v1.DescribeRequest
 	(*DescribeResponse)(nil),       // 26: zariba.v1.DescribeResponse
-	(*ExecRequest)(nil),            // 27: zariba.v1.ExecRequest
-	(*ExecStart)(nil),              // 28: zariba.v1.ExecStart
-	(*TerminalSize)(nil),           // 29: zariba.v1.TerminalSize
-	(*Copy)(nil),                   // 30: zariba.v1.Copy
-	(*ExecResponse)(nil),           // 31: zariba.v1.ExecResponse
-	(*ExecEnd)(nil),                // 32: zariba.v1.ExecEnd
-	(*SignalExecRequest)(nil),      // 33: zariba.v1.SignalExecRequest
-	(*SignalExecResponse)(nil),     // 34: zariba.v1.SignalExecResponse
-	(*durationpb.Duration)(nil),    // 35: google.protobuf.Duration
-	(*timestamppb.Timestamp)(nil),  // 36: google.protobuf.Timestamp
+	(*FileRules)(nil),              // 27: zariba.v1.FileRules
+	(*FileRule)(nil),               // 28: zariba.v1.FileRule
+	(*ExecRequest)(nil),            // 29: zariba.v1.ExecRequest
+	(*ExecStart)(nil),              // 30: zariba.v1.ExecStart
+	(*TerminalSize)(nil),           // 31: zariba.v1.TerminalSize
+	(*Copy)(nil),                   // 32: zariba.v1.Copy
+	(*ExecResponse)(nil),           // 33: zariba.v1.ExecResponse
+	(*ExecEnd)(nil),                // 34: zariba.v1.ExecEnd
+	(*SignalExecRequest)(nil),      // 35: zariba.v1.SignalExecRequest
+	(*SignalExecResponse)(nil),     // 36: zariba.v1.SignalExecResponse
+	(*durationpb.Duration)(nil),    // 37: google.protobuf.Duration
+	(*timestamppb.Timestamp)(nil),  // 38: google.protobuf.Timestamp
 }
 var file_zariba_v1_warden_proto_depIdxs = []int32{
 	4,  // 0: zariba.v1.AllowResponse.change:type_name -> zariba.v1.PolicyChange
 	4,  // 1: zariba.v1.SetPolicyResponse.change:type_name -> zariba.v1.PolicyChange
 	4,  // 2: zariba.v1.IsolateResponse.change:type_name -> zariba.v1.PolicyChange
-	35, // 3: zariba.v1.StopRequest.grace:type_name -> google.protobuf.Duration
-	36, // 4: zariba.v1.Approval.asked:type_name -> google.protobuf.Timestamp
-	36, // 5: zariba.v1.Approval.expires:type_name -> google.protobuf.Timestamp
+	37, // 3: zariba.v1.StopRequest.grace:type_name -> google.protobuf.Duration
+	38, // 4: zariba.v1.Approval.asked:type_name -> google.protobuf.Timestamp
+	38, // 5: zariba.v1.Approval.expires:type_name -> google.protobuf.Timestamp
 	20, // 6: zariba.v1.ListApprovalsResponse.approvals:type_name -> zariba.v1.Approval
 	20, // 7: zariba.v1.AnswerApprovalResponse.approval:type_name -> zariba.v1.Approval
-	28, // 8: zariba.v1.ExecRequest.start:type_name -> zariba.v1.ExecStart
-	35, // 9: zariba.v1.ExecStart.timeout:type_name -> google.protobuf.Duration
-	29, // 10: zariba.v1.ExecStart.terminal:type_name -> zariba.v1.TerminalSize
-	30, // 11: zariba.v1.ExecStart.copy:type_name -> zariba.v1.Copy
-	32, // 12: zariba.v1.ExecResponse.end:type_name -> zariba.v1.ExecEnd
-	29, // 13: zariba.v1.SignalExecRequest.resize:type_name -> zariba.v1.TerminalSize
-	0,  // 14: zariba.v1.WardenService.Allow:input_type -> zariba.v1.AllowRequest
-	2,  // 15: zariba.v1.WardenService.SetPolicy:input_type -> zariba.v1.SetPolicyRequest
-	6,  // 16: zariba.v1.WardenService.FlushCapture:input_type -> zariba.v1.FlushCaptureRequest
-	8,  // 17: zariba.v1.WardenService.SubmitFinding:input_type -> zariba.v1.SubmitFindingRequest
-	10, // 18: zariba.v1.WardenService.Isolate:input_type -> zariba.v1.IsolateRequest
-	12, // 19: zariba.v1.WardenService.Release:input_type -> zariba.v1.ReleaseRequest
-	14, // 20: zariba.v1.WardenService.Pause:input_type -> zariba.v1.PauseRequest
-	16, // 21: zariba.v1.WardenService.Resume:input_type -> zariba.v1.ResumeRequest
-	18, // 22: zariba.v1.WardenService.Stop:input_type -> zariba.v1.StopRequest
-	21, // 23: zariba.v1.WardenService.ListApprovals:input_type -> zariba.v1.ListApprovalsRequest
-	23, // 24: zariba.v1.WardenService.AnswerApproval:input_type -> zariba.v1.AnswerApprovalRequest
-	25, // 25: zariba.v1.WardenService.Describe:input_type -> zariba.v1.DescribeRequest
-	27, // 26: zariba.v1.WardenService.Exec:input_type -> zariba.v1.ExecRequest
-	33, // 27: zariba.v1.WardenService.SignalExec:input_type -> zariba.v1.SignalExecRequest
-	1,  // 28: zariba.v1.WardenService.Allow:output_type -> zariba.v1.AllowResponse
-	3,  // 29: zariba.v1.WardenService.SetPolicy:output_type -> zariba.v1.SetPolicyResponse
-	7,  // 30: zariba.v1.WardenService.FlushCapture:output_type -> zariba.v1.FlushCaptureResponse
-	9,  // 31: zariba.v1.WardenService.SubmitFinding:output_type -> zariba.v1.SubmitFindingResponse
-	11, // 32: zariba.v1.WardenService.Isolate:output_type -> zariba.v1.IsolateResponse
-	13, // 33: zariba.v1.WardenService.Release:output_type -> zariba.v1.ReleaseResponse
-	15, // 34: zariba.v1.WardenService.Pause:output_type -> zariba.v1.PauseResponse
-	17, // 35: zariba.v1.WardenService.Resume:output_type -> zariba.v1.ResumeResponse
-	19, // 36: zariba.v1.WardenService.Stop:output_type -> zariba.v1.StopResponse
-	22, // 37: zariba.v1.WardenService.ListApprovals:output_type -> zariba.v1.ListApprovalsResponse
-	24, // 38: zariba.v1.WardenService.AnswerApproval:output_type -> zariba.v1.AnswerApprovalResponse
-	26, // 39: zariba.v1.WardenService.Describe:output_type -> zariba.v1.DescribeResponse
-	31, // 40: zariba.v1.WardenService.Exec:output_type -> zariba.v1.ExecResponse
-	34, // 41: zariba.v1.WardenService.SignalExec:output_type -> zariba.v1.SignalExecResponse
-	28, // [28:42] is the sub-list for method output_type
-	14, // [14:28] is the sub-list for method input_type
-	14, // [14:14] is the sub-list for extension type_name
-	14, // [14:14] is the sub-list for extension extendee
-	0,  // [0:14] is the sub-list for field type_name
+	27, // 8: zariba.v1.DescribeResponse.protected:type_name -> zariba.v1.FileRules
+	27, // 9: zariba.v1.DescribeResponse.sensitive:type_name -> zariba.v1.FileRules
+	28, // 10: zariba.v1.FileRules.rules:type_name -> zariba.v1.FileRule
+	30, // 11: zariba.v1.ExecRequest.start:type_name -> zariba.v1.ExecStart
+	37, // 12: zariba.v1.ExecStart.timeout:type_name -> google.protobuf.Duration
+	31, // 13: zariba.v1.ExecStart.terminal:type_name -> zariba.v1.TerminalSize
+	32, // 14: zariba.v1.ExecStart.copy:type_name -> zariba.v1.Copy
+	34, // 15: zariba.v1.ExecResponse.end:type_name -> zariba.v1.ExecEnd
+	31, // 16: zariba.v1.SignalExecRequest.resize:type_name -> zariba.v1.TerminalSize
+	0,  // 17: zariba.v1.WardenService.Allow:input_type -> zariba.v1.AllowRequest
+	2,  // 18: zariba.v1.WardenService.SetPolicy:input_type -> zariba.v1.SetPolicyRequest
+	6,  // 19: zariba.v1.WardenService.FlushCapture:input_type -> zariba.v1.FlushCaptureRequest
+	8,  // 20: zariba.v1.WardenService.SubmitFinding:input_type -> zariba.v1.SubmitFindingRequest
+	10, // 21: zariba.v1.WardenService.Isolate:input_type -> zariba.v1.IsolateRequest
+	12, // 22: zariba.v1.WardenService.Release:input_type -> zariba.v1.ReleaseRequest
+	14, // 23: zariba.v1.WardenService.Pause:input_type -> zariba.v1.PauseRequest
+	16, // 24: zariba.v1.WardenService.Resume:input_type -> zariba.v1.ResumeRequest
+	18, // 25: zariba.v1.WardenService.Stop:input_type -> zariba.v1.StopRequest
+	21, // 26: zariba.v1.WardenService.ListApprovals:input_type -> zariba.v1.ListApprovalsRequest
+	23, // 27: zariba.v1.WardenService.AnswerApproval:input_type -> zariba.v1.AnswerApprovalRequest
+	25, // 28: zariba.v1.WardenService.Describe:input_type -> zariba.v1.DescribeRequest
+	29, // 29: zariba.v1.WardenService.Exec:input_type -> zariba.v1.ExecRequest
+	35, // 30: zariba.v1.WardenService.SignalExec:input_type -> zariba.v1.SignalExecRequest
+	1,  // 31: zariba.v1.WardenService.Allow:output_type -> zariba.v1.AllowResponse
+	3,  // 32: zariba.v1.WardenService.SetPolicy:output_type -> zariba.v1.SetPolicyResponse
+	7,  // 33: zariba.v1.WardenService.FlushCapture:output_type -> zariba.v1.FlushCaptureResponse
+	9,  // 34: zariba.v1.WardenService.SubmitFinding:output_type -> zariba.v1.SubmitFindingResponse
+	11, // 35: zariba.v1.WardenService.Isolate:output_type -> zariba.v1.IsolateResponse
+	13, // 36: zariba.v1.WardenService.Release:output_type -> zariba.v1.ReleaseResponse
+	15, // 37: zariba.v1.WardenService.Pause:output_type -> zariba.v1.PauseResponse
+	17, // 38: zariba.v1.WardenService.Resume:output_type -> zariba.v1.ResumeResponse
+	19, // 39: zariba.v1.WardenService.Stop:output_type -> zariba.v1.StopResponse
+	22, // 40: zariba.v1.WardenService.ListApprovals:output_type -> zariba.v1.ListApprovalsResponse
+	24, // 41: zariba.v1.WardenService.AnswerApproval:output_type -> zariba.v1.AnswerApprovalResponse
+	26, // 42: zariba.v1.WardenService.Describe:output_type -> zariba.v1.DescribeResponse
+	33, // 43: zariba.v1.WardenService.Exec:output_type -> zariba.v1.ExecResponse
+	36, // 44: zariba.v1.WardenService.SignalExec:output_type -> zariba.v1.SignalExecResponse
+	31, // [31:45] is the sub-list for method output_type
+	17, // [17:31] is the sub-list for method input_type
+	17, // [17:17] is the sub-list for extension type_name
+	17, // [17:17] is the sub-list for extension extendee
+	0,  // [0:17] is the sub-list for field type_name
 }
 
 func init() { file_zariba_v1_warden_proto_init() }
@@ -2203,17 +2378,17 @@ func file_zariba_v1_warden_proto_init() {
 	if File_zariba_v1_warden_proto != nil {
 		return
 	}
-	file_zariba_v1_warden_proto_msgTypes[27].OneofWrappers = []any{
+	file_zariba_v1_warden_proto_msgTypes[29].OneofWrappers = []any{
 		(*ExecRequest_Start)(nil),
 		(*ExecRequest_Stdin)(nil),
 	}
-	file_zariba_v1_warden_proto_msgTypes[31].OneofWrappers = []any{
+	file_zariba_v1_warden_proto_msgTypes[33].OneofWrappers = []any{
 		(*ExecResponse_Stdout)(nil),
 		(*ExecResponse_Stderr)(nil),
 		(*ExecResponse_End)(nil),
 		(*ExecResponse_Id)(nil),
 	}
-	file_zariba_v1_warden_proto_msgTypes[33].OneofWrappers = []any{
+	file_zariba_v1_warden_proto_msgTypes[35].OneofWrappers = []any{
 		(*SignalExecRequest_Signal)(nil),
 		(*SignalExecRequest_Resize)(nil),
 	}
@@ -2223,7 +2398,7 @@ func file_zariba_v1_warden_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_zariba_v1_warden_proto_rawDesc), len(file_zariba_v1_warden_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   35,
+			NumMessages:   37,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

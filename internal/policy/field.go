@@ -167,17 +167,15 @@ func (f field) word() (string, bool) {
 	return "", false
 }
 
-// choice reads one of the enforced words, and refuses the planned ones by name.
-func (f field) choice(enforced []string, planned ...string) (string, bool) {
+// choice reads one of the words.
+func (f field) choice(words []string) (string, bool) {
 	s, ok := f.word()
 	switch {
 	case !ok:
-	case slices.Contains(enforced, s):
+	case slices.Contains(words, s):
 		return s, true
-	case slices.Contains(planned, s):
-		f.failf(suggest("", enforced), "%w", notEnforced(strconv.Quote(s)))
 	default:
-		f.failf(suggest(s, enforced), "unknown value %q", s)
+		f.failf(suggest(s, words), "unknown value %q", s)
 	}
 	return "", false
 }

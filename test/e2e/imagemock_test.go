@@ -59,7 +59,7 @@ func (w *world) baseLayer() []byte {
 		layerFile("etc/ssl/certs/ca-certificates.crt", "the image's roots\n", 0o644, 0),
 	}
 	files := map[string]string{}
-	for _, name := range []string{"sh", "cat", "ls", "stat", "id", "mkdir"} {
+	for _, name := range []string{"sh", "cat", "ls", "stat", "id", "mkdir", "mv"} {
 		program, err := exec.LookPath(name)
 		w.check(err)
 		files["/bin/"+name] = program

@@ -1,6 +1,7 @@
 package e2e
 
 import (
+	"archive/tar"
 	"os"
 	"testing"
 )
@@ -101,4 +102,26 @@ func TestReviewRefusesAWorkspaceThatHoldsTheState(t *testing.T) {
 	if _, err := os.Stat(w.path("made")); err == nil {
 		t.Error("the command has run")
 	}
+}
+
+func TestARenameInAnImageFreesNoHardLinkFromItsRules(t *testing.T) {
+	w := newUserWorld(t)
+	files := w.tarOf(layerFile("srv/key", classified, 0o644, 0), layerLink(tar.TypeLink, "data/alias", "srv/key"),
+		layerFile("srv/plain", "plain", 0o644, 0), layerLink(tar.TypeLink, "open/alias", "srv/plain"))
+	image := "--image=" + w.layoutOf(w.imageOf(object{}, w.baseLayer(), files))
+	const moves = "mv /data/alias /file; mv /data /folder; mv /open /moved; cat /file /folder/alias /moved/alias"
+	w.sh(moves, image, w.policy("files: {deny: [/srv/key]}")).prints("plain")
+	if denials := w.events(`kind == "file.rename" && verdict == "deny" && reason.contains("hard link")`); len(denials) != 2 {
+		t.Errorf("want both renames denied, got %v", denials)
+	}
+	w.sh("mv /data /folder", image, w.policy("files: {sensitive: [/srv/key]}")).exits(0)
+	w.logged("file.sensitive")
+}
+
+func TestReviewWorksUnderAnImagesUser(t *testing.T) {
+	eachUser(t, func(w *world) {
+		w.write("file", "old\n")
+		w.sh("echo new > file; mkdir made", "--image="+w.layoutOf(w.imageOf(object{"User": "app"}, w.baseLayer())), w.policy(underReview)).exits(0)
+		w.hostSh("cat file; zariba apply last; cat file; test -O made").prints("old\nmodified file\nadded    made/\nnew\n")
+	})
 }

@@ -82,7 +82,7 @@ func findUser(spec string) (user, error) {
 	case same && (!hasGroup || int(u.credential.Gid) == os.Getegid()):
 		return user{}, nil
 	case os.Geteuid() != 0:
-		return user{}, errors.New("cannot run as " + spec + ": the sandbox has only the user who started it")
+		return user{}, errors.New("cannot run as " + spec + ": the sandbox has only the user who started it, or its image's USER, and that is not root")
 	}
 	return u, nil
 }

@@ -36,6 +36,9 @@ func parseLocal(text string) (file, pick string, ok bool) {
 }
 
 func localName(file, pick string) (string, error) {
+	if file == "" {
+		return "", errors.New("the image's path is empty")
+	}
 	file, err := filepath.Abs(file)
 	if pick != "" {
 		file += ":" + pick
@@ -120,7 +123,7 @@ func (l *local) index() error {
 		if errors.Is(err, io.EOF) {
 			return nil
 		} else if err != nil {
-			return fmt.Errorf("reading the archive: %w", err)
+			return fmt.Errorf("it is no tar archive, or a damaged one: %w", err)
 		}
 		m := member{size: h.Size}
 		if m.offset, err = l.archive.Seek(0, io.SeekCurrent); err != nil {
@@ -192,7 +195,7 @@ func (l *local) find(pick string) (*found, error) {
 		return pick != "" && name != pick
 	})
 	if slices.Sort(names); len(matches) == 0 || pick == "" && len(slices.Compact(slices.Clone(names))) > 1 {
-		return nil, pickError("oci", names)
+		return nil, pickError("oci", pick, names)
 	}
 	d, err := choosePlatform(matches)
 	if err == nil {
@@ -204,7 +207,10 @@ func (l *local) find(pick string) (*found, error) {
 	return descend(l, document)
 }
 
-func pickError(prefix string, names []string) error {
+func pickError(prefix, pick string, names []string) error {
+	if pick != "" {
+		return fmt.Errorf("it has no image called %q, only [%.300s]", pick, strings.Join(names, " "))
+	}
 	return fmt.Errorf("name one of its images, as %s:PATH:NAME; it has [%.300s]", prefix, strings.Join(names, " "))
 }
 
@@ -223,7 +229,7 @@ func (l *local) findInDockerArchive(list []byte, pick string) (*found, error) {
 		return pick != "" && !slices.Contains(s.RepoTags, pick) && !slices.Contains(s.RepoTags, pick+":latest")
 	})
 	if len(images) != 1 {
-		return nil, pickError("docker-archive", names)
+		return nil, pickError("docker-archive", pick, names)
 	}
 	config, err := l.read(images[0].Config)
 	if err != nil {

@@ -6,8 +6,6 @@ import (
 	"os"
 	"path"
 	"path/filepath"
-	"slices"
-	"strings"
 	"syscall"
 
 	"github.com/zariba-sandbox/zariba/internal/kernel/plan"
@@ -123,10 +121,9 @@ func (b *builder) protect() {
 		})
 	}
 	// Root could otherwise put any program at an allowed path, in the overlay.
-	for _, rule := range b.Policy.Processes.Allow {
+	for _, rule := range b.Processes.Allow {
 		base, _ := access.SplitPattern(rule.Path)
-		isSystem := slices.ContainsFunc(systemFolders, func(dir string) bool { return within(base, dir) })
-		if rule.Path != "" && isSystem && b.shareOf(base) == nil && !strings.HasPrefix(base, "/etc") {
+		if rule.Path != "" && b.isInstalled(base) && b.shareOf(base) == nil {
 			b.Files.Rules = append(b.Files.Rules, access.FileRule{ID: rule.ID, Pattern: rule.Path, Effect: access.ReadOnly})
 		}
 	}

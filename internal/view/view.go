@@ -63,6 +63,8 @@ type View struct {
 	plan.View
 	// Files holds the policy's file rules and those that protect Zariba itself.
 	Files      access.FileRules
+	Sensitive  access.FileRules
+	Processes  access.ProcessRules
 	Env        []string
 	SearchPath []string
 	Dir        string
@@ -80,7 +82,7 @@ type builder struct {
 // Build lays out the view. It changes nothing on the host but Zariba's own cache folder.
 func Build(r *Request) (*View, error) {
 	b := &builder{Request: r, entries: map[string]plan.Entry{}, env: map[string]string{}}
-	b.Files = r.Policy.Files.Rules
+	b.Files, b.Sensitive, b.Processes = r.Policy.Files.Rules, r.Policy.Files.Sensitive, r.Policy.Processes
 	b.Files.Rules = slices.Clone(b.Files.Rules)
 	if r.Image == nil {
 		b.addSystem()
@@ -101,6 +103,9 @@ func Build(r *Request) (*View, error) {
 	}
 	if r.Image != nil {
 		b.enterImage()
+		if err := errors.Join(b.checkImageDir(), b.fitRulesToImage()); err != nil {
+			return nil, err
+		}
 	}
 	b.policyEnv()
 	if b.SearchPath = b.searchPath(); r.Image == nil {

@@ -269,7 +269,7 @@ func (w *warden) boot() error {
 		ID: w.record.ID, Hostname: hostname, UID: w.account.UID, GID: w.account.GID, Groups: w.account.Groups,
 		CPUs: runtime.NumCPU(), Memory: limits.Memory, Terminal: w.console.Terminal != nil,
 		Address: wire.GuestAddr, Address6: wire.GuestAddr6, MTU: wire.MTU, View: v.View,
-		Guard: plan.Guard{Files: v.Files, Sensitive: w.Policy.Files.Sensitive, Programs: w.Policy.Processes, SearchPath: v.SearchPath, Processes: limits.Processes, Disk: limits.Disk},
+		Guard: plan.Guard{Files: v.Files, Sensitive: v.Sensitive, Programs: v.Processes, SearchPath: v.SearchPath, Processes: limits.Processes, Disk: limits.Disk},
 	}
 	if limits.CPU > 0 {
 		// gVisor needs two threads to switch between a program and its kernel quickly.

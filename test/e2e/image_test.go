@@ -62,7 +62,7 @@ func TestAnImageKeepsTheWorkspaceAndTheRules(t *testing.T) {
 			w.sh("cat secret /etc/group /alias ../corpus/book /etc/resolv.conf /etc/ssl/certs/ca-certificates.crt ~/.aws/credentials; echo /usr/bin/* /op[t] /tmp/.z*; cat /bin/* /usr/lib*/*/* /lib*/*/* > /tmp/big", flag, policy).
 				neverSays(classified).neverSays("staff").
 				says("book\nnameserver ", "END CERTIFICATE-----\nthe image's roots", "aws_secret_access_key", "No space left",
-					"/usr/bin/cat /usr/bin/id /usr/bin/ls /usr/bin/mkdir /usr/bin/sh /usr/bin/stat /op[t] /tmp/.z*")
+					"/usr/bin/cat /usr/bin/id /usr/bin/ls /usr/bin/mkdir /usr/bin/mv /usr/bin/sh /usr/bin/stat /op[t] /tmp/.z*")
 			w.logged(`verdict == "deny" && rule == "files.deny[0]"`)
 			w.logged(`verdict == "deny" && rule == "files.deny[1]" && file.path == "/alias"`)
 			w.logged(`kind == "file.open" && file.path == "` + w.home + `/.aws/credentials"`)
@@ -106,7 +106,7 @@ func TestImagesComeFromLayoutsAndArchives(t *testing.T) {
 		}
 		w.zariba("image", "prune").prints(img.config["digest"].(string)[7:19] + "\n")
 	}
-	w.zariba("run", "--image", "oci:"+layout+":v2").says("it has [v1]").exits(125)
+	w.zariba("run", "--image", "oci:"+layout+":v2").says(`no image called "v2", only [v1]`).exits(125)
 	w.zariba("run", "--image", ".").says("neither an OCI layout nor a Docker archive").exits(125)
 	w.zariba("run", "--image=", "--", "true").says("--image is empty").exits(125)
 }
@@ -189,4 +189,22 @@ func TestTheImageCacheIsSharedAndSurvivesAKill(t *testing.T) {
 	if files := w.cacheFiles("*"); len(files) > 0 {
 		t.Fatalf("%q are left", files)
 	}
+}
+
+func TestRulesFollowAnImagesOwnLayout(t *testing.T) {
+	w := newUserWorld(t)
+	files := w.tarOf(layerFile("app/key", classified, 0o644, 0), layerFile("app/open", "open\n", 0o644, 0), layerFile("root/notes", classified, 0o644, 0),
+		layerFile("app/bin/tool", w.read("/usr/bin/true"), 0o755, 0), layerLink(tar.TypeSymlink, "srv/link", "../app"))
+	image := "--image=" + w.layoutOf(w.imageOf(object{}, w.baseLayer(), files))
+	w.sh("cat /srv/link/key /app/key ~/notes /app/open", image, w.policy("files: {deny: [/srv/link/key, ~/notes]}")).prints("open\n")
+	w.logged(`verdict == "deny" && rule == "files.deny[1]" && file.path == "/root/notes"`)
+	w.sh("cat /app/open", image, w.policy("files: {sensitive: [/srv/link/open]}")).prints("open\n")
+	w.logged("file.sensitive")
+	w.sh("/app/bin/tool", image, w.policy("processes: {deny: ['/srv/link/bin/*']}")).exits(126)
+	w.logged(`verdict == "deny" && rule == "processes.deny[0]"`)
+	w.sh("cat /bin/id > /app/bin/tool; echo x > /app/new; /app/bin/tool", image, w.policy("processes: {allow: [sh, cat, /srv/link/bin/tool]}")).exits(0).prints("")
+	w.logged(`verdict == "deny" && rule == "processes.allow[2]" && file.path == "/app/bin/tool"`)
+	w.logged(`verdict != "deny" && file.path == "/app/new"`)
+	w.sh("true", image, w.policy("decoys: [{file: /srv/link/decoy}]")).exits(125).says("write it as /app/decoy")
+	w.sh("true", "--image="+w.layoutOf(w.imageOf(object{"WorkingDir": w.path("absent")}, w.baseLayer()))).exits(125).says("WORKDIR")
 }

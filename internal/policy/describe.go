@@ -84,7 +84,7 @@ func (d *description) files() {
 	d.section = "files"
 	f := d.Files
 	d.say(d.origins["files.workspace"], "the workspace is %s",
-		map[WorkspaceMode]string{WorkspaceWrite: "writable", WorkspaceReview: "changes held for review", WorkspaceRead: "read-only", WorkspaceNone: "not shared"}[f.Workspace])
+		map[WorkspaceMode]string{WorkspaceWrite: "writable", WorkspaceReview: "writable, with its changes held for review", WorkspaceRead: "read-only", WorkspaceNone: "not shared"}[f.Workspace])
 	for _, p := range f.Read {
 		d.say(d.origins["read "+p], "share %s read-only", p)
 	}

@@ -7,6 +7,7 @@ import (
 	"io"
 	"os"
 	"slices"
+	"strings"
 
 	"golang.org/x/sys/unix"
 
@@ -52,7 +53,7 @@ func (r *Review) setFolderMode(p string, perm uint32) error {
 	defer dir.Close()
 	var st unix.Stat_t
 	if err = unix.Fstat(int(dir.Fd()), &st); err == nil {
-		err = unix.Chmod(fmt.Sprintf("/proc/self/fd/%d", dir.Fd()), perm|st.Mode&unix.S_ISGID)
+		err = unix.Chmod(descriptorPath(dir), perm|st.Mode&unix.S_ISGID)
 	}
 	return fault(p, err)
 }
@@ -67,9 +68,13 @@ func (r *Review) apply(c *Change, dir int, name string) (err error) {
 			return err
 		}
 	}
-	if now, err := r.host.stamp(c.Path); err != nil {
+	now, err := r.host.stamp(c.Path)
+	if err != nil {
 		return err
-	} else if !c.from.same(now) {
+	} else if c.from.Linked { // replacing another of its names has set Changed
+		now.Changed, now.Linked = c.from.Changed, true
+	}
+	if !c.from.same(now) {
 		return ErrConflict
 	}
 	switch {
@@ -92,9 +97,57 @@ func (r *Review) apply(c *Change, dir int, name string) (err error) {
 	return unix.Renameat(dir, temporary, dir, name)
 }
 
+// keepOwner gives an entry the owner of the one that it replaces, or else that of its folder. The sandbox has no say.
 func keepOwner(c *Change, dir int, name string) {
-	_ = unix.Fchownat(dir, name, int(c.to.UID), int(c.to.GID), unix.AT_SYMLINK_NOFOLLOW) // an ordinary user stays the owner
+	uid, gid := int(c.from.UID), int(c.from.GID)
+	if !c.from.exists() {
+		var folder unix.Stat_t
+		if os.Geteuid() != 0 || unix.Fstat(dir, &folder) != nil {
+			return
+		}
+		uid, gid = int(folder.Uid), int(folder.Gid)
+	}
+	if unix.Fchownat(dir, name, uid, gid, unix.AT_SYMLINK_NOFOLLOW) != nil {
+		_ = unix.Fchownat(dir, name, -1, gid, unix.AT_SYMLINK_NOFOLLOW) // an ordinary user stays the owner
+	}
 }
+
+const accessACL = "system.posix_acl_access"
+
+// keepAttributes gives fd the ACL and the user's attributes of the file that it replaces.
+// Without the ACL, its mask would become the rights of the file's group.
+func (r *Review) keepAttributes(c *Change, fd int) error {
+	if c.from.kind() != unix.S_IFREG {
+		return nil
+	}
+	old, err := r.host.open(c.Path, unix.O_PATH)
+	if err != nil {
+		return err
+	}
+	defer old.Close()
+	const maxBytes = 64 << 10 // as in Linux
+	from, buffer := descriptorPath(old), make([]byte, maxBytes)
+	n, err := unix.Listxattr(from, buffer)
+	if errors.Is(err, unix.ENOTSUP) {
+		return nil
+	} else if err != nil {
+		return err
+	}
+	_ = unix.Fremovexattr(fd, accessACL) // it has one only if its folder has handed it down
+	for name := range strings.SplitSeq(string(buffer[:n]), "\x00") {
+		if name == accessACL || strings.HasPrefix(name, "user.") {
+			if n, err = unix.Getxattr(from, name, buffer); err == nil {
+				err = unix.Fsetxattr(fd, name, buffer[:n], 0)
+			}
+			if err != nil {
+				return fmt.Errorf("keeping its attribute %s: %w", name, err)
+			}
+		}
+	}
+	return nil
+}
+
+func descriptorPath(f *os.File) string { return fmt.Sprintf("/proc/self/fd/%d", f.Fd()) }
 
 func (r *Review) copyTo(c *Change, dir int, name string) error {
 	if c.to.kind() == unix.S_IFLNK {
@@ -118,5 +171,5 @@ func (r *Review) copyTo(c *Change, dir int, name string) error {
 	_, err = io.Copy(file, source)
 	keepOwner(c, dir, name)
 	// Its date is now, so that a build on the host sees that it is new.
-	return errors.Join(err, unix.Fchmod(fd, c.to.perm()), file.Close())
+	return errors.Join(err, r.keepAttributes(c, fd), unix.Fchmod(fd, c.to.perm()), file.Close())
 }

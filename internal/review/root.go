@@ -42,9 +42,6 @@ func (s stamp) same(later stamp) bool {
 	if s.isDir() {
 		return s.Mode == later.Mode
 	}
-	if s.Linked || later.Linked { // making or removing another name sets Changed
-		s.Changed, s.Linked = later.Changed, later.Linked
-	}
 	return s == later
 }
 

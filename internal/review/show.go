@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io"
 	"strings"
+	"time"
 
 	"github.com/rogpeppe/go-internal/diff"
 	"golang.org/x/sys/unix"
@@ -19,12 +20,16 @@ const maxText = 4 << 20
 // Line describes a change in one line of inert text.
 func (c *Change) Line() string {
 	line := fmt.Sprintf("%-8s %s", c.Op(), plain.Word(c.Name()))
+	from, to := c.from, c.to
+	if to.Mode = to.kind() | to.perm(); from.isDir() {
+		from.Mode = from.kind() | from.perm() // a folder keeps its setgid
+	}
 	switch {
-	case !c.to.exists():
-	case c.from.exists() && c.from.Mode != c.to.Mode:
-		line += fmt.Sprintf(" (%s to %s)", c.from.describe(), c.to.describe())
-	case !c.from.exists() && !c.to.isDir() && c.to.perm()&0o111 != 0:
-		line += fmt.Sprintf(" (%s)", c.to.describe())
+	case !to.exists():
+	case from.exists() && from.Mode != to.Mode:
+		line += fmt.Sprintf(" (%s to %s)", from.describe(), to.describe())
+	case !from.exists() && (to.perm()&0o002 != 0 || !to.isDir() && to.perm()&0o111 != 0):
+		line += fmt.Sprintf(" (%s)", to.describe())
 	}
 	if c.Conflict {
 		line += " CONFLICT: changed on the host meanwhile"
@@ -37,9 +42,9 @@ func (s stamp) describe() string {
 	case unix.S_IFLNK:
 		return "link"
 	case unix.S_IFDIR:
-		return fmt.Sprintf("folder %o", s.perm())
+		return fmt.Sprintf("folder %o", s.Mode&0o7777)
 	case unix.S_IFREG:
-		return fmt.Sprintf("file %o", s.perm())
+		return fmt.Sprintf("file %o", s.Mode&0o7777)
 	}
 	return "special file"
 }
@@ -54,10 +59,6 @@ func (r *Review) Diff(c *Change) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	if max(len(from), len(to)) > maxText {
-		return fmt.Sprintf("too large to show: %d to %d bytes\n", c.from.Size, c.to.Size), nil
-	}
-	from, to = summarised(from), summarised(to)
 	name := plain.Text(c.Path)
 	var shown strings.Builder
 	_, hunks, _ := strings.Cut(string(diff.Diff("a/"+name, from, "b/"+name, to)), "\n")
@@ -71,19 +72,22 @@ func (r *Review) Diff(c *Change) (string, error) {
 	return shown.String(), nil
 }
 
-// text returns one byte more than maxText of a larger file.
 func (r root) text(p string, s stamp) ([]byte, error) {
 	switch s.kind() {
 	case unix.S_IFLNK:
 		target, err := r.readLink(p)
 		return []byte("(a link to " + target + ")\n"), err
 	case unix.S_IFREG:
+		if s.Size > maxText {
+			return fmt.Appendf(nil, "(too large to show: %d bytes, written %s)\n", s.Size, time.Unix(0, s.Modified).Format(time.RFC3339Nano)), nil
+		}
 		file, err := r.read(p)
 		if err != nil {
 			return nil, err
 		}
 		defer file.Close()
-		return io.ReadAll(io.LimitReader(file, maxText+1))
+		data, err := io.ReadAll(io.LimitReader(file, maxText))
+		return summarised(data), err
 	}
 	return nil, nil
 }

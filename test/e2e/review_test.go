@@ -2,8 +2,11 @@ package e2e
 
 import (
 	"archive/tar"
+	"bytes"
 	"os"
 	"testing"
+
+	"golang.org/x/sys/unix"
 )
 
 const underReview = "files: {workspace: review}"
@@ -124,4 +127,22 @@ func TestReviewWorksUnderAnImagesUser(t *testing.T) {
 		w.sh("echo new > file; mkdir made", "--image="+w.layoutOf(w.imageOf(object{"User": "app"}, w.baseLayer())), w.policy(underReview)).exits(0)
 		w.hostSh("cat file; zariba apply last; cat file; test -O made").prints("old\nmodified file\nadded    made/\nnew\n")
 	})
+}
+
+func TestApplyWidensNoAccessUnseen(t *testing.T) {
+	w := newWorld(t)
+	file := w.write("file", "old\n")
+	// The owner and user 1234 may read and write, and the group may not.
+	acl := []byte("\x02\x00\x00\x00" + "\x01\x00\x06\x00\xff\xff\xff\xff" + "\x02\x00\x06\x00\xd2\x04\x00\x00" +
+		"\x04\x00\x00\x00\xff\xff\xff\xff" + "\x10\x00\x06\x00\xff\xff\xff\xff" + "\x20\x00\x00\x00\xff\xff\xff\xff")
+	w.check(unix.Setxattr(file, "system.posix_acl_access", acl, 0))
+	w.hostSh("echo aaa > linked; ln linked other; truncate -s 5M large")
+	w.sh("echo new | tee file linked large open; chown 1234 file open; chmod 666 open; mkdir -m 777 dir", w.policy(underReview)).exits(0)
+	w.hostSh("touch -r linked ~/date; echo bbb > linked; touch -r ~/date linked")
+	w.zariba("diff", "last").says("open (file 666)", "dir/ (folder 777)", "linked CONFLICT", "-(too large to show: 5242880 bytes", ")\n+new\n")
+	w.hostSh("zariba apply last --except linked; test -O file; test -O open")
+	kept := make([]byte, len(acl))
+	if _, err := unix.Getxattr(file, "system.posix_acl_access", kept); err != nil || !bytes.Equal(kept, acl) || w.read(file) != "new\n" {
+		t.Errorf("the file has %q and the ACL %x: %v", w.read(file), kept, err)
+	}
 }

@@ -154,3 +154,19 @@ func FuzzTextStaysInert(f *testing.F) {
 		}
 	})
 }
+
+func TestARuleThatWidensOneOfTheBaseSaysSo(t *testing.T) {
+	base, err := probe("network: {allow: [{host: a.test, binaries: [git], rate: 1/h}]}")
+	if err != nil {
+		t.Fatal(err)
+	}
+	for host, widens := range map[string]bool{"a.test": true, "b.test": false} {
+		r, e := New(base), request("GET", host, "/")
+		if err := r.Observe(&e); err != nil {
+			t.Fatal(err)
+		}
+		if result, err := r.Policy("/base.yaml"); err != nil || strings.Contains(string(result.Text), "This widens") != widens {
+			t.Errorf("%s: got %v and %+v", host, err, result)
+		}
+	}
+}

@@ -44,6 +44,9 @@ func (r *Run) rules(actions []action) (lines []string) {
 		}
 		group := actions[:n]
 		actions = actions[n:]
+		if r.base != nil && r.base.Network.DecideName(first.name).Allowed {
+			lines = append(lines, "# This widens a rule of the extended policy, without its binaries, headers or rate.")
+		}
 		switch {
 		case first.protocol == "":
 			lines = append(lines, "# A guess: the look-up was denied, so the log has no request.",

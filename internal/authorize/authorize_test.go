@@ -229,6 +229,10 @@ func TestErrorsDeny(t *testing.T) {
 		`s := sprintf("%99999d", [1]); replace(s, " ", s) == ""`: memory,
 	} {
 		t.Run(condition[:20], func(t *testing.T) {
+			if usual := cpuLimit; want == memory { // which limit comes first must not depend on the machine
+				cpuLimit = waitLimit
+				defer func() { cpuLimit = usual }()
+			}
 			r := compile(t, `deny contains "x" if { input.http.method == "POST"; `+condition+` }`)
 			expect(t, r, request("POST", "a.test", "/"), Context{}, "deny rego:error: Rego could not decide: "+want)
 			expect(t, r, request("GET", "a.test", "/"), Context{}, "allow")

@@ -14,8 +14,6 @@ import (
 
 // Limits on one decision.
 const (
-	// cpuLimit counts the time that the evaluation's thread really ran, so that a busy machine denies nothing.
-	cpuLimit = 500 * time.Millisecond
 	// waitLimit also covers the wait for a slot, and a built-in that never looks at the clock.
 	waitLimit = 30 * time.Second
 	// maxBuiltBytes bounds all that built-ins return, added up.
@@ -23,6 +21,9 @@ const (
 
 	clockInterval = time.Millisecond // reading the thread's clock is a system call
 )
+
+// cpuLimit counts the time that the evaluation's thread really ran, so that a busy machine denies nothing. Only tests change it.
+var cpuLimit = 500 * time.Millisecond
 
 var (
 	errTime   = fmt.Errorf("it ran past its time limit, %v of CPU time", cpuLimit)

@@ -274,6 +274,10 @@ func (w *world) events(where string) (events []event.Event) {
 func (w *world) logged(where string) event.Event {
 	w.Helper()
 	events := w.events(where)
+	// A running sandbox's events reach its log a moment later.
+	for deadline := time.Now().Add(10 * time.Second); len(events) == 0 && time.Now().Before(deadline); events = w.events(where) {
+		time.Sleep(50 * time.Millisecond)
+	}
 	if len(events) == 0 {
 		w.Fatalf("no event matches %s among:\n%.8000s", where, w.zariba("events", "last", "--where", `kind != "file.open" || verdict == "deny"`).stdout)
 	}

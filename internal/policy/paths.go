@@ -153,6 +153,18 @@ func bothForms(base, rest string) []string {
 	return appendNew(nil, joinPattern(base, rest), joinPattern(resolve(base).path, rest))
 }
 
+// file reads the file that f names, from the policy's folder.
+func (f field) file(limit int64) (p string, data []byte, ok bool) {
+	if p, ok = f.path(f.doc.dir); !ok {
+		return "", nil, false
+	}
+	data, err := readRegular(p, limit)
+	if err != nil {
+		f.fail(fileError(relativeToPolicy, p, err))
+	}
+	return p, data, err == nil
+}
+
 // readRegular reads a file of bounded size, and does not wait on a pipe put in its place.
 func readRegular(p string, limit int64) ([]byte, error) {
 	file, err := os.OpenFile(p, os.O_RDONLY|syscall.O_NONBLOCK|syscall.O_NOCTTY, 0)

@@ -29,13 +29,8 @@ func ParseDetections(name string, data []byte) (Detections, error) {
 }
 
 func (l *loader) readDetections(f field) {
-	p, ok := f.path(f.doc.dir)
+	p, data, ok := f.file(maxFileBytes)
 	if !ok {
-		return
-	}
-	data, err := readRegular(p, maxFileBytes)
-	if err != nil {
-		f.fail(fileError(relativeToPolicy, p, err))
 		return
 	}
 	again := slices.Contains(l.policy.Sources, resolve(p).path)

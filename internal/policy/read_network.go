@@ -225,13 +225,8 @@ func (l *loader) readResolver(f field) {
 }
 
 func (l *loader) readTrust(f field) {
-	p, ok := f.path(f.doc.dir)
+	p, data, ok := f.file(maxTrustBytes)
 	if !ok {
-		return
-	}
-	data, err := readRegular(p, maxTrustBytes)
-	if err != nil {
-		f.fail(fileError(relativeToPolicy, p, err))
 		return
 	}
 	roots, err := parseRoots(data)

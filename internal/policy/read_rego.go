@@ -1,14 +1,11 @@
 package policy
 
 import (
-	"bytes"
 	"crypto/sha256"
 	"slices"
 	"strings"
 	"unicode"
 	"unicode/utf8"
-
-	utf "golang.org/x/text/encoding/unicode"
 )
 
 const maxModules = 64
@@ -22,19 +19,15 @@ type Module struct {
 }
 
 func (l *loader) readRego(f field) {
-	p, ok := f.path(f.doc.dir)
+	p, data, ok := f.file(maxFileBytes)
 	if !ok {
-		return
-	}
-	data, err := readRegular(p, maxFileBytes)
-	if err != nil {
-		f.fail(fileError(relativeToPolicy, p, err))
 		return
 	}
 	m := Module{Path: l.addSource(p), origin: f.ruleID()}
 	if slices.ContainsFunc(l.policy.Rego, func(other Module) bool { return other.Path == m.Path }) {
 		return
 	}
+	var err error
 	if len(l.policy.Rego) == maxModules {
 		f.failf("merge some of the files", "there are more than %d files of Rego", maxModules)
 	} else if m.Text, err = decodeRego(m.Path, data); err != nil {
@@ -46,14 +39,11 @@ func (l *loader) readRego(f field) {
 
 // decodeRego is decodeText without YAML's objection to tabs.
 func decodeRego(name string, data []byte) (string, error) {
-	pos := position{file: name}
-	if bytes.HasPrefix(data, []byte("\xff\xfe")) || bytes.HasPrefix(data, []byte("\xfe\xff")) {
-		var err error
-		if data, err = utf.UTF16(utf.LittleEndian, utf.ExpectBOM).NewDecoder().Bytes(data); err != nil {
-			return "", at(pos, "", hinted("save the file as UTF-8", "not valid UTF-16: %w", err))
-		}
+	text, err := unixText(name, data)
+	if err != nil {
+		return "", err
 	}
-	text := strings.NewReplacer("\r\n", "\n", "\r", "\n").Replace(strings.TrimPrefix(string(data), "\ufeff"))
+	pos := position{file: name}
 	for line := range strings.Lines(text) {
 		pos.line, pos.column = pos.line+1, 0
 		for _, r := range line {

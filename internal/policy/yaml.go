@@ -117,13 +117,11 @@ func decodeText(name string, data []byte) (string, error) {
 	if len(data) > maxFileBytes {
 		return "", at(position{file: name}, "", hinted("split it, and join the parts with extends", "the file is larger than %d KiB", maxFileBytes>>10))
 	}
-	if bytes.HasPrefix(data, []byte("\xff\xfe")) || bytes.HasPrefix(data, []byte("\xfe\xff")) {
-		var err error
-		if data, err = utf.UTF16(utf.LittleEndian, utf.ExpectBOM).NewDecoder().Bytes(data); err != nil {
-			return "", at(position{file: name}, "", hinted("save the file as UTF-8", "not valid UTF-16: %w", err))
-		}
+	text, err := unixText(name, data)
+	if err != nil {
+		return "", err
 	}
-	text := strings.NewReplacer("\r\n", "\n", "\r", "\n").Replace(strings.TrimPrefix(string(data), "\ufeff")) + "\n"
+	text += "\n"
 	isJSON := strings.HasPrefix(strings.TrimSpace(text), "{")
 	pos := position{file: name}
 	for line := range strings.Lines(text) {
@@ -334,4 +332,15 @@ func (b *treeBuilder) mapping(v *value, n *ast.MappingNode) error {
 		v.pos = v.keys[0].pos
 	}
 	return nil
+}
+
+// unixText returns a user's file as UTF-8, with Unix line ends and no byte-order mark.
+func unixText(name string, data []byte) (string, error) {
+	if bytes.HasPrefix(data, []byte("\xff\xfe")) || bytes.HasPrefix(data, []byte("\xfe\xff")) {
+		var err error
+		if data, err = utf.UTF16(utf.LittleEndian, utf.ExpectBOM).NewDecoder().Bytes(data); err != nil {
+			return "", at(position{file: name}, "", hinted("save the file as UTF-8", "not valid UTF-16: %w", err))
+		}
+	}
+	return strings.NewReplacer("\r\n", "\n", "\r", "\n").Replace(strings.TrimPrefix(string(data), "\ufeff")), nil
 }

@@ -141,10 +141,8 @@ func (r root) isOpaque(p string) (bool, error) {
 func (r root) read(p string) (*os.File, error) { return r.open(p, unix.O_NONBLOCK|unix.O_NOCTTY) }
 
 func (r root) readLink(p string) (target string, _ error) {
-	err := r.at(p, func(dir int, name string) error {
-		buffer := make([]byte, unix.PathMax)
-		n, err := unix.Readlinkat(dir, name, buffer)
-		target = string(buffer[:max(n, 0)])
+	err := r.at(p, func(dir int, name string) (err error) {
+		target, err = tree.ReadLink(dir, name)
 		return fault(p, err)
 	})
 	return target, err

@@ -58,7 +58,7 @@ func (p *packer) entry(dir int, name, as string, depth int) error {
 	header := &tar.Header{Name: as, Mode: int64(st.Mode & 0o7777), ModTime: time.Unix(st.Mtim.Unix()), Format: tar.FormatGNU}
 	switch id := (fileID{st.Dev, st.Ino}); {
 	case st.Mode&unix.S_IFMT == unix.S_IFLNK:
-		target, err := readLink(dir, name)
+		target, err := ReadLink(dir, name)
 		if err != nil {
 			return skip(err)
 		}

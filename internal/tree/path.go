@@ -50,7 +50,7 @@ func (h *Host) openFolder(dir string, create bool) (fd int, at string, err error
 			continue
 		}
 		next := path.Join(at, name)
-		if target, linkErr := readLink(fd, name); linkErr == nil {
+		if target, linkErr := ReadLink(fd, name); linkErr == nil {
 			if links++; links > maxLinks {
 				err = fault(next, unix.ELOOP)
 			} else if !h.trusts(next, fd, name) {
@@ -79,7 +79,8 @@ func (h *Host) openFolder(dir string, create bool) (fd int, at string, err error
 	return fd, at, nil
 }
 
-func readLink(dir int, name string) (string, error) {
+// ReadLink returns the target of the link name in dir.
+func ReadLink(dir int, name string) (string, error) {
 	target := make([]byte, unix.PathMax)
 	n, err := unix.Readlinkat(dir, name, target)
 	return string(target[:max(n, 0)]), err

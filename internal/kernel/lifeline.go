@@ -68,6 +68,8 @@ func obey(lifeline *bufio.Reader, running *atomic.Pointer[gvisor.Kernel], events
 		case order == plan.Resume && paused:
 			k.Unpause()
 			paused = false
+		case answers[order] != nil:
+			answer(order, k, paused)
 		}
 	}
 }

@@ -59,6 +59,7 @@ type Sandbox struct {
 	ring    *ring.Reader
 	tracker *tracker
 	execs   execTable
+	answers answers
 
 	reports chan guestinit.Message // closed by readReports
 	failed  chan error             // holds the first reason to give up
@@ -76,7 +77,7 @@ func Launch(config *Config) (_ *Sandbox, err error) {
 	}
 	files := make([]*os.File, plan.FDEnd)
 	defer func() {
-		for _, fd := range []int{0, plan.FDPlan, plan.FDRing, plan.FDDoorbell, plan.FDInit, plan.FDExecs, plan.FDOverlay} {
+		for _, fd := range []int{0, plan.FDPlan, plan.FDRing, plan.FDDoorbell, plan.FDInit, plan.FDExecs, plan.FDAnswers, plan.FDOverlay} {
 			files[fd].Close()
 		}
 		if err != nil {
@@ -133,6 +134,9 @@ func (s *Sandbox) openChannels(files []*os.File) (err error) {
 		return err
 	}
 	if s.execs.channel, files[plan.FDExecs], err = socketPair(); err != nil {
+		return err
+	}
+	if s.answers.channel, files[plan.FDAnswers], err = socketPair(); err != nil {
 		return err
 	}
 	files[plan.FDOverlay], err = overlayStore()
@@ -266,7 +270,7 @@ func (s *Sandbox) Diagnosis() string {
 // Close kills the sandbox and releases it. Nothing may call Barrier or Owner any more.
 func (s *Sandbox) Close() error {
 	s.Kill()
-	for _, f := range []*os.File{s.toGofer, s.toGuard, s.init, s.execs.channel} {
+	for _, f := range []*os.File{s.toGofer, s.toGuard, s.init, s.execs.channel, s.answers.channel} {
 		f.Close()
 	}
 	s.execs.close()

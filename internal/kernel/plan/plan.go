@@ -9,7 +9,7 @@ import (
 )
 
 // Revision changes whenever the warden, the kernel and pid 1 must be upgraded together.
-const Revision = "3"
+const Revision = "4"
 
 // The descriptors that the gofer inherits from the warden and hands on to the kernel.
 const (
@@ -21,6 +21,7 @@ const (
 	FDWire
 	FDInit  // the warden's channel to pid 1
 	FDExecs // and the one for further commands
+	FDAnswers
 	FDOverlay
 	FDStdin
 	FDStdout
@@ -47,6 +48,19 @@ const (
 const (
 	Pause  = 'p'
 	Resume = 'r'
+)
+
+// Orders that the kernel, while paused, answers with a stream on FDAnswers.
+const (
+	// Files is an OCI layer, as an uncompressed tar, of all that has changed outside the shares.
+	Files = 'f'
+)
+
+// An answer is a series of chunks, each after its length in four bytes, little-endian. An empty
+// chunk ends it, and so does one whose length has AnswerFailed set, which says why.
+const (
+	MaxChunk     = 256 << 10
+	AnswerFailed = 1 << 31
 )
 
 // BootGC is the GOGC that kernel and gofer start with, so that booting needs no collection.

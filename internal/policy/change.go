@@ -39,6 +39,9 @@ func (p *Policy) WithAllow(hostport string) (*Policy, error) {
 			return nil, err
 		}
 	}
+	if !slices.Contains(p.Origin.Granted, hostport) {
+		next.Origin.Granted = append(slices.Clip(p.Origin.Granted), hostport)
+	}
 	next.Digest = next.digest()
 	return &next, nil
 }

@@ -40,6 +40,8 @@ type Options struct {
 	// changed the shared folders by then, so they are not looked at: Files and Secrets are those
 	// of Running, and the result is fit for use only if Running.FixedChanges finds nothing.
 	Running *Policy
+
+	parts map[string][]byte // unless it is nil, it stands in for the files that the policy names
 }
 
 // Load reads opts.File with the files and presets that it extends, and adds the flags.
@@ -67,13 +69,13 @@ func Parse(data []byte, opts Options) (*Policy, error) {
 				return
 			}
 			if info, err := os.Stat(abs); err != nil {
-				doc.dir = path.Dir(abs)
+				doc.dir, l.policy.Origin.File = path.Dir(abs), abs
 			} else if info.Mode().IsRegular() { // not a pipe, which has no folder
 				doc.key = l.addSource(abs)
-				doc.dir = path.Dir(doc.key)
+				doc.dir, l.policy.Origin.File = path.Dir(doc.key), doc.key
 			}
 		}
-		l.topDir = doc.dir
+		l.topDir, l.policy.Origin.Text = doc.dir, data
 		l.readDocument(doc, data)
 	})
 }
@@ -139,6 +141,7 @@ func load(opts Options, read func(*loader)) (*Policy, error) {
 			Capture:   Capture{Mode: CaptureRing},
 			Models:    Models{Context: DefaultContextTokens},
 			Approvals: Approvals{Timeout: DefaultApprovalTimeout, Notify: true},
+			Origin:    Origin{Parts: map[string][]byte{}, Allow: opts.Allow, Secrets: opts.Secrets},
 			written:   map[string][]string{},
 			origins:   map[string]string{},
 		},
@@ -276,7 +279,7 @@ func (l *loader) findParent(f field) (parent *document, data []byte, ok bool) {
 	if !ok {
 		return nil, nil, false
 	}
-	data, err := readRegular(p, maxFileBytes)
+	data, err := l.readPart(p, maxFileBytes)
 	if err != nil {
 		hint := relativeToPolicy
 		if slices.Contains(presetNames(), s) {

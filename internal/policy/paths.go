@@ -158,7 +158,7 @@ func (f field) file(limit int64) (p string, data []byte, ok bool) {
 	if p, ok = f.path(f.doc.dir); !ok {
 		return "", nil, false
 	}
-	data, err := readRegular(p, limit)
+	data, err := f.doc.loader.readPart(p, limit)
 	if err != nil {
 		f.fail(fileError(relativeToPolicy, p, err))
 	}

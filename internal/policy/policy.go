@@ -28,6 +28,7 @@ type Policy struct {
 	Sources []string
 	// Digest identifies the merged policy: "sha256:" and 64 hex digits.
 	Digest string
+	Origin Origin
 
 	origins map[string]string   // where each setting that is not a rule came from, for Describe
 	written map[string][]string // by field, the entries that hold paths, before symlinks are followed

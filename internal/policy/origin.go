@@ -1,0 +1,51 @@
+package policy
+
+import (
+	"io/fs"
+	"maps"
+	"slices"
+)
+
+// Origin is all that a policy was made from, but for the presets and the state of the host.
+// Snapshots store it, so its fields keep their names.
+type Origin struct {
+	// File is the policy file's absolute path. It is empty if Text came from a pipe, or there is none.
+	File string
+	Text []byte
+	// Parts holds each other file that was read, by its absolute path: parents, Rego, detections and the like.
+	Parts map[string][]byte
+	// Allow and Secrets are the flags, and Granted what zariba allow has added since.
+	Allow, Secrets, Granted []string
+}
+
+// Load makes the policy again, whatever has become of its files. Of opts it takes what describes the host.
+func (o *Origin) Load(opts Options) (p *Policy, err error) {
+	opts.File, opts.Allow, opts.Secrets, opts.parts = o.File, o.Allow, o.Secrets, map[string][]byte{}
+	maps.Copy(opts.parts, o.Parts)
+	if len(o.Text) == 0 {
+		p, err = load(opts, nil)
+	} else {
+		p, err = Parse(o.Text, opts)
+	}
+	for granted := range slices.Values(o.Granted) {
+		if err == nil {
+			p, err = p.WithAllow(granted)
+		}
+	}
+	return p, err
+}
+
+// readPart reads a file that the policy names, and keeps its text.
+func (l *loader) readPart(p string, limit int64) (data []byte, err error) {
+	if l.opts.parts == nil {
+		data, err = readRegular(p, limit)
+	} else if kept, ok := l.opts.parts[p]; ok {
+		data = kept
+	} else {
+		err = fs.ErrNotExist
+	}
+	if err == nil {
+		l.policy.Origin.Parts[p] = data
+	}
+	return data, err
+}

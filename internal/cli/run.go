@@ -24,6 +24,7 @@ const maxTask = 256
 type runFlags struct {
 	policy          policy.Options
 	image           imageFlags
+	from            string
 	name, task      string
 	labels, publish []string
 	record, replay  string
@@ -39,6 +40,7 @@ func runCommand() *cobra.Command {
 		Short: "Run a command in a sandbox",
 		Long: `Run a command in a sandbox that has the current folder, the system's programs and no network.
 With --image it has the image's programs instead, and the command may be left out.
+With --from and no command, the processes of a snapshot run on.
 
 The exit status is the command's own, 128+N for signal N, 123 when a detection ended it,
 124 when time ran out, 125 when Zariba failed, 126 when the command is denied or not
@@ -47,12 +49,13 @@ executable, and 127 when it is not found.`,
   zariba run --allow registry.npmjs.org -- npm install
   zariba run --image python:3.13 -- python3 main.py
   zariba run --secret OPENAI_API_KEY@api.openai.com -- codex`,
-		Args: f.image.check,
+		Args: f.check,
 		RunE: f.run,
 	}
 	flags := cmd.Flags()
 	flags.SetInterspersed(false)
 	f.image.register(cmd)
+	flags.StringVar(&f.from, "from", "", "run on from the snapshot `SNAP`; with a command, run that on the snapshot's files")
 	flags.StringVar(&f.policy.File, "policy", "", "read the policy from `FILE`")
 	flags.StringArrayVar(&f.policy.Allow, "allow", nil, "allow HTTP and HTTPS to `HOST[:PORT]`")
 	flags.StringArrayVar(&f.policy.Secrets, "secret", nil, "as `VAR@HOST`: allow HOST, and add the variable's value to its requests")
@@ -70,6 +73,18 @@ executable, and 127 when it is not found.`,
 	return cmd
 }
 
+func (f *runFlags) check(cmd *cobra.Command, args []string) error {
+	switch flags := cmd.Flags(); {
+	case !flags.Changed("from"):
+		return f.image.check(cmd, args)
+	case f.from == "":
+		return usageError(cmd, "--from is empty")
+	case flags.Changed("image") || flags.Changed("entrypoint") || f.image.pull:
+		return usageError(cmd, "a snapshot has its own image, so --from goes with none of --image, --entrypoint and --pull")
+	}
+	return nil
+}
+
 func (f *runFlags) run(cmd *cobra.Command, args []string) error {
 	if f.record != "" && f.replay != "" {
 		return usageError(cmd, "--record and --replay cannot be used together")
@@ -81,13 +96,19 @@ func (f *runFlags) run(cmd *cobra.Command, args []string) error {
 	if err != nil {
 		return err
 	}
-	if f.image.reference != "" {
-		if err = f.image.apply(cmd, r, f.quiet); r.Image != nil {
-			defer r.Image.Close()
-		}
-		if err != nil {
-			return err
-		}
+	if f.from != "" {
+		err = restore(r, f.from)
+	} else if f.image.reference != "" {
+		err = f.image.apply(cmd, r, f.quiet)
+	}
+	if r.From != nil {
+		defer r.From.Close()
+	}
+	if r.Image != nil {
+		defer r.Image.Close()
+	}
+	if err != nil {
+		return err
 	}
 	result, err := r.Execute()
 	if err != nil {
@@ -145,9 +166,10 @@ func (f *runFlags) prepare(command []string) (r *warden.Run, err error) {
 		return nil, fmt.Errorf("finding the current folder: %w", err)
 	}
 	f.policy.Workspace, f.policy.Home = r.Workspace, r.Home
-	r.Options = f.policy
-	if r.Policy, err = policy.Load(f.policy); err != nil {
-		return nil, err
+	if r.Options = f.policy; f.from == "" {
+		if r.Policy, err = policy.Load(f.policy); err != nil {
+			return nil, err
+		}
 	}
 	r.Store, err = openStore()
 	return r, err

@@ -27,6 +27,8 @@ type Console struct {
 	Terminal *os.File
 
 	user     [3]*os.File
+	like     *[3]guestinit.Stream // what Streams must be, or nil
+	standIns []func()             // each closes a terminal that stands in for a stream of the user's
 	terminal *terminal
 	relays   []func()
 	running  sync.WaitGroup
@@ -38,7 +40,10 @@ type Console struct {
 // Open prepares streams like the user's. Nothing moves until Start,
 // after which stdin and stdout are the command's alone.
 func Open(stdin, stdout, stderr *os.File) (*Console, error) {
-	c := &Console{user: [3]*os.File{stdin, stdout, stderr}}
+	return (&Console{user: [3]*os.File{stdin, stdout, stderr}}).open()
+}
+
+func (c *Console) open() (*Console, error) {
 	var err error
 	for fd := 0; fd < len(c.user) && err == nil; fd++ {
 		err = c.openStream(fd)
@@ -73,11 +78,13 @@ func (c *Console) openStream(fd int) error {
 	null, _ := os.Stat(os.DevNull)
 	stdout, _ := c.user[1].Stat()
 	switch {
-	case term.IsTerminal(descriptor(user)):
+	case c.like != nil && c.like[fd] != guestinit.Pipe:
+		c.Streams[fd] = c.like[fd]
+	case c.like == nil && term.IsTerminal(descriptor(user)):
 		c.Streams[fd] = guestinit.Terminal
-	case os.SameFile(info, null):
+	case c.like == nil && os.SameFile(info, null):
 		c.Streams[fd] = guestinit.Null
-	case fd == 2 && os.SameFile(info, stdout):
+	case fd == 2 && c.Streams[1] == guestinit.Pipe && os.SameFile(info, stdout):
 		c.Pipes[2] = c.Pipes[1] // one pipe keeps the two in order
 		return nil
 	default:
@@ -208,6 +215,9 @@ func (c *Console) Close() error {
 	}
 	if c.terminal != nil {
 		c.terminal.close()
+	}
+	for _, closeStandIn := range c.standIns {
+		closeStandIn()
 	}
 	if err := errors.Join(c.lost[:]...); err != nil {
 		return fmt.Errorf("some of the command's output is lost: %w", err)

@@ -13,6 +13,7 @@ const (
 	SandboxLimit     Kind = "sandbox.limit"
 	SandboxPause     Kind = "sandbox.pause"
 	SandboxResume    Kind = "sandbox.resume"
+	SandboxSnapshot  Kind = "sandbox.snapshot"
 	SandboxEnd       Kind = "sandbox.end"
 	ExecStart        Kind = "exec.start"
 	ExecEnd          Kind = "exec.end"
@@ -123,6 +124,9 @@ type Run struct {
 	Policy    string            `json:"policy,omitempty"`  // digest of the policy in force
 	Version   string            `json:"version,omitempty"` // of Zariba
 	Image     *Image            `json:"image,omitempty"`   // sandbox.start
+	// Snapshot is the one that was taken, in sandbox.snapshot. Parent is the one that it starts from, in sandbox.start.
+	Snapshot *Snapshot `json:"snapshot,omitempty"`
+	Parent   *Snapshot `json:"parent,omitempty"`
 	// Limit is cpu, memory, disk, processes, time, egress or tokens, in sandbox.limit and in a
 	// sandbox.end that it caused.
 	Limit  string `json:"limit,omitempty"`
@@ -134,6 +138,14 @@ type Run struct {
 type Image struct {
 	Reference string `json:"reference,omitempty"`
 	Digest    string `json:"digest,omitempty"`
+}
+
+// Snapshot names a snapshot, and the place in a sandbox's log where it was taken.
+type Snapshot struct {
+	Name    string `json:"name"`
+	ID      string `json:"id"`
+	Sandbox string `json:"sandbox"`
+	Seq     uint64 `json:"seq"` // of the last event before it
 }
 
 // End says why a sandbox ended.

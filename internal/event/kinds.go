@@ -2,7 +2,7 @@ package event
 
 // Kinds lists every kind of event.
 var Kinds = []Kind{
-	SandboxStart, SandboxLimit, SandboxPause, SandboxResume, SandboxEnd,
+	SandboxStart, SandboxLimit, SandboxPause, SandboxResume, SandboxSnapshot, SandboxEnd,
 	ExecStart, ExecEnd, ProcessFork, ProcessExec, ProcessExit, ProcessPrivilege, ProcessSyscall,
 	FileOpen, FileMissing, FileCreate, FileWrite, FileRename, FileDelete,
 	DNSQuery, NetConnect, NetListen, NetAccept, NetSend, NetClose, HTTPRequest,

@@ -171,6 +171,10 @@ func (d *decoder) run() *event.Run {
 			r.Status = d.optional()
 		case 10:
 			r.Image = d.image()
+		case 11:
+			r.Snapshot = readListed(d, snapshotFields)
+		case 12:
+			r.Parent = readListed(d, snapshotFields)
 		default:
 			d.skip()
 		}

@@ -162,6 +162,8 @@ func appendRun(b []byte, r *event.Run) []byte {
 		b = appendText(b, 2, r.Image.Digest)
 		b = append(b, 0)
 	}
+	b = appendListed(b, 11, r.Snapshot, snapshotFields)
+	b = appendListed(b, 12, r.Parent, snapshotFields)
 	return append(b, 0)
 }
 

@@ -13,6 +13,8 @@ func secretFields(s *event.Secret) []any {
 	return []any{&s.Conn, &s.Name, &s.Host, &s.Where, &s.Request, (*string)(&s.Class)}
 }
 
+func snapshotFields(s *event.Snapshot) []any { return []any{&s.Name, &s.ID, &s.Sandbox, &s.Seq} }
+
 func gapFields(g *event.GapInfo) []any { return []any{&g.Source, &g.Lost} }
 
 func policyFields(p *event.Policy) []any {

@@ -42,6 +42,8 @@ type Config struct {
 	Secrets *secrets.Set // from secrets.Load; nil for none
 	Egress  int64        // bytes that may leave in all; 0 for no limit
 
+	Lineage *Lineage // that of a snapshot, or nil
+
 	Capture *capture.Capture // nil for none
 	Record  *tape.Recorder   // nil for none
 	Replay  *tape.Player     // if set, it answers HTTP, and nothing is resolved or dialled
@@ -95,7 +97,7 @@ func New(config Config) (*Gateway, error) {
 	if config.Reviewer == nil {
 		config.Reviewer = review.Nobody{}
 	}
-	authority, err := ca.New(config.Now)
+	authority, err := config.Lineage.authority(config.Now)
 	if err != nil {
 		return nil, err
 	}
@@ -123,7 +125,7 @@ func New(config Config) (*Gateway, error) {
 	config.Secrets.Start(refreshing(client, recorder, config.Replay != nil))
 	ctx, cancel := context.WithCancel(context.Background())
 	watch := agent.New(config.Models)
-	return &Gateway{
+	g := &Gateway{
 		agent:     watch,
 		cancel:    cancel,
 		authority: authority,
@@ -145,7 +147,9 @@ func New(config Config) (*Gateway, error) {
 				Record: config.Record, Replay: config.Replay, Reviewer: config.Reviewer, Agent: watch, Leaks: leakScanner(&config),
 			}),
 		},
-	}, nil
+	}
+	g.inherit(config.Lineage)
+	return g, nil
 }
 
 // leakScanner takes neither a placeholder nor a decoy for a real credential.

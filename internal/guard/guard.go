@@ -23,6 +23,9 @@ import (
 	"github.com/zariba-sandbox/zariba/internal/ring"
 )
 
+// Guard is the guard of one kernel.
+type Guard = guard
+
 type guard struct {
 	plan      *plan.Plan
 	events    *ring.Writer
@@ -76,16 +79,16 @@ func (c call) proceed() outcome {
 }
 
 // Install puts the guard into gVisor, which must not have booted yet. The function
-// furnish runs in pid 1's task just before the guard takes up its post.
-func Install(p *plan.Plan, events *ring.Writer, furnish func(*kernel.Task) error) error {
+// furnish runs in pid 1's task, and has the guard take up its post.
+func Install(p *plan.Plan, events *ring.Writer, furnish func(t *kernel.Task, takePost func() error) error) (*Guard, error) {
 	files, err := access.Compile(p.Guard.Files)
 	if err != nil {
-		return err
+		return nil, err
 	}
 	g := &guard{plan: p, events: events, files: files}
 	if len(p.Guard.Sensitive.Rules) > 0 {
 		if g.sensitive, err = access.Compile(p.Guard.Sensitive); err != nil {
-			return err
+			return nil, err
 		}
 	}
 	g.aliases.rules, g.sensitiveAliases.rules = g.files, g.sensitive
@@ -101,7 +104,8 @@ func Install(p *plan.Plan, events *ring.Writer, furnish func(*kernel.Task) error
 			if g.ready.Load() {
 				return 0, nil, linuxerr.ENOSYS
 			}
-			if furnish(t) != nil || g.takePost(t) != nil {
+			if err := furnish(t, func() error { return g.takePost(t) }); err != nil {
+				fmt.Fprintln(os.Stderr, err) // pid 1 learns only that it failed
 				return 0, nil, linuxerr.EIO
 			}
 			return 0, nil, nil
@@ -111,7 +115,7 @@ func Install(p *plan.Plan, events *ring.Writer, furnish func(*kernel.Task) error
 		table.Init()
 	}
 	seccheck.Global.AppendSink(&lifecycle{guard: g}, []seccheck.PointReq{{Pt: seccheck.PointClone}, {Pt: seccheck.PointTaskExit}})
-	return nil
+	return g, nil
 }
 
 func (g *guard) takePost(init *kernel.Task) (err error) {
@@ -121,8 +125,7 @@ func (g *guard) takePost(init *kernel.Task) (err error) {
 		g.programs, err = newPrograms(init, g.tree, &g.plan.Guard)
 	}
 	if err != nil {
-		fmt.Fprintln(os.Stderr, "starting the guard:", err)
-		return err
+		return fmt.Errorf("starting the guard: %w", err)
 	}
 	if g.plan.Guard.Disk > 0 {
 		g.disk = newMeter(g)

@@ -12,7 +12,6 @@ import (
 
 	"gvisor.dev/gvisor/pkg/abi/linux"
 	"gvisor.dev/gvisor/pkg/context"
-	"gvisor.dev/gvisor/pkg/sentry/kernel"
 	"gvisor.dev/gvisor/pkg/sentry/vfs"
 
 	"github.com/zariba-sandbox/zariba/internal/kernel/plan"
@@ -47,6 +46,7 @@ type programSet struct {
 	anySize  bool            // some hash is of a file whose size is not known
 	sizes    map[uint64]bool // the sizes that the others belong to
 	versions map[version]bool
+	files    map[string]version // where each of the versions was found
 }
 
 // version identifies a file's contents for as long as nobody writes to it.
@@ -65,16 +65,16 @@ type program struct {
 	name string // last element of the path that it was reached by
 }
 
-func newPrograms(init *kernel.Task, tr *tree, rules *plan.Guard) (*programs, error) {
+func newPrograms(ctx context.Context, tr *tree, rules *plan.Guard) (*programs, error) {
 	p := &programs{restricted: rules.Programs.Restricted, learn: rules.Programs.Learn}
 	var err1, err2 error
-	p.allow, err1 = p.compile(init, tr, rules.Programs.Allow, rules.SearchPath, false)
-	p.deny, err2 = p.compile(init, tr, rules.Programs.Deny, rules.SearchPath, true)
+	p.allow, err1 = p.compile(ctx, tr, rules.Programs.Allow, rules.SearchPath, false)
+	p.deny, err2 = p.compile(ctx, tr, rules.Programs.Deny, rules.SearchPath, true)
 	return p, errors.Join(err1, err2)
 }
 
 func (p *programs) compile(ctx context.Context, tr *tree, rules []access.ProcessRule, searchPath []string, deny bool) (programSet, error) {
-	set := programSet{names: map[string]string{}, hashes: map[string]string{}, sizes: map[uint64]bool{}, versions: map[version]bool{}}
+	set := programSet{names: map[string]string{}, hashes: map[string]string{}, sizes: map[uint64]bool{}, versions: map[version]bool{}, files: map[string]version{}}
 	var patterns access.FileRules
 	for _, rule := range rules {
 		var candidates []string
@@ -116,7 +116,7 @@ func (p *programs) addFile(ctx context.Context, tr *tree, set *programSet, id, n
 		return err
 	}
 	if !deny {
-		set.versions[versionOf(&file.stat)] = true
+		set.versions[versionOf(&file.stat)], set.files[name] = true, versionOf(&file.stat)
 		return nil
 	}
 	hash, err := p.hash(ctx, file)

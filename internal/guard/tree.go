@@ -69,15 +69,7 @@ func newTree(init *kernel.Task, shares []plan.Share) (*tree, error) {
 		root:              init.FSContext().RootDirectory(),
 		volumes:           map[*vfs.Filesystem]*volume{},
 	}
-	volumes := []*volume{{path: "/", kind: overlay, copies: true}, {path: "/proc"}, {path: "/sys"}, {path: "/dev"}, {path: "/dev/pts"}, {path: "/dev/shm"}}
-	for _, s := range shares {
-		v := &volume{path: s.Path, kind: hostReadOnly, shared: s.Writable && !s.Private, copies: s.Changes != ""}
-		if s.Writable {
-			v.kind = hostWritable
-		}
-		volumes = append(volumes, v)
-	}
-	for _, v := range volumes {
+	for _, v := range volumesOf(shares) {
 		var err error
 		v.root, err = tr.GetDentryAt(init, tr.creds, tr.below(tr.root, v.path), &vfs.GetDentryOptions{})
 		if err == nil && v.root.Dentry() != v.root.Mount().Root() {
@@ -91,6 +83,18 @@ func newTree(init *kernel.Task, shares []plan.Share) (*tree, error) {
 	generated, err := tr.stat(init, tr.below(tr.root, plan.CAPath))
 	tr.overlayDevice = generated.DevMinor
 	return tr, err
+}
+
+func volumesOf(shares []plan.Share) []*volume {
+	volumes := []*volume{{path: "/", kind: overlay, copies: true}, {path: "/proc"}, {path: "/sys"}, {path: "/dev"}, {path: "/dev/pts"}, {path: "/dev/shm"}}
+	for _, s := range shares {
+		v := &volume{path: s.Path, kind: hostReadOnly, shared: s.Writable && !s.Private, copies: s.Changes != ""}
+		if s.Writable {
+			v.kind = hostWritable
+		}
+		volumes = append(volumes, v)
+	}
+	return volumes
 }
 
 // below addresses a path from start, without following a final link.

@@ -66,10 +66,18 @@ func (x *execs) send(f Frame) {
 
 // serve never waits for a command, so that one cannot hold up the others.
 func (x *execs) serve() {
-	for channel := bufio.NewReaderSize(x.channel, MaxData); ; {
-		f, err := ReadFrame(channel, MaxBegin)
+	var begun Frame
+	for channel := bufio.NewReaderSize(x.channel, MaxFrame); ; {
+		f, err := ReadFrame(channel, MaxData)
 		if err != nil {
 			return
+		}
+		if f.Exec == begun.Exec && (f.Kind == More || f.Kind == Begin) {
+			f.Data = append(begun.Data, f.Data...)
+		}
+		if begun = (Frame{}); f.Kind == More {
+			begun = f
+			continue
 		}
 		x.mu.Lock()
 		j := x.byID[f.Exec]
@@ -83,7 +91,11 @@ func (x *execs) serve() {
 			go x.run(j, f.Data)
 		case f.Kind == KillTree: // also of a command that has just ended
 			signalTree(f.Exec, syscall.SIGKILL)
+		case f.Kind == Adopt && j == nil:
+			go x.send(Frame{Kind: Refused, Exec: f.Exec, Data: []byte("it was starting or ending as the snapshot was taken")})
 		case j == nil:
+		case f.Kind == Adopt:
+			j.change(func() { j.credit = Window })
 		case f.Kind == Input:
 			j.change(func() { j.input = append(j.input, f.Data) })
 		case f.Kind == Credit:
@@ -117,14 +129,15 @@ func (j *job) control(f Frame) {
 }
 
 func (x *execs) run(j *job, encoded []byte) {
-	defer func() {
+	end := func(last Frame) {
 		x.mu.Lock()
-		defer x.mu.Unlock()
-		delete(x.byID, j.id)
-	}()
+		delete(x.byID, j.id) // first, so that an Adopt never finds a command whose end it will not hear
+		x.mu.Unlock()
+		x.send(last)
+	}
 	refused := x.start(j, encoded)
 	if close(j.started); refused != nil {
-		x.send(Frame{Kind: Refused, Exec: j.id, Value: refused.status, Data: []byte(refused.why[:min(len(refused.why), MaxData)])})
+		end(Frame{Kind: Refused, Exec: j.id, Value: refused.status, Data: []byte(refused.why[:min(len(refused.why), MaxData)])})
 		return
 	}
 	go x.feed(j)
@@ -148,7 +161,7 @@ func (x *execs) run(j *job, encoded []byte) {
 	})
 	_ = j.in.SetWriteDeadline(time.Unix(1, 0)) // likewise
 	relaying.Wait()
-	x.send(Frame{Kind: Ended, Exec: j.id, Value: status})
+	end(Frame{Kind: Ended, Exec: j.id, Value: status})
 }
 
 // feed passes the input on. What the command does not take is dropped, so that its sender never waits for ever.

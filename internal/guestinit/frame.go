@@ -9,16 +9,18 @@ import (
 
 // Further commands have a channel of their own, so that their output cannot hold up a signal.
 // Their streams are pipes and terminals of the sandbox's own, which pid 1 relays in frames.
+// Each frame is one packet, so that a snapshot never finds either side in the middle of one.
 const (
 	// MaxExecs commands can run at once, not counting what they leave in the background.
 	MaxExecs = 256
 	// Window is how many bytes of one command's input, or of its output, may be on their way.
 	Window = 256 << 10
-	// MaxData bounds every frame but Begin, and MaxBegin that.
+	// MaxData bounds the data of a frame, and MaxBegin an Exec.
 	MaxData  = 64 << 10
 	MaxBegin = 4 << 20
 
 	frameHeader = 13
+	MaxFrame    = frameHeader + MaxData
 )
 
 // FrameKind says what a Frame means.
@@ -26,11 +28,13 @@ type FrameKind byte
 
 // From the warden.
 const (
-	Begin     FrameKind = iota + 1 // Data is an Exec
+	Begin     FrameKind = iota + 1 // Data is an Exec, or its end after More
 	Input                          // without Data, its end
 	SignalJob                      // the signal Value, to the command's process group
 	KillTree                       // all that the command has started, wherever it has gone
 	Resize                         // Value is rows<<16 | columns
+	More                           // Data is a part of an Exec
+	Adopt                          // the warden is a new one, and all output that was on its way is lost
 )
 
 // From pid 1. Credit goes both ways. Refused or Ended is the last frame of a command.

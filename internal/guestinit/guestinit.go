@@ -11,6 +11,7 @@ import (
 	"os/signal"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"syscall"
 
 	"github.com/zariba-sandbox/zariba/internal/kernel/plan"
@@ -65,13 +66,13 @@ func Main(args []string) error {
 	if err := (Message{Kind: Started}).Write(warden); err != nil {
 		return err
 	}
-	gone := make(chan struct{})
+	gone, exit := make(chan struct{}), new(atomic.Pointer[Message])
 	go func() {
-		obey(warden, pid, terminal)
+		obey(warden, pid, terminal, exit)
 		close(gone)
 	}()
 	go further.serve()
-	if err := supervise(warden, pid, further); err != nil {
+	if err := supervise(warden, pid, further, exit); err != nil {
 		return err
 	}
 	// The kernel ends with pid 1, and its sockets may still hold bytes to send.
@@ -202,12 +203,19 @@ func isText(program string) bool {
 }
 
 // obey delivers signals. Errors mean that the receiver has ended, which supervise reports.
-func obey(warden io.Reader, pid, terminal int) {
+func obey(warden io.ReadWriter, pid, terminal int, exit *atomic.Pointer[Message]) {
 	for {
 		order, err := ReadMessage(warden)
 		if err != nil {
 			_ = syscall.Kill(-1, syscall.SIGKILL)
 			return
+		}
+		if order.Kind == Restored {
+			_ = Message{Kind: Started}.Write(warden) // or else the next read fails too
+			if report := exit.Load(); report != nil {
+				_ = report.Write(warden)
+			}
+			continue
 		}
 		if order.Kind == SignalForeground && terminal >= 0 {
 			_, _, _ = syscall.Syscall(syscall.SYS_IOCTL, uintptr(terminal), tiocsig, uintptr(order.Value))
@@ -224,13 +232,14 @@ func obey(warden io.Reader, pid, terminal int) {
 	}
 }
 
-func supervise(warden io.Writer, command int, further *execs) error {
+func supervise(warden io.Writer, command int, further *execs, reported *atomic.Pointer[Message]) error {
 	exit := Message{Kind: Exited, Value: -1}
 	for {
 		var status syscall.WaitStatus
 		pid, err := syscall.Wait4(-1, &status, syscall.WUNTRACED|syscall.WALL, nil)
 		switch {
 		case errors.Is(err, syscall.ECHILD):
+			reported.Store(&exit)
 			return exit.Write(warden)
 		case errors.Is(err, syscall.EINTR):
 			continue

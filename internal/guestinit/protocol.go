@@ -26,6 +26,8 @@ const (
 	SignalGroup      // the command's process group
 	SignalForeground // whichever job has the terminal; without one, as SignalGroup
 	SignalAll
+	// Restored comes from a new warden, which is told Started, and Exited if its predecessor was.
+	Restored
 )
 
 // Reports.

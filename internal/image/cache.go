@@ -148,7 +148,12 @@ func lock(file string, flags, how int) (*os.File, error) {
 }
 
 func (c *Cache) open(r record) (*Image, error) {
-	img := &Image{Reference: r.Reference, Digest: r.Digest, Config: r.Config, Path: c.rootPath(r.ID)}
+	return OpenFile(c.rootPath(r.ID), Identity{r.Reference, r.Digest, r.Config})
+}
+
+// OpenFile opens an image by a name of its Path.
+func OpenFile(file string, identity Identity) (*Image, error) {
+	img := &Image{Identity: identity, Path: file}
 	f, err := lock(img.Path, os.O_RDONLY, unix.LOCK_SH)
 	if err != nil {
 		return nil, err

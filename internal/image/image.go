@@ -37,12 +37,17 @@ func (c *Config) Command(args []string) []string {
 	return slices.Concat(c.Entrypoint, args)
 }
 
-// Image is an image in the cache, which keeps it until Close.
-type Image struct {
+// Identity is what is known of an image apart from its files. Snapshots store it, so its fields keep their names.
+type Identity struct {
 	Reference string
 	// Digest is that of the manifest or index; a Docker archive has only the configuration's.
 	Digest string
 	Config Config
+}
+
+// Image is an image in the cache, which keeps it until Close.
+type Image struct {
+	Identity
 	// Path is the file system's file.
 	Path string
 

@@ -15,7 +15,8 @@ import (
 
 // answers holds the orders that are answered with a stream, while the kernel is paused.
 var answers = map[byte]func(*gvisor.Kernel, io.Writer) error{
-	plan.Files: writeLayer,
+	plan.Files:  writeLayer,
+	plan.Mapped: writeMapped,
 }
 
 var answerChannel = os.NewFile(plan.FDAnswers, "answers")

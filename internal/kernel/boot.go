@@ -13,6 +13,7 @@ import (
 	"gvisor.dev/gvisor/pkg/cpuid"
 	"gvisor.dev/gvisor/pkg/fd"
 	"gvisor.dev/gvisor/pkg/metric"
+	"gvisor.dev/gvisor/pkg/urpc"
 	"gvisor.dev/gvisor/runsc/boot"
 	"gvisor.dev/gvisor/runsc/config"
 
@@ -31,10 +32,17 @@ var rootCaps = []string{
 	"CAP_NET_BIND_SERVICE", "CAP_SETFCAP", "CAP_SETGID", "CAP_SETPCAP", "CAP_SETUID", "CAP_SYS_CHROOT",
 }
 
-func bootAndRun(p *plan.Plan, failed chan<- error) error {
+// containerName is how gVisor finds, in a restore, what belongs to the one container.
+const containerName = "zariba"
+
+func (m *machine) bootAndRun(failed chan<- error) error {
+	p := m.plan
 	args, err := bootArgs(p)
 	if err != nil {
 		return err
+	}
+	if last := len(args.GoferFDs) - 1; p.Resume != "" || p.Layer != "" {
+		m.saved, args.GoferFDs = os.NewFile(uintptr(args.GoferFDs[last]), "snapshot"), args.GoferFDs[:last]
 	}
 	cpuid.Initialize()
 	loader, err := boot.New(args)
@@ -60,11 +68,21 @@ func bootAndRun(p *plan.Plan, failed chan<- error) error {
 	}
 	go func() {
 		// The loader starts only when asked over its control socket.
-		if err := control.Call(boot.ContMgrRootContainerStart, &p.ID, nil); err != nil {
-			failed <- err
+		method, argument := boot.ContMgrRootContainerStart, any(&p.ID)
+		if p.Resume != "" {
+			defer m.saved.Close()
+			restoring = m
+			method, argument = boot.ContMgrRestore, &boot.RestoreOpts{FilePayload: urpc.FilePayload{Files: []*os.File{m.saved}}}
+		}
+		if err := control.Call(method, argument, nil); err != nil {
+			failed <- withoutTrace(err)
 		}
 	}()
-	loader.WaitForStartSignal()
+	if loader.WaitForStartSignal(); p.Resume != "" {
+		if err := m.resume(); err != nil {
+			return err
+		}
+	}
 	if err := loader.Run(); err != nil {
 		return err
 	}
@@ -89,7 +107,11 @@ func bootArgs(p *plan.Plan) (boot.Args, error) {
 	if err != nil {
 		return boot.Args{}, err
 	}
-	goferFDs, err := awaitPeer(early.FDGofer, 1+len(p.View.Shares))
+	count := 1 + len(p.View.Shares)
+	if p.Resume != "" || p.Layer != "" {
+		count++
+	}
+	goferFDs, err := awaitPeer(early.FDGofer, count)
 	if err != nil {
 		return boot.Args{}, fmt.Errorf("the gofer did not start: %w", err)
 	}
@@ -116,6 +138,10 @@ func bootArgs(p *plan.Plan) (boot.Args, error) {
 	for range p.View.Shares {
 		mounts = append(mounts, boot.GoferMountConf{Lower: boot.Lisafs})
 	}
+	passed := []boot.FDMapping{{Guest: 3, Host: plan.FDInit}, {Guest: 4, Host: plan.FDExecs}}
+	if p.Resume != "" && p.Terminal {
+		passed = append(passed, boot.FDMapping{Guest: terminalKey, Host: plan.FDTerminal})
+	}
 	return boot.Args{
 		ID:                p.ID,
 		Spec:              containerSpec(p),
@@ -126,7 +152,7 @@ func bootArgs(p *plan.Plan) (boot.Args, error) {
 		GoferFilestoreFDs: []int{plan.FDOverlay},
 		GoferMountConfs:   mounts,
 		StdioFDs:          []int{plan.FDStdin, plan.FDStdout, plan.FDStderr},
-		PassFDs:           []boot.FDMapping{{Guest: 3, Host: plan.FDInit}, {Guest: 4, Host: plan.FDExecs}},
+		PassFDs:           passed,
 		NumCPU:            p.CPUs,
 		TotalMem:          memory,
 		TotalHostMem:      hostMemory,
@@ -143,8 +169,9 @@ func containerSpec(p *plan.Plan) *specs.Spec {
 		caps.Bounding, caps.Effective, caps.Permitted = rootCaps, rootCaps, rootCaps
 	}
 	spec := &specs.Spec{
-		Hostname: p.Hostname,
-		Root:     &specs.Root{Path: rootTree},
+		Hostname:    p.Hostname,
+		Annotations: map[string]string{"io.kubernetes.cri.container-name": containerName},
+		Root:        &specs.Root{Path: rootTree},
 		Process: &specs.Process{
 			Args:         []string{plan.InitPath, plan.Revision},
 			Env:          []string{"HOME=/", "GOMAXPROCS=1"},
@@ -158,10 +185,8 @@ func containerSpec(p *plan.Plan) *specs.Spec {
 	for _, s := range p.View.Shares {
 		options := []string{"ro"}
 		if s.Writable {
-			options = nil
-		}
-		if s.Changes != "" {
-			options = append(options, "overlayfs_stale_read") // or a mapping would not follow a file into its copy
+			// Or a mapping would not follow a file into its copy. Any share is copy-on-write once it is restored.
+			options = []string{"overlayfs_stale_read"}
 		}
 		spec.Mounts = append(spec.Mounts, specs.Mount{Type: boot.Bind, Source: s.Path, Destination: s.Path, Options: options})
 	}

@@ -11,6 +11,7 @@ import (
 	"gvisor.dev/gvisor/pkg/fspath"
 	gvisor "gvisor.dev/gvisor/pkg/sentry/kernel"
 	"gvisor.dev/gvisor/pkg/sentry/kernel/auth"
+	"gvisor.dev/gvisor/pkg/sentry/socket/netstack"
 	"gvisor.dev/gvisor/pkg/sentry/vfs"
 	"gvisor.dev/gvisor/pkg/usermem"
 
@@ -32,9 +33,31 @@ func (g guestTree) at(p string) *vfs.PathOperation {
 
 // furnish adds what a container spec cannot describe. It runs once, in pid 1's task,
 // before there is any workload.
-func furnish(t *gvisor.Task, p *plan.Plan, events *ring.Writer) error {
+func (m *machine) furnish(t *gvisor.Task, takePost func() error) error {
+	m.running.Store(t.Kernel())
+	letPingStart(t)
+	network, ok := t.NetworkContext().(*netstack.Stack)
+	if !ok {
+		return errors.New("the sandbox does not have gVisor's network stack")
+	}
+	if err := m.connectWire(network.Stack); err != nil {
+		return err
+	}
+	m.bridges.serve(network.Stack, m.plan)
 	g := guestTree{t.Kernel().VFS(), t, auth.NewRootCredentials(t.UserNamespace()), t.FSContext().RootDirectory()}
 	defer g.root.DecRef(t)
+	err := g.addFiles(m.plan, m.events)
+	if err == nil {
+		err = takePost()
+	}
+	// Only now, or a name in the process rules would stand for what the workload had put there.
+	if err == nil && m.plan.Layer != "" {
+		err = g.unpack(m.saved)
+	}
+	return err
+}
+
+func (g guestTree) addFiles(p *plan.Plan, events *ring.Writer) error {
 	err := g.tidy(p)
 	for _, file := range p.View.Generated {
 		if writeErr := g.replace(file); writeErr != nil {

@@ -1,6 +1,7 @@
 package kernel
 
 import (
+	"cmp"
 	"fmt"
 	"os"
 
@@ -30,7 +31,7 @@ func runGofer() error {
 	if p.View.Image == "" {
 		exports = append([]plan.Share{{Path: rootTree}}, exports...)
 	} else {
-		image, err := openImage(p.View.Image)
+		image, err := openReadOnly(p.View.Image)
 		if err != nil {
 			return err
 		}
@@ -42,6 +43,13 @@ func runGofer() error {
 			return err
 		}
 		ours, theirs = append(ours, pair[0]), append(theirs, pair[1])
+	}
+	if saved := cmp.Or(p.Resume, p.Layer); saved != "" {
+		file, err := openReadOnly(saved)
+		if err != nil {
+			return err
+		}
+		theirs = append(theirs, file)
 	}
 	if err := signalPeer(peer, theirs...); err != nil {
 		return err

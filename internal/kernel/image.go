@@ -10,9 +10,9 @@ import (
 	"github.com/zariba-sandbox/zariba/internal/kernel/plan"
 )
 
-// openImage opens an image's file through a read-only mount, so that not even a fallen
+// openReadOnly opens an image's or a snapshot's file through a read-only mount, so that not even a fallen
 // kernel can change what other sandboxes start from.
-func openImage(file string) (int, error) {
+func openReadOnly(file string) (int, error) {
 	b := new(builder)
 	defer func() { closeAll(b.open) }()
 	fd, err := unix.Open(descriptorPath(b.cloneHost(file, readOnly)), unix.O_RDONLY|unix.O_CLOEXEC, 0)

@@ -65,26 +65,31 @@ func (l *layer) folder(dir vfs.VirtualDentry, name string) error {
 			return err
 		}
 	}
-	f, err := l.OpenAt(l.ctx, l.creds, self, &vfs.OpenOptions{Flags: linux.O_DIRECTORY | linux.O_NOATIME})
-	if err != nil {
-		return fmt.Errorf("/%s: %w", name, err)
-	}
-	defer f.DecRef(l.ctx)
-	var children []string
-	err = f.IterDirents(l.ctx, vfs.IterDirentsCallbackFunc(func(e vfs.Dirent) error {
-		// A layer has no way to hold a file whose name looks like a whiteout.
-		if e.Name != "." && e.Name != ".." && !strings.HasPrefix(e.Name, whiteoutPrefix) {
-			children = append(children, e.Name)
-		}
-		return nil
-	}))
-	slices.Sort(children)
+	children, err := namesIn(l.ctx, l.VirtualFilesystem, l.creds, dir)
 	for _, child := range children {
-		if err == nil {
+		// A layer has no way to hold a file whose name looks like a whiteout.
+		if err == nil && !strings.HasPrefix(child, whiteoutPrefix) {
 			err = l.entry(&vfs.PathOperation{Root: dir, Start: dir, Path: fspath.Parse(child)}, path.Join(name, child))
 		}
 	}
 	return err
+}
+
+// namesIn lists a folder, in order.
+func namesIn(ctx context.Context, files *vfs.VirtualFilesystem, creds *auth.Credentials, dir vfs.VirtualDentry) (names []string, _ error) {
+	f, err := files.OpenAt(ctx, creds, &vfs.PathOperation{Root: dir, Start: dir}, &vfs.OpenOptions{Flags: linux.O_DIRECTORY | linux.O_NOATIME})
+	if err != nil {
+		return nil, err
+	}
+	defer f.DecRef(ctx)
+	err = f.IterDirents(ctx, vfs.IterDirentsCallbackFunc(func(e vfs.Dirent) error {
+		if e.Name != "." && e.Name != ".." {
+			names = append(names, e.Name)
+		}
+		return nil
+	}))
+	slices.Sort(names)
+	return names, err
 }
 
 func (l *layer) entry(pop *vfs.PathOperation, name string) error {

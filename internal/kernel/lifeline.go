@@ -2,11 +2,10 @@ package kernel
 
 import (
 	"bufio"
-	"errors"
-	"fmt"
 	"os"
 	"sync/atomic"
 
+	"golang.org/x/sys/unix"
 	gvisor "gvisor.dev/gvisor/pkg/sentry/kernel"
 
 	"github.com/zariba-sandbox/zariba/internal/guard"
@@ -14,57 +13,62 @@ import (
 	"github.com/zariba-sandbox/zariba/internal/ring"
 )
 
+// machine is gVisor with all that this process adds to it.
+type machine struct {
+	plan    *plan.Plan
+	events  *ring.Writer
+	guard   *guard.Guard
+	wire    *wire
+	bridges bridges
+	running atomic.Pointer[gvisor.Kernel] // nil until it is about to run the workload
+
+	stdin    unix.Stat_t
+	saved    *os.File  // the file that plan.Resume or plan.Layer names
+	terminal *terminal // if one was restored
+}
+
 // runKernel boots gVisor and runs it until pid 1 or the warden ends.
-func runKernel() error {
-	lifeline := bufio.NewReader(os.NewFile(plan.FDPlan, "lifeline"))
-	p, err := readPlan(lifeline)
-	if err != nil {
+func runKernel() (err error) {
+	lifeline, m := bufio.NewReader(os.NewFile(plan.FDPlan, "lifeline")), new(machine)
+	if m.plan, err = readPlan(lifeline); err != nil {
 		return err
 	}
-	events, err := ring.NewWriter(plan.FDRing, plan.FDDoorbell)
-	if err != nil {
+	if m.events, err = ring.NewWriter(plan.FDRing, plan.FDDoorbell); err != nil {
 		return err
 	}
-	wire, err := openWire(p)
-	if err != nil {
+	if m.wire, err = openWire(m.plan); err != nil {
+		return err
+	}
+	if err = unix.Fstat(plan.FDStdin, &m.stdin); err != nil {
 		return err
 	}
 	raiseSIGPIPE()
-	var running atomic.Pointer[gvisor.Kernel]
-	err = guard.Install(p, events, func(t *gvisor.Task) error {
-		running.Store(t.Kernel())
-		letPingStart(t)
-		err := errors.Join(connectWire(t, p, wire), furnish(t, p, events))
-		if err != nil {
-			fmt.Fprintln(os.Stderr, err) // pid 1 learns only that it failed
-		}
-		return err
-	})
-	if err != nil {
+	if m.guard, err = guard.Install(m.plan, m.events, m.furnish); err != nil {
 		return err
 	}
+	answers[plan.Memory] = m.writeMemory
 	ended := make(chan error, 3)
 	go func() {
-		obey(lifeline, &running, events)
+		m.obey(lifeline)
 		ended <- nil
 	}()
-	go func() { ended <- bootAndRun(p, ended) }()
+	go func() { ended <- m.bootAndRun(ended) }()
 	return <-ended
 }
 
 // obey carries out the warden's orders until the lifeline closes.
-func obey(lifeline *bufio.Reader, running *atomic.Pointer[gvisor.Kernel], events *ring.Writer) {
+func (m *machine) obey(lifeline *bufio.Reader) {
 	for paused := false; ; {
 		order, err := lifeline.ReadByte()
 		if err != nil {
 			return
 		}
-		switch k := running.Load(); {
+		switch k := m.running.Load(); {
 		case k == nil:
 		case order == plan.Pause && !paused:
 			k.Pause()
 			paused = true
-			events.Write(&ring.Record{Type: ring.Paused})
+			m.events.Write(&ring.Record{Type: ring.Paused})
 		case order == plan.Resume && paused:
 			k.Unpause()
 			paused = false

@@ -1,6 +1,7 @@
 package kernel
 
 import (
+	"cmp"
 	"fmt"
 
 	"golang.org/x/sys/unix"
@@ -14,7 +15,7 @@ func (b *builder) copyOnWrite(s plan.Share) int {
 	const doing = "making a copy-on-write view of"
 	config, err := unix.Fsopen("overlay", unix.FSOPEN_CLOEXEC)
 	config = b.keep(doing, s.Source, config, err)
-	for _, layer := range [][2]string{{"lowerdir", s.Source}, {"upperdir", s.Changes}, {"workdir", s.Scratch}} {
+	for _, layer := range [][2]string{{"lowerdir", cmp.Or(s.Copy, s.Source)}, {"upperdir", s.Changes}, {"workdir", s.Scratch}} {
 		dir, err := openPath(unix.AT_FDCWD, layer[1])
 		b.check(doing, s.Source, unix.FsconfigSetString(config, layer[0], descriptorPath(b.keep("opening", layer[1], dir, err))))
 	}

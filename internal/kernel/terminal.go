@@ -2,7 +2,6 @@ package kernel
 
 import (
 	"fmt"
-	"sync"
 	"sync/atomic"
 
 	"golang.org/x/sys/unix"
@@ -26,21 +25,25 @@ import (
 // signals in raw mode, and know neither resizing nor line killing nor background jobs.
 // Here Linux edits the lines, and gVisor keeps track of the jobs.
 type terminal struct {
-	host *vfs.FileDescription
-	tty  *gvisor.TTY
-	// want tells the warden, once, that the workload is interested in keys.
-	want func()
+	host   *vfs.FileDescription
+	tty    *gvisor.TTY
+	events *ring.Writer
+	wanted atomic.Bool // the workload is interested in keys
+	// restored is what a snapshot has to say, until that is acted on.
+	restored savedTerminal
 	// stopWriters is the mode TOSTOP: a background job that writes is stopped.
 	stopWriters atomic.Bool
 }
 
 func addTerminal(g guestTree, events *ring.Writer) error {
 	t := g.task
-	file, err := host.NewFD(t, t.Kernel().HostMount(), plan.FDTerminal, &host.NewFDOptions{})
+	file, err := host.NewFD(t, t.Kernel().HostMount(), plan.FDTerminal, &host.NewFDOptions{
+		Savable: true, Restorable: true, RestoreKey: host.MakeRestoreID(containerName, terminalKey),
+	})
 	if err != nil {
 		return fmt.Errorf("importing the terminal: %w", err)
 	}
-	term := &terminal{host: file, want: sync.OnceFunc(func() { events.Write(&ring.Record{Type: ring.TerminalWanted}) })}
+	term := &terminal{host: file, events: events}
 	if _, err := term.noteModes(); err != nil {
 		return fmt.Errorf("reading the terminal's modes: %w", err)
 	}
@@ -63,6 +66,13 @@ func addTerminal(g guestTree, events *ring.Writer) error {
 		return fmt.Errorf("handing over %s: %w", node, err)
 	}
 	return g.BindAt(t, g.creds, g.at(node), g.at(plan.TerminalPath), false)
+}
+
+// want tells the warden, once, that the workload is interested in keys.
+func (term *terminal) want() {
+	if !term.wanted.Load() && !term.wanted.Swap(true) {
+		term.events.Write(&ring.Record{Type: ring.TerminalWanted})
+	}
 }
 
 func (term *terminal) noteModes() (*unix.Termios, error) {

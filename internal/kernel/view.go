@@ -1,6 +1,7 @@
 package kernel
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -79,7 +80,7 @@ func buildView(v *plan.View) (int, error) {
 			shares[i] = b.copyOnWrite(s)
 			continue
 		}
-		shares[i] = b.cloneHost(s.Source, unprivileged)
+		shares[i] = b.cloneHost(cmp.Or(s.Copy, s.Source), unprivileged)
 		if slices.ContainsFunc(v.Hidden, func(h string) bool { return within(path.Dir(h), s.Source) }) {
 			pins[i] = b.cloneHost(s.Source, readOnly)
 		}

@@ -1,15 +1,14 @@
 package kernel
 
 import (
-	"errors"
 	"fmt"
 	"net/netip"
+	"sync"
 
-	gvisor "gvisor.dev/gvisor/pkg/sentry/kernel"
-	"gvisor.dev/gvisor/pkg/sentry/socket/netstack"
 	"gvisor.dev/gvisor/pkg/tcpip"
 	"gvisor.dev/gvisor/pkg/tcpip/header"
 	"gvisor.dev/gvisor/pkg/tcpip/link/fdbased"
+	"gvisor.dev/gvisor/pkg/tcpip/link/nested"
 	"gvisor.dev/gvisor/pkg/tcpip/stack"
 	"gvisor.dev/gvisor/runsc/boot"
 
@@ -17,8 +16,22 @@ import (
 	"github.com/zariba-sandbox/zariba/internal/kernel/plan"
 )
 
+// wire is the sandbox's link to the warden.
+type wire struct {
+	nested.Endpoint
+	// held is write-locked while the kernel is saved, which no packet may change.
+	held sync.RWMutex
+}
+
+// DeliverNetworkPacket implements stack.NetworkDispatcher.
+func (w *wire) DeliverNetworkPacket(protocol tcpip.NetworkProtocolNumber, packet *stack.PacketBuffer) {
+	w.held.RLock()
+	defer w.held.RUnlock()
+	w.Endpoint.DeliverNetworkPacket(protocol, packet)
+}
+
 // openWire makes a link of the socket pair. The seccomp filter would not let it.
-func openWire(p *plan.Plan) (stack.LinkEndpoint, error) {
+func openWire(p *plan.Plan) (*wire, error) {
 	link, err := fdbased.New(&fdbased.Options{
 		FDs:                  []int{plan.FDWire},
 		MTU:                  uint32(p.MTU),
@@ -30,22 +43,19 @@ func openWire(p *plan.Plan) (stack.LinkEndpoint, error) {
 	if err != nil {
 		return nil, fmt.Errorf("opening the wire: %w", err)
 	}
-	return acks.Delay(link), nil
+	w := new(wire)
+	w.Init(acks.Delay(link), w)
+	return w, nil
 }
 
 // connectWire gives the sandbox loopback and the wire, its only other link.
-func connectWire(t *gvisor.Task, p *plan.Plan, wire stack.LinkEndpoint) error {
-	network, ok := t.NetworkContext().(*netstack.Stack)
-	if !ok {
-		return errors.New("the sandbox does not have gVisor's network stack")
-	}
-	s := network.Stack
+func (m *machine) connectWire(s *stack.Stack) error {
 	loopback := &boot.CreateLinksAndRoutesArgs{LoopbackLinks: []boot.LoopbackLink{boot.DefaultLoopbackLink}}
-	if err := (&boot.Network{Stack: s, Kernel: t.Kernel()}).CreateLinksAndRoutes(loopback, nil); err != nil {
+	if err := (&boot.Network{Stack: s}).CreateLinksAndRoutes(loopback, nil); err != nil {
 		return err
 	}
 	nic := s.NextNICID()
-	err := s.CreateNICWithOptions(nic, wire, stack.NICOptions{Name: "eth0"})
+	err := s.CreateNICWithOptions(nic, m.wire, stack.NICOptions{Name: "eth0"})
 	add := func(addr netip.Addr, protocol tcpip.NetworkProtocolNumber, everywhere tcpip.Subnet) {
 		if err == nil {
 			own := tcpip.ProtocolAddress{Protocol: protocol, AddressWithPrefix: tcpip.AddrFromSlice(addr.AsSlice()).WithPrefix()}
@@ -53,11 +63,10 @@ func connectWire(t *gvisor.Task, p *plan.Plan, wire stack.LinkEndpoint) error {
 			s.AddRoute(tcpip.Route{Destination: everywhere, NIC: nic})
 		}
 	}
-	add(p.Address, header.IPv4ProtocolNumber, header.IPv4EmptySubnet)
-	add(p.Address6, header.IPv6ProtocolNumber, header.IPv6EmptySubnet)
+	add(m.plan.Address, header.IPv4ProtocolNumber, header.IPv4EmptySubnet)
+	add(m.plan.Address6, header.IPv6ProtocolNumber, header.IPv6EmptySubnet)
 	if err != nil {
 		return fmt.Errorf("connecting the wire: %s", err)
 	}
-	bridgeLoopback(s, p)
 	return nil
 }

@@ -234,3 +234,10 @@ func (r *Reader) Close() error {
 	}
 	return errors.Join(errs...)
 }
+
+// Still runs do while no record is being handled.
+func (r *Reader) Still(do func()) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	do()
+}

@@ -28,6 +28,8 @@ type execTable struct {
 	queue   []guestinit.Frame
 	byID    map[uint32]*Exec
 	gone    bool
+	// inherited is the last id from before a restore. Pid 1 may have something to say of any up to that.
+	inherited uint32
 }
 
 // Exec is a further command. None of its methods waits for a paused kernel but Write and Next.
@@ -43,6 +45,7 @@ type Exec struct {
 	killed    bool
 	givenUp   bool
 	abandoned bool // nobody will take its output
+	adopted   bool // nor here, but its end is awaited
 }
 
 // maxQueued frames may wait for the kernel. Input then waits too, and signals and sizes are dropped.
@@ -50,9 +53,52 @@ const maxQueued = 4096
 
 // Exec has pid 1 start a command, under an id that no other has had. Call it once the first command has started.
 func (s *Sandbox) Exec(id uint32, encoded []byte) (*Exec, error) {
-	t := &s.execs
+	s.execs.mu.Lock()
+	defer s.execs.mu.Unlock()
+	e, err := s.addExec(id)
+	if err != nil {
+		return nil, err
+	}
+	for ; len(encoded) > guestinit.MaxData; encoded = encoded[guestinit.MaxData:] {
+		e.send(guestinit.Frame{Kind: guestinit.More, Data: encoded[:guestinit.MaxData]})
+	}
+	e.send(guestinit.Frame{Kind: guestinit.Begin, Data: encoded})
+	return e, nil
+}
+
+// Adopt takes over the commands that were running when a restored sandbox was saved, with last the
+// last id that it had given. Nobody is there for their streams: they get no more input, and their output is thrown away.
+func (s *Sandbox) Adopt(saved *Saved, last uint32) (map[uint32]*Exec, error) {
+	s.execs.mu.Lock()
+	defer s.execs.mu.Unlock()
+	s.execs.inherited = last
+	adopted := map[uint32]*Exec{}
+	for id, killed := range saved.Execs {
+		e, err := s.addExec(id)
+		if err != nil {
+			return nil, err
+		}
+		adopted[id], e.adopted, e.killed = e, true, killed
+		if e.send(guestinit.Frame{Kind: guestinit.Adopt}); killed {
+			e.send(guestinit.Frame{Kind: guestinit.KillTree})
+		}
+	}
+	return adopted, nil
+}
+
+func (t *execTable) running() map[uint32]bool {
 	t.mu.Lock()
 	defer t.mu.Unlock()
+	killed := map[uint32]bool{}
+	for id, e := range t.byID {
+		killed[id] = e.killed
+	}
+	return killed
+}
+
+// addExec needs the lock.
+func (s *Sandbox) addExec(id uint32) (*Exec, error) {
+	t := &s.execs
 	switch {
 	case t.gone:
 		return nil, ErrGone
@@ -65,7 +111,6 @@ func (s *Sandbox) Exec(id uint32, encoded []byte) (*Exec, error) {
 	}
 	e := &Exec{table: t, id: id, credit: guestinit.Window}
 	e.changed.L, t.byID[id] = &t.mu, e
-	e.send(guestinit.Frame{Kind: guestinit.Begin, Data: encoded})
 	return e, nil
 }
 
@@ -79,7 +124,7 @@ func (e *Exec) send(f guestinit.Frame) {
 }
 
 func (t *execTable) write() {
-	for out := bufio.NewWriterSize(t.channel, guestinit.MaxData); ; {
+	for {
 		t.mu.Lock()
 		for len(t.queue) == 0 && !t.gone {
 			t.changed.Wait()
@@ -90,16 +135,16 @@ func (t *execTable) write() {
 		}
 		t.mu.Unlock()
 		for _, f := range queue {
-			_ = f.Write(out) // Flush has the same error
+			gone = gone || f.Write(t.channel) != nil
 		}
-		if gone || out.Flush() != nil {
+		if gone {
 			return
 		}
 	}
 }
 
 func (t *execTable) read() {
-	for in := bufio.NewReaderSize(t.channel, guestinit.MaxData); ; {
+	for in := bufio.NewReaderSize(t.channel, guestinit.MaxFrame); ; {
 		if f, err := guestinit.ReadFrame(in, guestinit.MaxData); err != nil || !t.take(f) {
 			t.close()
 			return
@@ -116,7 +161,7 @@ func (t *execTable) take(f guestinit.Frame) bool {
 	case f.Kind == guestinit.Credit && e == nil: // for input that was being dropped
 		return true
 	case e == nil:
-		return false
+		return f.Exec != 0 && f.Exec <= t.inherited
 	case f.Kind == guestinit.Credit:
 		e.credit = min(e.credit+int(f.Value), guestinit.Window)
 	case f.Kind == guestinit.Refused || f.Kind == guestinit.Ended:
@@ -124,7 +169,7 @@ func (t *execTable) take(f guestinit.Frame) bool {
 		delete(t.byID, e.id)
 	case f.Kind != guestinit.Stdout && f.Kind != guestinit.Stderr, len(f.Data) == 0, e.held+len(f.Data) > guestinit.Window:
 		return false
-	case e.abandoned:
+	case e.abandoned || e.adopted:
 		e.grant(len(f.Data))
 	case len(e.output) > 0 && e.output[len(e.output)-1].Kind == f.Kind && len(e.output[len(e.output)-1].Data) < guestinit.MaxData:
 		last := &e.output[len(e.output)-1]

@@ -5,6 +5,8 @@ import (
 	"io"
 	"testing"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/zariba-sandbox/zariba/internal/guestinit"
 )
 
@@ -23,7 +25,7 @@ func TestAKernelThatBreaksTheProtocolIsNotListenedTo(t *testing.T) {
 		"an order":        {[]guestinit.Frame{{Kind: guestinit.Begin, Exec: 1, Data: []byte("x")}}, true},
 	} {
 		s := new(Sandbox)
-		ours, theirs, err := socketPair()
+		ours, theirs, err := socketPair(unix.SOCK_SEQPACKET)
 		s.execs.channel = ours
 		e, execErr := s.Exec(1, []byte("x"))
 		if err = errors.Join(err, execErr); err != nil {

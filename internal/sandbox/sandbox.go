@@ -130,21 +130,21 @@ func (s *Sandbox) openChannels(files []*os.File) (err error) {
 	if s.ring, files[plan.FDRing], files[plan.FDDoorbell], err = ring.NewReader(); err != nil {
 		return err
 	}
-	if s.init, files[plan.FDInit], err = socketPair(); err != nil {
+	if s.init, files[plan.FDInit], err = socketPair(unix.SOCK_STREAM); err != nil {
 		return err
 	}
-	if s.execs.channel, files[plan.FDExecs], err = socketPair(); err != nil {
+	if s.execs.channel, files[plan.FDExecs], err = socketPair(unix.SOCK_SEQPACKET); err != nil {
 		return err
 	}
-	if s.answers.channel, files[plan.FDAnswers], err = socketPair(); err != nil {
+	if s.answers.channel, files[plan.FDAnswers], err = socketPair(unix.SOCK_STREAM); err != nil {
 		return err
 	}
 	files[plan.FDOverlay], err = overlayStore()
 	return err
 }
 
-func socketPair() (ours, theirs *os.File, _ error) {
-	pair, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
+func socketPair(kind int) (ours, theirs *os.File, _ error) {
+	pair, err := unix.Socketpair(unix.AF_UNIX, kind|unix.SOCK_CLOEXEC, 0)
 	if err != nil {
 		return nil, nil, err
 	}
@@ -174,10 +174,24 @@ func (s *Sandbox) spawn(cmd *exec.Cmd) error {
 // Boot tells the kernel what to build, and pid 1 what to run there. It does not wait:
 // Reports tells how it went.
 func (s *Sandbox) Boot(p *plan.Plan, command *guestinit.Command) error {
-	var mounts, encoded, order bytes.Buffer
-	forGofer := plan.Plan{View: p.View}
+	var order bytes.Buffer
+	if err := command.Write(&order); err != nil {
+		return err
+	}
+	if err := s.sendPlan(p); err != nil {
+		return err
+	}
+	// Signals must queue behind the command, so this write cannot be left to a goroutine;
+	// the socket's buffer takes all but a huge one at once.
+	_, _ = s.init.Write(order.Bytes())
+	return nil
+}
+
+func (s *Sandbox) sendPlan(p *plan.Plan) error {
+	var mounts, encoded bytes.Buffer
+	forGofer := plan.Plan{View: p.View, Resume: p.Resume, Layer: p.Layer}
 	forGofer.View.Generated = nil
-	if err := errors.Join(gob.NewEncoder(&mounts).Encode(&forGofer), gob.NewEncoder(&encoded).Encode(p), command.Write(&order)); err != nil {
+	if err := errors.Join(gob.NewEncoder(&mounts).Encode(&forGofer), gob.NewEncoder(&encoded).Encode(p)); err != nil {
 		return err
 	}
 	s.workers.Go(func() {
@@ -185,9 +199,6 @@ func (s *Sandbox) Boot(p *plan.Plan, command *guestinit.Command) error {
 		_, _ = s.toGofer.Write(mounts.Bytes())
 		_, _ = s.toGuard.Write(encoded.Bytes())
 	})
-	// Signals must queue behind the command, so this write cannot be left to a goroutine;
-	// the socket's buffer takes all but a huge one at once.
-	_, _ = s.init.Write(order.Bytes())
 	return nil
 }
 

@@ -20,6 +20,7 @@ const (
 	sandboxesDir = "sandboxes"
 	runningDir   = "running"
 	imagesDir    = "images"
+	snapshotsDir = "snapshots"
 	keysDir      = "keys"
 )
 
@@ -98,6 +99,12 @@ func (s *Store) Home() string { return s.home }
 // ImagesDir returns the folder of the image cache, and makes it if need be.
 func (s *Store) ImagesDir() (string, error) {
 	dir := filepath.Join(s.home, imagesDir)
+	return dir, privateDir(dir)
+}
+
+// SnapshotsDir returns the folder of the snapshots, and makes it if need be.
+func (s *Store) SnapshotsDir() (string, error) {
+	dir := filepath.Join(s.home, snapshotsDir)
 	return dir, privateDir(dir)
 }
 

@@ -136,6 +136,23 @@ func Build(r *Request) (*View, error) {
 	return &b.View, nil
 }
 
+// ReadOnlySource returns the host's path of a file that the sandbox sees and cannot change there, or "".
+func (v *View) ReadOnlySource(p string) string {
+	if s := v.shareOf(p); s != nil && !s.Writable {
+		return s.Source + p[len(s.Path):]
+	} else if s != nil {
+		return ""
+	}
+	for _, e := range slices.Backward(v.Root) {
+		if within(p, e.Path) && e.Source != "" {
+			return e.Source + p[len(e.Path):]
+		} else if within(p, e.Path) {
+			break
+		}
+	}
+	return ""
+}
+
 func within(p, dir string) bool {
 	return dir == "/" || p == dir || strings.HasPrefix(p, dir+"/")
 }
@@ -152,10 +169,10 @@ func (b *builder) fromHost(p string) bool {
 }
 
 // shareOf returns the innermost share that covers p, or nil.
-func (b *builder) shareOf(p string) (found *plan.Share) {
-	for i, s := range b.Shares {
+func (v *View) shareOf(p string) (found *plan.Share) {
+	for i, s := range v.Shares {
 		if within(p, s.Path) && (found == nil || len(s.Path) > len(found.Path)) {
-			found = &b.Shares[i]
+			found = &v.Shares[i]
 		}
 	}
 	return found

@@ -36,8 +36,9 @@ type api struct {
 	server *http.Server
 	served chan struct{}
 
-	// changing guards these two, and the start of a count in executing.
-	lastExec   uint32
+	snapshotting sync.Mutex // lets one snapshot be made at a time
+
+	// changing guards causeCount, and the start of a count in executing.
 	causeCount int
 	executing  sync.WaitGroup
 }

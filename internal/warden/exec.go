@@ -29,6 +29,8 @@ const (
 	// maxLoggedArgs is what exec.start keeps of a command line, in bytes, as process.exec does.
 	maxLoggedArgs = 64 << 10
 	maxSignal     = 64
+
+	killedForTime = "the command ran out of time, and was killed with all that it had started"
 )
 
 // cause is the task and the trace that a command belongs to.
@@ -63,6 +65,8 @@ func (a *api) Exec(ctx context.Context, stream *execStream) error {
 	defer context.AfterFunc(ctx, running.Abandon)()
 	var timedOut atomic.Bool
 	if timeout := start.GetTimeout().AsDuration(); timeout > 0 {
+		a.deadlines.Store(uint32(details.ID), time.Now().Add(timeout))
+		defer a.deadlines.Delete(uint32(details.ID))
 		defer time.AfterFunc(timeout, func() {
 			timedOut.Store(true) // before its end can be seen
 			if timedOut.Store(running.Kill()); timedOut.Load() {
@@ -164,17 +168,16 @@ func sizeOf(size *zaribav1.TerminalSize) uint32 {
 // begin logs a command and starts it. The caller must then call executing.Done.
 func (a *api) begin(encoded []byte, details *event.Exec, c cause) (running *sandbox.Exec, _ error) {
 	err := a.whileRunning(func() (err error) {
-		if own := c != (cause{}); a.lastExec == math.MaxUint32 || own && a.causeCount >= maxCauses {
+		if own := c != (cause{}); a.lastExec.Load() == math.MaxUint32 || own && a.causeCount >= maxCauses {
 			return connect.NewError(connect.CodeResourceExhausted, fmt.Errorf("the sandbox has had %d commands with a task or a trace of their own", maxCauses))
-		} else if a.lastExec++; own {
+		} else if details.ID = uint64(a.lastExec.Add(1)); own {
 			a.causeCount++
-			a.causes.Store(uint64(a.lastExec), cause{cmp.Or(c.task, a.Task), cmp.Or(c.traceID, a.TraceID)})
+			a.causes.Store(details.ID, cause{cmp.Or(c.task, a.Task), cmp.Or(c.traceID, a.TraceID)})
 		}
-		details.ID = uint64(a.lastExec)
 		if err := a.emit(&event.Event{Time: time.Now(), Kind: event.ExecStart, Exec: details}); err != nil {
 			return connect.NewError(connect.CodeInternal, err)
 		}
-		if running, err = a.kernel.Exec(a.lastExec, encoded); err != nil {
+		if running, err = a.kernel.Exec(uint32(details.ID), encoded); err != nil {
 			_ = a.emit(&event.Event{Time: time.Now(), Kind: event.ExecEnd, Reason: err.Error(), Exec: &event.Exec{ID: details.ID}}) // it has failed either way
 			if errors.Is(err, sandbox.ErrBusy) {
 				return connect.NewError(connect.CodeResourceExhausted, err)
@@ -233,7 +236,7 @@ func relayOutput(stream *execStream, running *sandbox.Exec, timedOut *atomic.Boo
 		case f.Kind == guestinit.Stderr:
 			response.Message = &zaribav1.ExecResponse_Stderr{Stderr: f.Data}
 		case timedOut.Load():
-			return &zaribav1.ExecEnd{Status: StatusOutOfTime, TimedOut: true, Error: "the command ran out of time, and was killed with all that it had started"}, nil
+			return &zaribav1.ExecEnd{Status: StatusOutOfTime, TimedOut: true, Error: killedForTime}, nil
 		default:
 			why := strings.ToValidUTF8(string(f.Data[:min(len(f.Data), maxMessage)]), "\ufffd")
 			return &zaribav1.ExecEnd{Status: uint32(uint8(f.Value)), Error: why}, nil

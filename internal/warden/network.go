@@ -124,8 +124,11 @@ func (w *warden) gatewayConfig() (config gateway.Config, err error) {
 			w.Warn(w.player.Warning())
 		}
 	}
+	if w.From != nil {
+		config.Lineage = &w.From.state.Gateway
+	}
 	return gateway.Config{
-		Network: w.Policy.Network, Secrets: w.secrets, Egress: w.Policy.Limits.Egress,
+		Lineage: config.Lineage, Network: w.Policy.Network, Secrets: w.secrets, Egress: w.Policy.Limits.Egress,
 		Models: w.Policy.Models, Capture: w.capture, Record: w.recorder, Replay: w.player,
 		Decoys: w.decoys.Names, Reviewer: reviewer{w}, Emit: w.emit, Barrier: w.barrier,
 		Owner: func(f gateway.Flow) []*event.Process { return w.kernel.Owner(f.Protocol, f.SrcPort, f.Dst) },

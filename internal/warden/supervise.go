@@ -142,14 +142,24 @@ func (s *supervision) drain(signals caughtSignals) {
 }
 
 func (s *supervision) onReport(report guestinit.Message) ending {
+	if report.Kind == guestinit.Exited && !s.started && s.resuming() != nil { // before pid 1 could say so
+		s.onReport(guestinit.Message{Kind: guestinit.Started})
+	}
 	switch report.Kind {
 	case guestinit.Started:
 		if s.started { // a kernel that says so again does not get its clock set back
 			break
 		}
 		s.started = true
-		if s.timer.Stop(); s.Policy.Limits.Time > 0 {
-			s.runFor(s.Policy.Limits.Time)
+		limit := s.Policy.Limits.Time
+		if resume := s.resuming(); resume != nil {
+			limit = cmp.Or(resume.TimeLeft, limit)
+			if s.console.Terminal != nil { // it may have another size, and shows nothing yet
+				s.kernel.Signal(guestinit.SignalForeground, unix.SIGWINCH)
+			}
+		}
+		if s.timer.Stop(); limit > 0 {
+			s.runFor(limit)
 		}
 		if s.Detached {
 			s.Started(s.record.ID)

@@ -3,11 +3,9 @@
 package warden
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
 	"io"
-	"math"
 	"os"
 	"runtime"
 	"slices"
@@ -27,14 +25,11 @@ import (
 	"github.com/zariba-sandbox/zariba/internal/gateway/secrets"
 	"github.com/zariba-sandbox/zariba/internal/gateway/tape"
 	"github.com/zariba-sandbox/zariba/internal/gateway/wire"
-	"github.com/zariba-sandbox/zariba/internal/guestinit"
 	"github.com/zariba-sandbox/zariba/internal/image"
-	"github.com/zariba-sandbox/zariba/internal/kernel/plan"
 	"github.com/zariba-sandbox/zariba/internal/notify"
 	"github.com/zariba-sandbox/zariba/internal/output"
 	"github.com/zariba-sandbox/zariba/internal/policy"
 	"github.com/zariba-sandbox/zariba/internal/respond"
-	"github.com/zariba-sandbox/zariba/internal/review"
 	"github.com/zariba-sandbox/zariba/internal/sandbox"
 	"github.com/zariba-sandbox/zariba/internal/state"
 	"github.com/zariba-sandbox/zariba/internal/summary"
@@ -66,6 +61,7 @@ type Run struct {
 	Options   policy.Options // what it was loaded with
 	Publish   []Port
 	Image     *image.Image // or nil for the host's system
+	From      *Parent      // set by Restore
 	// Record or Replay is the absolute path of a tape.
 	Record, Replay string
 	Store          *state.Store
@@ -94,6 +90,7 @@ type warden struct {
 	*Run
 	secrets  *secrets.Set
 	programs sandbox.Programs
+	build    string // of programs, as they were at the start
 	umask    uint16
 	account  image.Account // who the command runs as
 	record   *state.Sandbox
@@ -112,6 +109,8 @@ type warden struct {
 	rules     atomic.Pointer[respond.Rules] // those of loop, for whoever does not hold mu
 	approvals *approval.Queue
 	causes    sync.Map // by the id of a further command, its cause, if that is not the sandbox's
+	deadlines sync.Map // by the id of a further command that runs, when its time is up
+	lastExec  atomic.Uint32
 	notifier  *notify.Notifier
 	orders    chan order
 	// A change of the loop's state wakes the sweeper and the supervisor through these.
@@ -150,11 +149,17 @@ func (r *Run) Execute() (Result, error) {
 	if w.secrets, err = w.loadSecrets(); err != nil {
 		return Result{Status: StatusFailed}, err
 	}
+	if r.From != nil {
+		w.secrets.Inherit(r.From.state.Gateway.Placeholders)
+		w.decoys = r.From.state.Decoys
+	}
 	if err := w.checkEnv(); err != nil {
 		return Result{Status: StatusFailed}, err
 	}
 	w.account = image.Account{UID: uint32(os.Geteuid()), GID: uint32(os.Getegid()), Groups: groups()}
-	if r.Image != nil {
+	if resume := r.resuming(); resume != nil {
+		w.account = resume.Account
+	} else if r.Image != nil {
 		if w.account, err = r.Image.Account(r.Image.Config.User); err != nil {
 			return Result{Status: StatusFailed}, err
 		}
@@ -163,7 +168,10 @@ func (r *Run) Execute() (Result, error) {
 	for _, warning := range loopbackWarnings(r.Options.Allow) {
 		w.Warn(warning)
 	}
-	if w.programs, err = sandbox.FindPrograms(); err != nil {
+	if w.programs, err = sandbox.FindPrograms(); err == nil {
+		w.build, err = w.programs.Build()
+	}
+	if err != nil {
 		return Result{Status: StatusFailed}, err
 	}
 	signals := catchSignals()
@@ -179,6 +187,9 @@ func (r *Run) Execute() (Result, error) {
 	}}
 	if r.Image != nil {
 		first.Run.Image = &event.Image{Reference: r.Image.Reference, Digest: r.Image.Digest}
+	}
+	if r.From != nil {
+		first.Run.Parent = describeSnapshot(r.From.Snapshot)
 	}
 	if err = w.log(first); err == nil {
 		err = w.start(first)
@@ -212,7 +223,12 @@ func (w *warden) start(first *event.Event) (err error) {
 		}
 		w.Stdio = w.output.Stdio
 	}
-	if w.console, err = console.Open(w.Stdio[0], w.Stdio[1], w.Stdio[2]); err != nil {
+	if resume := w.resuming(); resume != nil {
+		w.console, err = console.OpenLike(resume.Streams, w.Stdio)
+	} else {
+		w.console, err = console.Open(w.Stdio[0], w.Stdio[1], w.Stdio[2])
+	}
+	if err != nil {
 		return err
 	}
 	ours, theirs, err := wire.Pair()
@@ -236,6 +252,9 @@ func (w *warden) start(first *event.Event) (err error) {
 	w.mu.Lock()
 	err = w.loop.Observe(first)
 	w.mu.Unlock()
+	if err == nil && w.From != nil {
+		err = w.inherit()
+	}
 	if err != nil {
 		return err
 	}
@@ -243,40 +262,6 @@ func (w *warden) start(first *event.Event) (err error) {
 		return err
 	}
 	return w.boot()
-}
-
-func (w *warden) boot() error {
-	const hostname = "zariba"
-	v, err := view.Build(&view.Request{
-		Policy: w.Policy, Command: w.Command[0], Workspace: w.Workspace, Home: w.Home, Environ: os.Environ(),
-		State: w.Store.Home(), Own: w.record.Dir, Programs: []string{w.programs.Warden, w.programs.Kernel, w.programs.Init},
-		Tape: cmp.Or(w.Record, w.Replay), Image: w.Image, Account: w.account,
-		Hostname: hostname, Resolver: wire.GatewayAddr, CA: w.gateway.CACertPEM(), Placeholders: w.gateway.Placeholders(), Decoys: w.decoys,
-	})
-	if err != nil {
-		return err
-	}
-	if w.view = v; w.Policy.Files.Workspace == policy.WorkspaceReview {
-		if err := review.Begin(w.record.Dir, w.Workspace); err != nil {
-			return err
-		}
-	}
-	for _, warning := range v.Warnings {
-		w.Warn(warning)
-	}
-	limits := w.Policy.Limits
-	p := &plan.Plan{
-		ID: w.record.ID, Hostname: hostname, UID: w.account.UID, GID: w.account.GID, Groups: w.account.Groups,
-		CPUs: runtime.NumCPU(), Memory: limits.Memory, Terminal: w.console.Terminal != nil,
-		Address: wire.GuestAddr, Address6: wire.GuestAddr6, MTU: wire.MTU, View: v.View,
-		Guard: plan.Guard{Files: v.Files, Sensitive: v.Sensitive, Programs: v.Processes, SearchPath: v.SearchPath, Processes: limits.Processes, Disk: limits.Disk},
-	}
-	if limits.CPU > 0 {
-		// gVisor needs two threads to switch between a program and its kernel quickly.
-		p.CPUs = min(p.CPUs, max(2, int(math.Ceil(limits.CPU))))
-	}
-	w.console.Start(func(signal unix.Signal) { w.kernel.Signal(guestinit.SignalForeground, signal) })
-	return w.kernel.Boot(p, &guestinit.Command{Argv: w.Command, Env: v.Env, Dir: v.Dir, Umask: w.umask, Stdio: w.console.Streams, Ignored: ignoredSignals()})
 }
 
 // groups returns the supplementary groups as the sandbox can know them. An ordinary

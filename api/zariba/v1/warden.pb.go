@@ -891,6 +891,131 @@ func (x *ResumeResponse) GetRestrictions() []string {
 	return nil
 }
 
+type SnapshotRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// A name such as a sandbox may have.
+	Name string `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	// Take the place of a snapshot that has the name.
+	Replace       bool `protobuf:"varint,2,opt,name=replace,proto3" json:"replace,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *SnapshotRequest) Reset() {
+	*x = SnapshotRequest{}
+	mi := &file_zariba_v1_warden_proto_msgTypes[18]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *SnapshotRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*SnapshotRequest) ProtoMessage() {}
+
+func (x *SnapshotRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_zariba_v1_warden_proto_msgTypes[18]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use SnapshotRequest.ProtoReflect.Descriptor instead.
+func (*SnapshotRequest) Descriptor() ([]byte, []int) {
+	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{18}
+}
+
+func (x *SnapshotRequest) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *SnapshotRequest) GetReplace() bool {
+	if x != nil {
+		return x.Replace
+	}
+	return false
+}
+
+type SnapshotResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Id    string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
+	// The last event before the snapshot.
+	Seq uint64 `protobuf:"varint,2,opt,name=seq,proto3" json:"seq,omitempty"`
+	// In bytes.
+	Size uint64 `protobuf:"varint,3,opt,name=size,proto3" json:"size,omitempty"`
+	// How long the sandbox stood still.
+	Pause         *durationpb.Duration `protobuf:"bytes,4,opt,name=pause,proto3" json:"pause,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *SnapshotResponse) Reset() {
+	*x = SnapshotResponse{}
+	mi := &file_zariba_v1_warden_proto_msgTypes[19]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *SnapshotResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*SnapshotResponse) ProtoMessage() {}
+
+func (x *SnapshotResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_zariba_v1_warden_proto_msgTypes[19]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use SnapshotResponse.ProtoReflect.Descriptor instead.
+func (*SnapshotResponse) Descriptor() ([]byte, []int) {
+	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{19}
+}
+
+func (x *SnapshotResponse) GetId() string {
+	if x != nil {
+		return x.Id
+	}
+	return ""
+}
+
+func (x *SnapshotResponse) GetSeq() uint64 {
+	if x != nil {
+		return x.Seq
+	}
+	return 0
+}
+
+func (x *SnapshotResponse) GetSize() uint64 {
+	if x != nil {
+		return x.Size
+	}
+	return 0
+}
+
+func (x *SnapshotResponse) GetPause() *durationpb.Duration {
+	if x != nil {
+		return x.Pause
+	}
+	return nil
+}
+
 type StopRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The time from SIGTERM to SIGKILL. With none, and if it is paused or frozen, the sandbox is killed at once.
@@ -901,7 +1026,7 @@ type StopRequest struct {
 
 func (x *StopRequest) Reset() {
 	*x = StopRequest{}
-	mi := &file_zariba_v1_warden_proto_msgTypes[18]
+	mi := &file_zariba_v1_warden_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -913,7 +1038,7 @@ func (x *StopRequest) String() string {
 func (*StopRequest) ProtoMessage() {}
 
 func (x *StopRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_zariba_v1_warden_proto_msgTypes[18]
+	mi := &file_zariba_v1_warden_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -926,7 +1051,7 @@ func (x *StopRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StopRequest.ProtoReflect.Descriptor instead.
 func (*StopRequest) Descriptor() ([]byte, []int) {
-	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{18}
+	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *StopRequest) GetGrace() *durationpb.Duration {
@@ -944,7 +1069,7 @@ type StopResponse struct {
 
 func (x *StopResponse) Reset() {
 	*x = StopResponse{}
-	mi := &file_zariba_v1_warden_proto_msgTypes[19]
+	mi := &file_zariba_v1_warden_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -956,7 +1081,7 @@ func (x *StopResponse) String() string {
 func (*StopResponse) ProtoMessage() {}
 
 func (x *StopResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_zariba_v1_warden_proto_msgTypes[19]
+	mi := &file_zariba_v1_warden_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -969,7 +1094,7 @@ func (x *StopResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StopResponse.ProtoReflect.Descriptor instead.
 func (*StopResponse) Descriptor() ([]byte, []int) {
-	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{19}
+	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{21}
 }
 
 // Approval is a question that waits. Its text comes from the workload.
@@ -993,7 +1118,7 @@ type Approval struct {
 
 func (x *Approval) Reset() {
 	*x = Approval{}
-	mi := &file_zariba_v1_warden_proto_msgTypes[20]
+	mi := &file_zariba_v1_warden_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1005,7 +1130,7 @@ func (x *Approval) String() string {
 func (*Approval) ProtoMessage() {}
 
 func (x *Approval) ProtoReflect() protoreflect.Message {
-	mi := &file_zariba_v1_warden_proto_msgTypes[20]
+	mi := &file_zariba_v1_warden_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1018,7 +1143,7 @@ func (x *Approval) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Approval.ProtoReflect.Descriptor instead.
 func (*Approval) Descriptor() ([]byte, []int) {
-	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{20}
+	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *Approval) GetId() string {
@@ -1085,7 +1210,7 @@ type ListApprovalsRequest struct {
 
 func (x *ListApprovalsRequest) Reset() {
 	*x = ListApprovalsRequest{}
-	mi := &file_zariba_v1_warden_proto_msgTypes[21]
+	mi := &file_zariba_v1_warden_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1097,7 +1222,7 @@ func (x *ListApprovalsRequest) String() string {
 func (*ListApprovalsRequest) ProtoMessage() {}
 
 func (x *ListApprovalsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_zariba_v1_warden_proto_msgTypes[21]
+	mi := &file_zariba_v1_warden_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1110,7 +1235,7 @@ func (x *ListApprovalsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListApprovalsRequest.ProtoReflect.Descriptor instead.
 func (*ListApprovalsRequest) Descriptor() ([]byte, []int) {
-	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{21}
+	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{23}
 }
 
 type ListApprovalsResponse struct {
@@ -1122,7 +1247,7 @@ type ListApprovalsResponse struct {
 
 func (x *ListApprovalsResponse) Reset() {
 	*x = ListApprovalsResponse{}
-	mi := &file_zariba_v1_warden_proto_msgTypes[22]
+	mi := &file_zariba_v1_warden_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1134,7 +1259,7 @@ func (x *ListApprovalsResponse) String() string {
 func (*ListApprovalsResponse) ProtoMessage() {}
 
 func (x *ListApprovalsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_zariba_v1_warden_proto_msgTypes[22]
+	mi := &file_zariba_v1_warden_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1147,7 +1272,7 @@ func (x *ListApprovalsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListApprovalsResponse.ProtoReflect.Descriptor instead.
 func (*ListApprovalsResponse) Descriptor() ([]byte, []int) {
-	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{22}
+	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *ListApprovalsResponse) GetApprovals() []*Approval {
@@ -1169,7 +1294,7 @@ type AnswerApprovalRequest struct {
 
 func (x *AnswerApprovalRequest) Reset() {
 	*x = AnswerApprovalRequest{}
-	mi := &file_zariba_v1_warden_proto_msgTypes[23]
+	mi := &file_zariba_v1_warden_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1181,7 +1306,7 @@ func (x *AnswerApprovalRequest) String() string {
 func (*AnswerApprovalRequest) ProtoMessage() {}
 
 func (x *AnswerApprovalRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_zariba_v1_warden_proto_msgTypes[23]
+	mi := &file_zariba_v1_warden_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1194,7 +1319,7 @@ func (x *AnswerApprovalRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AnswerApprovalRequest.ProtoReflect.Descriptor instead.
 func (*AnswerApprovalRequest) Descriptor() ([]byte, []int) {
-	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{23}
+	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *AnswerApprovalRequest) GetId() string {
@@ -1229,7 +1354,7 @@ type AnswerApprovalResponse struct {
 
 func (x *AnswerApprovalResponse) Reset() {
 	*x = AnswerApprovalResponse{}
-	mi := &file_zariba_v1_warden_proto_msgTypes[24]
+	mi := &file_zariba_v1_warden_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1241,7 +1366,7 @@ func (x *AnswerApprovalResponse) String() string {
 func (*AnswerApprovalResponse) ProtoMessage() {}
 
 func (x *AnswerApprovalResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_zariba_v1_warden_proto_msgTypes[24]
+	mi := &file_zariba_v1_warden_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1254,7 +1379,7 @@ func (x *AnswerApprovalResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AnswerApprovalResponse.ProtoReflect.Descriptor instead.
 func (*AnswerApprovalResponse) Descriptor() ([]byte, []int) {
-	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{24}
+	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *AnswerApprovalResponse) GetApproval() *Approval {
@@ -1279,7 +1404,7 @@ type DescribeRequest struct {
 
 func (x *DescribeRequest) Reset() {
 	*x = DescribeRequest{}
-	mi := &file_zariba_v1_warden_proto_msgTypes[25]
+	mi := &file_zariba_v1_warden_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1291,7 +1416,7 @@ func (x *DescribeRequest) String() string {
 func (*DescribeRequest) ProtoMessage() {}
 
 func (x *DescribeRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_zariba_v1_warden_proto_msgTypes[25]
+	mi := &file_zariba_v1_warden_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1304,7 +1429,7 @@ func (x *DescribeRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DescribeRequest.ProtoReflect.Descriptor instead.
 func (*DescribeRequest) Descriptor() ([]byte, []int) {
-	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{25}
+	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{27}
 }
 
 type DescribeResponse struct {
@@ -1320,7 +1445,7 @@ type DescribeResponse struct {
 
 func (x *DescribeResponse) Reset() {
 	*x = DescribeResponse{}
-	mi := &file_zariba_v1_warden_proto_msgTypes[26]
+	mi := &file_zariba_v1_warden_proto_msgTypes[28]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1332,7 +1457,7 @@ func (x *DescribeResponse) String() string {
 func (*DescribeResponse) ProtoMessage() {}
 
 func (x *DescribeResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_zariba_v1_warden_proto_msgTypes[26]
+	mi := &file_zariba_v1_warden_proto_msgTypes[28]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1345,7 +1470,7 @@ func (x *DescribeResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DescribeResponse.ProtoReflect.Descriptor instead.
 func (*DescribeResponse) Descriptor() ([]byte, []int) {
-	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{26}
+	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{28}
 }
 
 func (x *DescribeResponse) GetWritable() [][]byte {
@@ -1383,7 +1508,7 @@ type FileRules struct {
 
 func (x *FileRules) Reset() {
 	*x = FileRules{}
-	mi := &file_zariba_v1_warden_proto_msgTypes[27]
+	mi := &file_zariba_v1_warden_proto_msgTypes[29]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1395,7 +1520,7 @@ func (x *FileRules) String() string {
 func (*FileRules) ProtoMessage() {}
 
 func (x *FileRules) ProtoReflect() protoreflect.Message {
-	mi := &file_zariba_v1_warden_proto_msgTypes[27]
+	mi := &file_zariba_v1_warden_proto_msgTypes[29]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1408,7 +1533,7 @@ func (x *FileRules) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use FileRules.ProtoReflect.Descriptor instead.
 func (*FileRules) Descriptor() ([]byte, []int) {
-	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{27}
+	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{29}
 }
 
 func (x *FileRules) GetRules() []*FileRule {
@@ -1446,7 +1571,7 @@ type FileRule struct {
 
 func (x *FileRule) Reset() {
 	*x = FileRule{}
-	mi := &file_zariba_v1_warden_proto_msgTypes[28]
+	mi := &file_zariba_v1_warden_proto_msgTypes[30]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1458,7 +1583,7 @@ func (x *FileRule) String() string {
 func (*FileRule) ProtoMessage() {}
 
 func (x *FileRule) ProtoReflect() protoreflect.Message {
-	mi := &file_zariba_v1_warden_proto_msgTypes[28]
+	mi := &file_zariba_v1_warden_proto_msgTypes[30]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1471,7 +1596,7 @@ func (x *FileRule) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use FileRule.ProtoReflect.Descriptor instead.
 func (*FileRule) Descriptor() ([]byte, []int) {
-	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{28}
+	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{30}
 }
 
 func (x *FileRule) GetId() []byte {
@@ -1522,7 +1647,7 @@ type ExecRequest struct {
 
 func (x *ExecRequest) Reset() {
 	*x = ExecRequest{}
-	mi := &file_zariba_v1_warden_proto_msgTypes[29]
+	mi := &file_zariba_v1_warden_proto_msgTypes[31]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1534,7 +1659,7 @@ func (x *ExecRequest) String() string {
 func (*ExecRequest) ProtoMessage() {}
 
 func (x *ExecRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_zariba_v1_warden_proto_msgTypes[29]
+	mi := &file_zariba_v1_warden_proto_msgTypes[31]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1547,7 +1672,7 @@ func (x *ExecRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExecRequest.ProtoReflect.Descriptor instead.
 func (*ExecRequest) Descriptor() ([]byte, []int) {
-	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{29}
+	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{31}
 }
 
 func (x *ExecRequest) GetMessage() isExecRequest_Message {
@@ -1616,7 +1741,7 @@ type ExecStart struct {
 
 func (x *ExecStart) Reset() {
 	*x = ExecStart{}
-	mi := &file_zariba_v1_warden_proto_msgTypes[30]
+	mi := &file_zariba_v1_warden_proto_msgTypes[32]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1628,7 +1753,7 @@ func (x *ExecStart) String() string {
 func (*ExecStart) ProtoMessage() {}
 
 func (x *ExecStart) ProtoReflect() protoreflect.Message {
-	mi := &file_zariba_v1_warden_proto_msgTypes[30]
+	mi := &file_zariba_v1_warden_proto_msgTypes[32]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1641,7 +1766,7 @@ func (x *ExecStart) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExecStart.ProtoReflect.Descriptor instead.
 func (*ExecStart) Descriptor() ([]byte, []int) {
-	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{30}
+	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{32}
 }
 
 func (x *ExecStart) GetArgv() [][]byte {
@@ -1717,7 +1842,7 @@ type TerminalSize struct {
 
 func (x *TerminalSize) Reset() {
 	*x = TerminalSize{}
-	mi := &file_zariba_v1_warden_proto_msgTypes[31]
+	mi := &file_zariba_v1_warden_proto_msgTypes[33]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1729,7 +1854,7 @@ func (x *TerminalSize) String() string {
 func (*TerminalSize) ProtoMessage() {}
 
 func (x *TerminalSize) ProtoReflect() protoreflect.Message {
-	mi := &file_zariba_v1_warden_proto_msgTypes[31]
+	mi := &file_zariba_v1_warden_proto_msgTypes[33]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1742,7 +1867,7 @@ func (x *TerminalSize) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TerminalSize.ProtoReflect.Descriptor instead.
 func (*TerminalSize) Descriptor() ([]byte, []int) {
-	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{31}
+	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{33}
 }
 
 func (x *TerminalSize) GetRows() uint32 {
@@ -1773,7 +1898,7 @@ type Copy struct {
 
 func (x *Copy) Reset() {
 	*x = Copy{}
-	mi := &file_zariba_v1_warden_proto_msgTypes[32]
+	mi := &file_zariba_v1_warden_proto_msgTypes[34]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1785,7 +1910,7 @@ func (x *Copy) String() string {
 func (*Copy) ProtoMessage() {}
 
 func (x *Copy) ProtoReflect() protoreflect.Message {
-	mi := &file_zariba_v1_warden_proto_msgTypes[32]
+	mi := &file_zariba_v1_warden_proto_msgTypes[34]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1798,7 +1923,7 @@ func (x *Copy) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Copy.ProtoReflect.Descriptor instead.
 func (*Copy) Descriptor() ([]byte, []int) {
-	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{32}
+	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{34}
 }
 
 func (x *Copy) GetInward() bool {
@@ -1837,7 +1962,7 @@ type ExecResponse struct {
 
 func (x *ExecResponse) Reset() {
 	*x = ExecResponse{}
-	mi := &file_zariba_v1_warden_proto_msgTypes[33]
+	mi := &file_zariba_v1_warden_proto_msgTypes[35]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1849,7 +1974,7 @@ func (x *ExecResponse) String() string {
 func (*ExecResponse) ProtoMessage() {}
 
 func (x *ExecResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_zariba_v1_warden_proto_msgTypes[33]
+	mi := &file_zariba_v1_warden_proto_msgTypes[35]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1862,7 +1987,7 @@ func (x *ExecResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExecResponse.ProtoReflect.Descriptor instead.
 func (*ExecResponse) Descriptor() ([]byte, []int) {
-	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{33}
+	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{35}
 }
 
 func (x *ExecResponse) GetMessage() isExecResponse_Message {
@@ -1950,7 +2075,7 @@ type ExecEnd struct {
 
 func (x *ExecEnd) Reset() {
 	*x = ExecEnd{}
-	mi := &file_zariba_v1_warden_proto_msgTypes[34]
+	mi := &file_zariba_v1_warden_proto_msgTypes[36]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1962,7 +2087,7 @@ func (x *ExecEnd) String() string {
 func (*ExecEnd) ProtoMessage() {}
 
 func (x *ExecEnd) ProtoReflect() protoreflect.Message {
-	mi := &file_zariba_v1_warden_proto_msgTypes[34]
+	mi := &file_zariba_v1_warden_proto_msgTypes[36]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1975,7 +2100,7 @@ func (x *ExecEnd) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExecEnd.ProtoReflect.Descriptor instead.
 func (*ExecEnd) Descriptor() ([]byte, []int) {
-	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{34}
+	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{36}
 }
 
 func (x *ExecEnd) GetStatus() uint32 {
@@ -2013,7 +2138,7 @@ type SignalExecRequest struct {
 
 func (x *SignalExecRequest) Reset() {
 	*x = SignalExecRequest{}
-	mi := &file_zariba_v1_warden_proto_msgTypes[35]
+	mi := &file_zariba_v1_warden_proto_msgTypes[37]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2025,7 +2150,7 @@ func (x *SignalExecRequest) String() string {
 func (*SignalExecRequest) ProtoMessage() {}
 
 func (x *SignalExecRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_zariba_v1_warden_proto_msgTypes[35]
+	mi := &file_zariba_v1_warden_proto_msgTypes[37]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2038,7 +2163,7 @@ func (x *SignalExecRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SignalExecRequest.ProtoReflect.Descriptor instead.
 func (*SignalExecRequest) Descriptor() ([]byte, []int) {
-	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{35}
+	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{37}
 }
 
 func (x *SignalExecRequest) GetId() uint32 {
@@ -2098,7 +2223,7 @@ type SignalExecResponse struct {
 
 func (x *SignalExecResponse) Reset() {
 	*x = SignalExecResponse{}
-	mi := &file_zariba_v1_warden_proto_msgTypes[36]
+	mi := &file_zariba_v1_warden_proto_msgTypes[38]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2110,7 +2235,7 @@ func (x *SignalExecResponse) String() string {
 func (*SignalExecResponse) ProtoMessage() {}
 
 func (x *SignalExecResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_zariba_v1_warden_proto_msgTypes[36]
+	mi := &file_zariba_v1_warden_proto_msgTypes[38]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2123,7 +2248,7 @@ func (x *SignalExecResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SignalExecResponse.ProtoReflect.Descriptor instead.
 func (*SignalExecResponse) Descriptor() ([]byte, []int) {
-	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{36}
+	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{38}
 }
 
 var File_zariba_v1_warden_proto protoreflect.FileDescriptor
@@ -2173,7 +2298,15 @@ const file_zariba_v1_warden_proto_rawDesc = "" +
 	"\rPauseResponse\"\x0f\n" +
 	"\rResumeRequest\"4\n" +
 	"\x0eResumeResponse\x12\"\n" +
-	"\frestrictions\x18\x01 \x03(\tR\frestrictions\">\n" +
+	"\frestrictions\x18\x01 \x03(\tR\frestrictions\"?\n" +
+	"\x0fSnapshotRequest\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\x12\x18\n" +
+	"\areplace\x18\x02 \x01(\bR\areplace\"y\n" +
+	"\x10SnapshotResponse\x12\x0e\n" +
+	"\x02id\x18\x01 \x01(\tR\x02id\x12\x10\n" +
+	"\x03seq\x18\x02 \x01(\x04R\x03seq\x12\x12\n" +
+	"\x04size\x18\x03 \x01(\x04R\x04size\x12/\n" +
+	"\x05pause\x18\x04 \x01(\v2\x19.google.protobuf.DurationR\x05pause\">\n" +
 	"\vStopRequest\x12/\n" +
 	"\x05grace\x18\x01 \x01(\v2\x19.google.protobuf.DurationR\x05grace\"\x0e\n" +
 	"\fStopResponse\"\xf4\x01\n" +
@@ -2248,7 +2381,7 @@ const file_zariba_v1_warden_proto_rawDesc = "" +
 	"\x06signal\x18\x02 \x01(\rH\x00R\x06signal\x121\n" +
 	"\x06resize\x18\x03 \x01(\v2\x17.zariba.v1.TerminalSizeH\x00R\x06resizeB\t\n" +
 	"\amessage\"\x14\n" +
-	"\x12SignalExecResponse2\xe8\a\n" +
+	"\x12SignalExecResponse2\xad\b\n" +
 	"\rWardenService\x12:\n" +
 	"\x05Allow\x12\x17.zariba.v1.AllowRequest\x1a\x18.zariba.v1.AllowResponse\x12F\n" +
 	"\tSetPolicy\x12\x1b.zariba.v1.SetPolicyRequest\x1a\x1c.zariba.v1.SetPolicyResponse\x12O\n" +
@@ -2257,7 +2390,8 @@ const file_zariba_v1_warden_proto_rawDesc = "" +
 	"\aIsolate\x12\x19.zariba.v1.IsolateRequest\x1a\x1a.zariba.v1.IsolateResponse\x12@\n" +
 	"\aRelease\x12\x19.zariba.v1.ReleaseRequest\x1a\x1a.zariba.v1.ReleaseResponse\x12:\n" +
 	"\x05Pause\x12\x17.zariba.v1.PauseRequest\x1a\x18.zariba.v1.PauseResponse\x12=\n" +
-	"\x06Resume\x12\x18.zariba.v1.ResumeRequest\x1a\x19.zariba.v1.ResumeResponse\x127\n" +
+	"\x06Resume\x12\x18.zariba.v1.ResumeRequest\x1a\x19.zariba.v1.ResumeResponse\x12C\n" +
+	"\bSnapshot\x12\x1a.zariba.v1.SnapshotRequest\x1a\x1b.zariba.v1.SnapshotResponse\x127\n" +
 	"\x04Stop\x12\x16.zariba.v1.StopRequest\x1a\x17.zariba.v1.StopResponse\x12R\n" +
 	"\rListApprovals\x12\x1f.zariba.v1.ListApprovalsRequest\x1a .zariba.v1.ListApprovalsResponse\x12U\n" +
 	"\x0eAnswerApproval\x12 .zariba.v1.AnswerApprovalRequest\x1a!.zariba.v1.AnswerApprovalResponse\x12C\n" +
@@ -2278,7 +2412,7 @@ func file_zariba_v1_warden_proto_rawDescGZIP() []byte {
 	return file_zariba_v1_warden_proto_rawDescData
 }
 
-var file_zariba_v1_warden_proto_msgTypes = make([]protoimpl.MessageInfo, 37)
+var file_zariba_v1_warden_proto_msgTypes = make([]protoimpl.MessageInfo, 39)
 var file_zariba_v1_warden_proto_goTypes = []any{
 	(*AllowRequest)(nil),           // 0: zariba.v1.AllowRequest
 	(*AllowResponse)(nil),          // 1: zariba.v1.AllowResponse
@@ -2298,79 +2432,84 @@ var file_zariba_v1_warden_proto_goTypes = []any{
 	(*PauseResponse)(nil),          // 15: zariba.v1.PauseResponse
 	(*ResumeRequest)(nil),          // 16: zariba.v1.ResumeRequest
 	(*ResumeResponse)(nil),         // 17: zariba.v1.ResumeResponse
-	(*StopRequest)(nil),            // 18: zariba.v1.StopRequest
-	(*StopResponse)(nil),           // 19: zariba.v1.StopResponse
-	(*Approval)(nil),               // 20: zariba.v1.Approval
-	(*ListApprovalsRequest)(nil),   // 21: zariba.v1.ListApprovalsRequest
-	(*ListApprovalsResponse)(nil),  // 22: zariba.v1.ListApprovalsResponse
-	(*AnswerApprovalRequest)(nil),  // 23: zariba.v1.AnswerApprovalRequest
-	(*AnswerApprovalResponse)(nil), // 24: zariba.v1.AnswerApprovalResponse
-	(*DescribeRequest)(nil),        // 25: zariba.v1.DescribeRequest
-	(*DescribeResponse)(nil),       // 26: zariba.v1.DescribeResponse
-	(*FileRules)(nil),              // 27: zariba.v1.FileRules
-	(*FileRule)(nil),               // 28: zariba.v1.FileRule
-	(*ExecRequest)(nil),            // 29: zariba.v1.ExecRequest
-	(*ExecStart)(nil),              // 30: zariba.v1.ExecStart
-	(*TerminalSize)(nil),           // 31: zariba.v1.TerminalSize
-	(*Copy)(nil),                   // 32: zariba.v1.Copy
-	(*ExecResponse)(nil),           // 33: zariba.v1.ExecResponse
-	(*ExecEnd)(nil),                // 34: zariba.v1.ExecEnd
-	(*SignalExecRequest)(nil),      // 35: zariba.v1.SignalExecRequest
-	(*SignalExecResponse)(nil),     // 36: zariba.v1.SignalExecResponse
-	(*durationpb.Duration)(nil),    // 37: google.protobuf.Duration
-	(*timestamppb.Timestamp)(nil),  // 38: google.protobuf.Timestamp
+	(*SnapshotRequest)(nil),        // 18: zariba.v1.SnapshotRequest
+	(*SnapshotResponse)(nil),       // 19: zariba.v1.SnapshotResponse
+	(*StopRequest)(nil),            // 20: zariba.v1.StopRequest
+	(*StopResponse)(nil),           // 21: zariba.v1.StopResponse
+	(*Approval)(nil),               // 22: zariba.v1.Approval
+	(*ListApprovalsRequest)(nil),   // 23: zariba.v1.ListApprovalsRequest
+	(*ListApprovalsResponse)(nil),  // 24: zariba.v1.ListApprovalsResponse
+	(*AnswerApprovalRequest)(nil),  // 25: zariba.v1.AnswerApprovalRequest
+	(*AnswerApprovalResponse)(nil), // 26: zariba.v1.AnswerApprovalResponse
+	(*DescribeRequest)(nil),        // 27: zariba.v1.DescribeRequest
+	(*DescribeResponse)(nil),       // 28: zariba.v1.DescribeResponse
+	(*FileRules)(nil),              // 29: zariba.v1.FileRules
+	(*FileRule)(nil),               // 30: zariba.v1.FileRule
+	(*ExecRequest)(nil),            // 31: zariba.v1.ExecRequest
+	(*ExecStart)(nil),              // 32: zariba.v1.ExecStart
+	(*TerminalSize)(nil),           // 33: zariba.v1.TerminalSize
+	(*Copy)(nil),                   // 34: zariba.v1.Copy
+	(*ExecResponse)(nil),           // 35: zariba.v1.ExecResponse
+	(*ExecEnd)(nil),                // 36: zariba.v1.ExecEnd
+	(*SignalExecRequest)(nil),      // 37: zariba.v1.SignalExecRequest
+	(*SignalExecResponse)(nil),     // 38: zariba.v1.SignalExecResponse
+	(*durationpb.Duration)(nil),    // 39: google.protobuf.Duration
+	(*timestamppb.Timestamp)(nil),  // 40: google.protobuf.Timestamp
 }
 var file_zariba_v1_warden_proto_depIdxs = []int32{
 	4,  // 0: zariba.v1.AllowResponse.change:type_name -> zariba.v1.PolicyChange
 	4,  // 1: zariba.v1.SetPolicyResponse.change:type_name -> zariba.v1.PolicyChange
 	4,  // 2: zariba.v1.IsolateResponse.change:type_name -> zariba.v1.PolicyChange
-	37, // 3: zariba.v1.StopRequest.grace:type_name -> google.protobuf.Duration
-	38, // 4: zariba.v1.Approval.asked:type_name -> google.protobuf.Timestamp
-	38, // 5: zariba.v1.Approval.expires:type_name -> google.protobuf.Timestamp
-	20, // 6: zariba.v1.ListApprovalsResponse.approvals:type_name -> zariba.v1.Approval
-	20, // 7: zariba.v1.AnswerApprovalResponse.approval:type_name -> zariba.v1.Approval
-	27, // 8: zariba.v1.DescribeResponse.protected:type_name -> zariba.v1.FileRules
-	27, // 9: zariba.v1.DescribeResponse.sensitive:type_name -> zariba.v1.FileRules
-	28, // 10: zariba.v1.FileRules.rules:type_name -> zariba.v1.FileRule
-	30, // 11: zariba.v1.ExecRequest.start:type_name -> zariba.v1.ExecStart
-	37, // 12: zariba.v1.ExecStart.timeout:type_name -> google.protobuf.Duration
-	31, // 13: zariba.v1.ExecStart.terminal:type_name -> zariba.v1.TerminalSize
-	32, // 14: zariba.v1.ExecStart.copy:type_name -> zariba.v1.Copy
-	34, // 15: zariba.v1.ExecResponse.end:type_name -> zariba.v1.ExecEnd
-	31, // 16: zariba.v1.SignalExecRequest.resize:type_name -> zariba.v1.TerminalSize
-	0,  // 17: zariba.v1.WardenService.Allow:input_type -> zariba.v1.AllowRequest
-	2,  // 18: zariba.v1.WardenService.SetPolicy:input_type -> zariba.v1.SetPolicyRequest
-	6,  // 19: zariba.v1.WardenService.FlushCapture:input_type -> zariba.v1.FlushCaptureRequest
-	8,  // 20: zariba.v1.WardenService.SubmitFinding:input_type -> zariba.v1.SubmitFindingRequest
-	10, // 21: zariba.v1.WardenService.Isolate:input_type -> zariba.v1.IsolateRequest
-	12, // 22: zariba.v1.WardenService.Release:input_type -> zariba.v1.ReleaseRequest
-	14, // 23: zariba.v1.WardenService.Pause:input_type -> zariba.v1.PauseRequest
-	16, // 24: zariba.v1.WardenService.Resume:input_type -> zariba.v1.ResumeRequest
-	18, // 25: zariba.v1.WardenService.Stop:input_type -> zariba.v1.StopRequest
-	21, // 26: zariba.v1.WardenService.ListApprovals:input_type -> zariba.v1.ListApprovalsRequest
-	23, // 27: zariba.v1.WardenService.AnswerApproval:input_type -> zariba.v1.AnswerApprovalRequest
-	25, // 28: zariba.v1.WardenService.Describe:input_type -> zariba.v1.DescribeRequest
-	29, // 29: zariba.v1.WardenService.Exec:input_type -> zariba.v1.ExecRequest
-	35, // 30: zariba.v1.WardenService.SignalExec:input_type -> zariba.v1.SignalExecRequest
-	1,  // 31: zariba.v1.WardenService.Allow:output_type -> zariba.v1.AllowResponse
-	3,  // 32: zariba.v1.WardenService.SetPolicy:output_type -> zariba.v1.SetPolicyResponse
-	7,  // 33: zariba.v1.WardenService.FlushCapture:output_type -> zariba.v1.FlushCaptureResponse
-	9,  // 34: zariba.v1.WardenService.SubmitFinding:output_type -> zariba.v1.SubmitFindingResponse
-	11, // 35: zariba.v1.WardenService.Isolate:output_type -> zariba.v1.IsolateResponse
-	13, // 36: zariba.v1.WardenService.Release:output_type -> zariba.v1.ReleaseResponse
-	15, // 37: zariba.v1.WardenService.Pause:output_type -> zariba.v1.PauseResponse
-	17, // 38: zariba.v1.WardenService.Resume:output_type -> zariba.v1.ResumeResponse
-	19, // 39: zariba.v1.WardenService.Stop:output_type -> zariba.v1.StopResponse
-	22, // 40: zariba.v1.WardenService.ListApprovals:output_type -> zariba.v1.ListApprovalsResponse
-	24, // 41: zariba.v1.WardenService.AnswerApproval:output_type -> zariba.v1.AnswerApprovalResponse
-	26, // 42: zariba.v1.WardenService.Describe:output_type -> zariba.v1.DescribeResponse
-	33, // 43: zariba.v1.WardenService.Exec:output_type -> zariba.v1.ExecResponse
-	36, // 44: zariba.v1.WardenService.SignalExec:output_type -> zariba.v1.SignalExecResponse
-	31, // [31:45] is the sub-list for method output_type
-	17, // [17:31] is the sub-list for method input_type
-	17, // [17:17] is the sub-list for extension type_name
-	17, // [17:17] is the sub-list for extension extendee
-	0,  // [0:17] is the sub-list for field type_name
+	39, // 3: zariba.v1.SnapshotResponse.pause:type_name -> google.protobuf.Duration
+	39, // 4: zariba.v1.StopRequest.grace:type_name -> google.protobuf.Duration
+	40, // 5: zariba.v1.Approval.asked:type_name -> google.protobuf.Timestamp
+	40, // 6: zariba.v1.Approval.expires:type_name -> google.protobuf.Timestamp
+	22, // 7: zariba.v1.ListApprovalsResponse.approvals:type_name -> zariba.v1.Approval
+	22, // 8: zariba.v1.AnswerApprovalResponse.approval:type_name -> zariba.v1.Approval
+	29, // 9: zariba.v1.DescribeResponse.protected:type_name -> zariba.v1.FileRules
+	29, // 10: zariba.v1.DescribeResponse.sensitive:type_name -> zariba.v1.FileRules
+	30, // 11: zariba.v1.FileRules.rules:type_name -> zariba.v1.FileRule
+	32, // 12: zariba.v1.ExecRequest.start:type_name -> zariba.v1.ExecStart
+	39, // 13: zariba.v1.ExecStart.timeout:type_name -> google.protobuf.Duration
+	33, // 14: zariba.v1.ExecStart.terminal:type_name -> zariba.v1.TerminalSize
+	34, // 15: zariba.v1.ExecStart.copy:type_name -> zariba.v1.Copy
+	36, // 16: zariba.v1.ExecResponse.end:type_name -> zariba.v1.ExecEnd
+	33, // 17: zariba.v1.SignalExecRequest.resize:type_name -> zariba.v1.TerminalSize
+	0,  // 18: zariba.v1.WardenService.Allow:input_type -> zariba.v1.AllowRequest
+	2,  // 19: zariba.v1.WardenService.SetPolicy:input_type -> zariba.v1.SetPolicyRequest
+	6,  // 20: zariba.v1.WardenService.FlushCapture:input_type -> zariba.v1.FlushCaptureRequest
+	8,  // 21: zariba.v1.WardenService.SubmitFinding:input_type -> zariba.v1.SubmitFindingRequest
+	10, // 22: zariba.v1.WardenService.Isolate:input_type -> zariba.v1.IsolateRequest
+	12, // 23: zariba.v1.WardenService.Release:input_type -> zariba.v1.ReleaseRequest
+	14, // 24: zariba.v1.WardenService.Pause:input_type -> zariba.v1.PauseRequest
+	16, // 25: zariba.v1.WardenService.Resume:input_type -> zariba.v1.ResumeRequest
+	18, // 26: zariba.v1.WardenService.Snapshot:input_type -> zariba.v1.SnapshotRequest
+	20, // 27: zariba.v1.WardenService.Stop:input_type -> zariba.v1.StopRequest
+	23, // 28: zariba.v1.WardenService.ListApprovals:input_type -> zariba.v1.ListApprovalsRequest
+	25, // 29: zariba.v1.WardenService.AnswerApproval:input_type -> zariba.v1.AnswerApprovalRequest
+	27, // 30: zariba.v1.WardenService.Describe:input_type -> zariba.v1.DescribeRequest
+	31, // 31: zariba.v1.WardenService.Exec:input_type -> zariba.v1.ExecRequest
+	37, // 32: zariba.v1.WardenService.SignalExec:input_type -> zariba.v1.SignalExecRequest
+	1,  // 33: zariba.v1.WardenService.Allow:output_type -> zariba.v1.AllowResponse
+	3,  // 34: zariba.v1.WardenService.SetPolicy:output_type -> zariba.v1.SetPolicyResponse
+	7,  // 35: zariba.v1.WardenService.FlushCapture:output_type -> zariba.v1.FlushCaptureResponse
+	9,  // 36: zariba.v1.WardenService.SubmitFinding:output_type -> zariba.v1.SubmitFindingResponse
+	11, // 37: zariba.v1.WardenService.Isolate:output_type -> zariba.v1.IsolateResponse
+	13, // 38: zariba.v1.WardenService.Release:output_type -> zariba.v1.ReleaseResponse
+	15, // 39: zariba.v1.WardenService.Pause:output_type -> zariba.v1.PauseResponse
+	17, // 40: zariba.v1.WardenService.Resume:output_type -> zariba.v1.ResumeResponse
+	19, // 41: zariba.v1.WardenService.Snapshot:output_type -> zariba.v1.SnapshotResponse
+	21, // 42: zariba.v1.WardenService.Stop:output_type -> zariba.v1.StopResponse
+	24, // 43: zariba.v1.WardenService.ListApprovals:output_type -> zariba.v1.ListApprovalsResponse
+	26, // 44: zariba.v1.WardenService.AnswerApproval:output_type -> zariba.v1.AnswerApprovalResponse
+	28, // 45: zariba.v1.WardenService.Describe:output_type -> zariba.v1.DescribeResponse
+	35, // 46: zariba.v1.WardenService.Exec:output_type -> zariba.v1.ExecResponse
+	38, // 47: zariba.v1.WardenService.SignalExec:output_type -> zariba.v1.SignalExecResponse
+	33, // [33:48] is the sub-list for method output_type
+	18, // [18:33] is the sub-list for method input_type
+	18, // [18:18] is the sub-list for extension type_name
+	18, // [18:18] is the sub-list for extension extendee
+	0,  // [0:18] is the sub-list for field type_name
 }
 
 func init() { file_zariba_v1_warden_proto_init() }
@@ -2378,17 +2517,17 @@ func file_zariba_v1_warden_proto_init() {
 	if File_zariba_v1_warden_proto != nil {
 		return
 	}
-	file_zariba_v1_warden_proto_msgTypes[29].OneofWrappers = []any{
+	file_zariba_v1_warden_proto_msgTypes[31].OneofWrappers = []any{
 		(*ExecRequest_Start)(nil),
 		(*ExecRequest_Stdin)(nil),
 	}
-	file_zariba_v1_warden_proto_msgTypes[33].OneofWrappers = []any{
+	file_zariba_v1_warden_proto_msgTypes[35].OneofWrappers = []any{
 		(*ExecResponse_Stdout)(nil),
 		(*ExecResponse_Stderr)(nil),
 		(*ExecResponse_End)(nil),
 		(*ExecResponse_Id)(nil),
 	}
-	file_zariba_v1_warden_proto_msgTypes[35].OneofWrappers = []any{
+	file_zariba_v1_warden_proto_msgTypes[37].OneofWrappers = []any{
 		(*SignalExecRequest_Signal)(nil),
 		(*SignalExecRequest_Resize)(nil),
 	}
@@ -2398,7 +2537,7 @@ func file_zariba_v1_warden_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_zariba_v1_warden_proto_rawDesc), len(file_zariba_v1_warden_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   37,
+			NumMessages:   39,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

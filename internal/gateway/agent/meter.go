@@ -75,3 +75,13 @@ func (m *meter) settle(reserved, used uint64) {
 	m.reserved, m.used = m.reserved-reserved, min(m.used+used, 1<<62)
 	m.wake()
 }
+
+// CountTokens counts tokens that were used before a snapshot.
+func (w *Watch) CountTokens(n uint64) { w.meter.settle(0, n) }
+
+// Tokens returns how many tokens have been used.
+func (w *Watch) Tokens() uint64 {
+	w.meter.mu.Lock()
+	defer w.meter.mu.Unlock()
+	return w.meter.used
+}

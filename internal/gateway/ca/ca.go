@@ -1,4 +1,4 @@
-// Package ca is the certificate authority of one sandbox. Its keys exist only in memory.
+// Package ca is the certificate authority of one sandbox. Its keys exist only in memory, and in snapshots.
 package ca
 
 import (
@@ -66,6 +66,25 @@ func New(now func() time.Time) (*Authority, error) {
 		return nil, fmt.Errorf("making the sandbox's CA: %w", err)
 	}
 	return a, nil
+}
+
+// Export returns the root certificate and its key, for Import.
+func (a *Authority) Export() (certificate, key []byte, err error) {
+	key, err = x509.MarshalECPrivateKey(a.rootKey)
+	return a.root.Raw, key, err
+}
+
+// Import makes an authority that a sandbox trusts already.
+func Import(now func() time.Time, certificate, key []byte) (_ *Authority, err error) {
+	a := &Authority{now: now, leaves: make(map[string]*tls.Certificate)}
+	if a.root, err = x509.ParseCertificate(certificate); err == nil {
+		a.rootKey, err = x509.ParseECPrivateKey(key)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("reading the snapshot's CA: %w", err)
+	}
+	a.leafKey, a.leafKeyID, err = newKey()
+	return a, err
 }
 
 // newKey returns a key and its identifier, by method 1 of RFC 7093.

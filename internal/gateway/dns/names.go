@@ -3,6 +3,7 @@ package dns
 import (
 	"encoding/binary"
 	"encoding/hex"
+	"maps"
 	"net/netip"
 	"slices"
 	"strings"
@@ -45,6 +46,16 @@ func (n *Names) Bind(name string) (netip.Addr, bool) {
 	addr := netip.AddrFrom4(octets)
 	n.byName[name], n.byAddr[addr] = addr, name
 	return addr, true
+}
+
+// List returns the names in an order that, bound anew, gives each the same address.
+func (n *Names) List() (names []string) {
+	n.mu.RLock()
+	defer n.mu.RUnlock()
+	for _, addr := range slices.SortedFunc(maps.Keys(n.byAddr), netip.Addr.Compare) {
+		names = append(names, n.byAddr[addr])
+	}
+	return names
 }
 
 // Lookup returns the name that addr, or its twin in IPv4, is bound to.

@@ -87,3 +87,10 @@ func (c *Client) Sent() int64 {
 	defer c.budget.mu.Unlock()
 	return c.budget.used
 }
+
+// CountSent counts bytes that left before a snapshot.
+func (c *Client) CountSent(n int64) {
+	c.budget.mu.Lock()
+	defer c.budget.mu.Unlock()
+	c.budget.used += n
+}

@@ -54,6 +54,10 @@ const (
 const (
 	// Files is an OCI layer, as an uncompressed tar, of all that has changed outside the shares.
 	Files = 'f'
+	// Memory is the whole state of the kernel, for Plan.Resume.
+	Memory = 'm'
+	// Mapped lists the files that processes have mapped: for each, "s" if it is mapped shared or else "p", its path and a NUL.
+	Mapped = 'l'
 )
 
 // An answer is a series of chunks, each after its length in four bytes, little-endian. An empty
@@ -91,6 +95,8 @@ type Plan struct {
 	MTU      int
 	View     View
 	Guard    Guard
+	// Resume is the host's path of a kernel's Memory, to run on from. Or Layer is that of its Files, to start with.
+	Resume, Layer string
 }
 
 // View is the file tree that the sandbox sees. Its lists are sorted parents first.
@@ -124,6 +130,8 @@ type Share struct {
 	// Changes, unless it is empty, is the host folder that takes all writes in place of Source.
 	// Scratch is an empty one beside it.
 	Changes, Scratch string
+	// Copy, unless it is empty, is a snapshot's copy of Source, which takes its place.
+	Copy string
 }
 
 // File is a generated file.

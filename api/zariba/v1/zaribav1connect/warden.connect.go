@@ -51,6 +51,8 @@ const (
 	WardenServicePauseProcedure = "/zariba.v1.WardenService/Pause"
 	// WardenServiceResumeProcedure is the fully-qualified name of the WardenService's Resume RPC.
 	WardenServiceResumeProcedure = "/zariba.v1.WardenService/Resume"
+	// WardenServiceSnapshotProcedure is the fully-qualified name of the WardenService's Snapshot RPC.
+	WardenServiceSnapshotProcedure = "/zariba.v1.WardenService/Snapshot"
 	// WardenServiceStopProcedure is the fully-qualified name of the WardenService's Stop RPC.
 	WardenServiceStopProcedure = "/zariba.v1.WardenService/Stop"
 	// WardenServiceListApprovalsProcedure is the fully-qualified name of the WardenService's
@@ -86,6 +88,8 @@ type WardenServiceClient interface {
 	Pause(context.Context, *v1.PauseRequest) (*v1.PauseResponse, error)
 	// Resume lets a paused or frozen sandbox run. One that was frozen stays isolated.
 	Resume(context.Context, *v1.ResumeRequest) (*v1.ResumeResponse, error)
+	// Snapshot saves the memory and the files of the sandbox, which runs on after a pause.
+	Snapshot(context.Context, *v1.SnapshotRequest) (*v1.SnapshotResponse, error)
 	// Stop begins to end the sandbox, and does not wait for that.
 	Stop(context.Context, *v1.StopRequest) (*v1.StopResponse, error)
 	// ListApprovals returns the questions that wait, oldest first.
@@ -160,6 +164,12 @@ func NewWardenServiceClient(httpClient connect.HTTPClient, baseURL string, opts 
 			connect.WithSchema(wardenServiceMethods.ByName("Resume")),
 			connect.WithClientOptions(opts...),
 		),
+		snapshot: connect.NewClient[v1.SnapshotRequest, v1.SnapshotResponse](
+			httpClient,
+			baseURL+WardenServiceSnapshotProcedure,
+			connect.WithSchema(wardenServiceMethods.ByName("Snapshot")),
+			connect.WithClientOptions(opts...),
+		),
 		stop: connect.NewClient[v1.StopRequest, v1.StopResponse](
 			httpClient,
 			baseURL+WardenServiceStopProcedure,
@@ -209,6 +219,7 @@ type wardenServiceClient struct {
 	release        *connect.Client[v1.ReleaseRequest, v1.ReleaseResponse]
 	pause          *connect.Client[v1.PauseRequest, v1.PauseResponse]
 	resume         *connect.Client[v1.ResumeRequest, v1.ResumeResponse]
+	snapshot       *connect.Client[v1.SnapshotRequest, v1.SnapshotResponse]
 	stop           *connect.Client[v1.StopRequest, v1.StopResponse]
 	listApprovals  *connect.Client[v1.ListApprovalsRequest, v1.ListApprovalsResponse]
 	answerApproval *connect.Client[v1.AnswerApprovalRequest, v1.AnswerApprovalResponse]
@@ -289,6 +300,15 @@ func (c *wardenServiceClient) Resume(ctx context.Context, req *v1.ResumeRequest)
 	return nil, err
 }
 
+// Snapshot calls zariba.v1.WardenService.Snapshot.
+func (c *wardenServiceClient) Snapshot(ctx context.Context, req *v1.SnapshotRequest) (*v1.SnapshotResponse, error) {
+	response, err := c.snapshot.CallUnary(ctx, connect.NewRequest(req))
+	if response != nil {
+		return response.Msg, err
+	}
+	return nil, err
+}
+
 // Stop calls zariba.v1.WardenService.Stop.
 func (c *wardenServiceClient) Stop(ctx context.Context, req *v1.StopRequest) (*v1.StopResponse, error) {
 	response, err := c.stop.CallUnary(ctx, connect.NewRequest(req))
@@ -357,6 +377,8 @@ type WardenServiceHandler interface {
 	Pause(context.Context, *v1.PauseRequest) (*v1.PauseResponse, error)
 	// Resume lets a paused or frozen sandbox run. One that was frozen stays isolated.
 	Resume(context.Context, *v1.ResumeRequest) (*v1.ResumeResponse, error)
+	// Snapshot saves the memory and the files of the sandbox, which runs on after a pause.
+	Snapshot(context.Context, *v1.SnapshotRequest) (*v1.SnapshotResponse, error)
 	// Stop begins to end the sandbox, and does not wait for that.
 	Stop(context.Context, *v1.StopRequest) (*v1.StopResponse, error)
 	// ListApprovals returns the questions that wait, oldest first.
@@ -427,6 +449,12 @@ func NewWardenServiceHandler(svc WardenServiceHandler, opts ...connect.HandlerOp
 		connect.WithSchema(wardenServiceMethods.ByName("Resume")),
 		connect.WithHandlerOptions(opts...),
 	)
+	wardenServiceSnapshotHandler := connect.NewUnaryHandlerSimple(
+		WardenServiceSnapshotProcedure,
+		svc.Snapshot,
+		connect.WithSchema(wardenServiceMethods.ByName("Snapshot")),
+		connect.WithHandlerOptions(opts...),
+	)
 	wardenServiceStopHandler := connect.NewUnaryHandlerSimple(
 		WardenServiceStopProcedure,
 		svc.Stop,
@@ -481,6 +509,8 @@ func NewWardenServiceHandler(svc WardenServiceHandler, opts ...connect.HandlerOp
 			wardenServicePauseHandler.ServeHTTP(w, r)
 		case WardenServiceResumeProcedure:
 			wardenServiceResumeHandler.ServeHTTP(w, r)
+		case WardenServiceSnapshotProcedure:
+			wardenServiceSnapshotHandler.ServeHTTP(w, r)
 		case WardenServiceStopProcedure:
 			wardenServiceStopHandler.ServeHTTP(w, r)
 		case WardenServiceListApprovalsProcedure:
@@ -532,6 +562,10 @@ func (UnimplementedWardenServiceHandler) Pause(context.Context, *v1.PauseRequest
 
 func (UnimplementedWardenServiceHandler) Resume(context.Context, *v1.ResumeRequest) (*v1.ResumeResponse, error) {
 	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("zariba.v1.WardenService.Resume is not implemented"))
+}
+
+func (UnimplementedWardenServiceHandler) Snapshot(context.Context, *v1.SnapshotRequest) (*v1.SnapshotResponse, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("zariba.v1.WardenService.Snapshot is not implemented"))
 }
 
 func (UnimplementedWardenServiceHandler) Stop(context.Context, *v1.StopRequest) (*v1.StopResponse, error) {

@@ -1,0 +1,71 @@
+package warden
+
+import (
+	"cmp"
+	"math"
+	"os"
+	"runtime"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/zariba-sandbox/zariba/internal/gateway/wire"
+	"github.com/zariba-sandbox/zariba/internal/guestinit"
+	"github.com/zariba-sandbox/zariba/internal/kernel/plan"
+	"github.com/zariba-sandbox/zariba/internal/policy"
+	"github.com/zariba-sandbox/zariba/internal/review"
+	"github.com/zariba-sandbox/zariba/internal/snapshot"
+	"github.com/zariba-sandbox/zariba/internal/view"
+)
+
+const hostname = "zariba"
+
+func (w *warden) buildView() (*view.View, error) {
+	if resume := w.resuming(); resume != nil {
+		return w.restoredView(resume), nil
+	}
+	return view.Build(&view.Request{
+		Policy: w.Policy, Command: w.Command[0], Workspace: w.Workspace, Home: w.Home, Environ: os.Environ(),
+		State: w.Store.Home(), Own: w.record.Dir, Programs: []string{w.programs.Warden, w.programs.Kernel, w.programs.Init},
+		Tape: cmp.Or(w.Record, w.Replay), Image: w.Image, Account: w.account,
+		Hostname: hostname, Resolver: wire.GatewayAddr, CA: w.gateway.CACertPEM(), Placeholders: w.gateway.Placeholders(), Decoys: w.decoys,
+	})
+}
+
+// boot gives the kernel its plan.
+func (w *warden) boot() error {
+	v, err := w.buildView()
+	switch w.view = v; {
+	case err != nil:
+	case w.From != nil:
+		err = w.From.Redirect(&v.View, &w.From.state, w.record.Dir)
+	case w.Policy.Files.Workspace == policy.WorkspaceReview:
+		err = review.Begin(w.record.Dir, w.Workspace)
+	}
+	if err != nil {
+		return err
+	}
+	for _, warning := range v.Warnings {
+		w.Warn(warning)
+	}
+	limits := w.Policy.Limits
+	p := &plan.Plan{
+		ID: w.record.ID, Hostname: hostname, UID: w.account.UID, GID: w.account.GID, Groups: w.account.Groups,
+		CPUs: runtime.NumCPU(), Memory: limits.Memory, Terminal: w.console.Terminal != nil,
+		Address: wire.GuestAddr, Address6: wire.GuestAddr6, MTU: wire.MTU, View: v.View,
+		Guard: plan.Guard{Files: v.Files, Sensitive: v.Sensitive, Programs: v.Processes, SearchPath: v.SearchPath, Processes: limits.Processes, Disk: limits.Disk},
+	}
+	if limits.CPU > 0 {
+		// gVisor needs two threads to switch between a program and its kernel quickly.
+		p.CPUs = min(p.CPUs, max(2, int(math.Ceil(limits.CPU))))
+	}
+	w.console.Start(func(signal unix.Signal) { w.kernel.Signal(guestinit.SignalForeground, signal) })
+	if resume := w.resuming(); resume != nil {
+		return w.resumeKernel(p, resume)
+	} else if w.From != nil {
+		p.Layer = w.From.Path(snapshot.FilesFile)
+		if err := w.From.Check(snapshot.FilesFile); err != nil {
+			return err
+		}
+	}
+	return w.kernel.Boot(p, &guestinit.Command{Argv: w.Command, Env: v.Env, Dir: v.Dir, Umask: w.umask, Stdio: w.console.Streams, Ignored: ignoredSignals()})
+}

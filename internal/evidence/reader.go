@@ -25,7 +25,8 @@ var ErrUnfinished = errors.New("the log is not finished")
 type Reader struct {
 	id   string
 	key  ed25519.PublicKey
-	file *os.File
+	data io.ReaderAt
+	file *os.File  // nil for a copy
 	head *position // how far the log had come before it was opened; nil if it was finished
 
 	end    position // behind the last block that was checked
@@ -59,7 +60,7 @@ func open(l Log, key ed25519.PublicKey, flag int) (*Reader, error) {
 	} else if err != nil {
 		return nil, fmt.Errorf("open the log: %w", err)
 	}
-	r := &Reader{id: l.ID, key: key, file: f, head: head}
+	r := &Reader{id: l.ID, key: key, data: f, file: f, head: head}
 	if err := r.readHeader(); err != nil {
 		_ = f.Close()
 		return nil, err
@@ -69,7 +70,7 @@ func open(l Log, key ed25519.PublicKey, flag int) (*Reader, error) {
 
 func (r *Reader) readHeader() error {
 	b := make([]byte, headerBytes)
-	if n, err := r.file.ReadAt(b, 0); errors.Is(err, io.EOF) {
+	if n, err := r.data.ReadAt(b, 0); errors.Is(err, io.EOF) {
 		return r.end.damage("the file is cut short: it has only %d bytes", n)
 	} else if err != nil {
 		return err
@@ -103,7 +104,7 @@ func (r *Reader) advance(to position) error {
 // until the next call. Its errors are those of Next.
 func (r *Reader) nextBlock() (frame, []byte, error) {
 	if r.ending != Unfinished {
-		switch _, err := r.file.ReadAt(make([]byte, 1), r.end.size); {
+		switch _, err := r.data.ReadAt(make([]byte, 1), r.end.size); {
 		case err == nil && r.ending == WriteFailed && r.head != nil:
 			return frame{}, nil, ErrUnfinished // the rest of a torn block, about to be dropped
 		case err == nil:
@@ -143,7 +144,7 @@ func (r *Reader) nextBlock() (frame, []byte, error) {
 // read fills buf with the n bytes that follow end.
 func (r *Reader) read(n int) error {
 	r.buf = slices.Grow(r.buf[:0], n)[:n]
-	_, err := r.file.ReadAt(r.buf, r.end.size)
+	_, err := r.data.ReadAt(r.buf, r.end.size)
 	if errors.Is(err, io.EOF) {
 		return r.short()
 	}
@@ -218,6 +219,9 @@ func (r *Reader) Chain() string { return fmt.Sprintf("sha256:%x", r.end.chain) }
 func (r *Reader) Close() error {
 	if r.zstd != nil {
 		r.zstd.Close()
+	}
+	if r.file == nil {
+		return nil
 	}
 	return r.file.Close()
 }

@@ -10,13 +10,16 @@ import (
 
 	gvisor "gvisor.dev/gvisor/pkg/sentry/kernel"
 
+	"github.com/zariba-sandbox/zariba/internal/kernel/inspect"
 	"github.com/zariba-sandbox/zariba/internal/kernel/plan"
 )
 
 // answers holds the orders that are answered with a stream, while the kernel is paused.
 var answers = map[byte]func(*gvisor.Kernel, io.Writer) error{
-	plan.Files:  writeLayer,
-	plan.Mapped: writeMapped,
+	plan.Files:     writeLayer,
+	plan.Mapped:    writeMapped,
+	plan.Processes: inspect.WriteProcesses,
+	plan.Cores:     inspect.WriteCores,
 }
 
 var answerChannel = os.NewFile(plan.FDAnswers, "answers")

@@ -75,7 +75,7 @@ func (r *rig) checkLog(where string, count int) error {
 		return fmt.Errorf("the log has %d of %d events where %s", logged, count, where)
 	}
 	_, _, verifyErr := r.zariba("verify", "last")
-	_, _, removeErr := r.zariba("rm", "last")
+	_, _, removeErr := r.zariba("rm", "--findings", "last")
 	return errors.Join(err, verifyErr, removeErr)
 }
 

@@ -23,7 +23,7 @@ func eventsCommand() *cobra.Command {
 		Use:   "events NAME",
 		Short: "Print what a sandbox did",
 		Long: "Print the events in a sandbox's log, checking its signatures on the way.\n" +
-			"NAME is an id, a name or 'last'. On a damaged log, what is intact is printed and the status is 1.",
+			"NAME is an id, a name, 'last' or a bundle. On a damaged log, what is intact is printed and the status is 1.",
 		Example: `  zariba events last --where 'verdict == "deny"'
   zariba events build --follow --where 'http.host.endsWith(".github.com")' --format json`,
 		Args:              oneName,

@@ -52,6 +52,11 @@ func lsCommand() *cobra.Command {
 				return err
 			}
 		}
+		for _, row := range rows {
+			if row.State == "frozen" {
+				defer tellOfEvidence(cmd.ErrOrStderr(), store, row.ID)
+			}
+		}
 		if *format == formatText {
 			return ignoreClosedPipe(writeListings(cmd.OutOrStdout(), rows))
 		}

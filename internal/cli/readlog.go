@@ -10,6 +10,7 @@ import (
 
 	"github.com/zariba-sandbox/zariba/internal/event"
 	"github.com/zariba-sandbox/zariba/internal/evidence"
+	"github.com/zariba-sandbox/zariba/internal/plain"
 	"github.com/zariba-sandbox/zariba/internal/state"
 )
 
@@ -21,7 +22,8 @@ var errUnsealed = errors.New("its warden is gone, and it has not been sealed")
 // sandboxLog reads a sandbox's log, knowing whether its warden lives.
 type sandboxLog struct {
 	*evidence.Reader
-	store  *state.Store
+	store  *state.Store // nil for a bundle
+	bundle *openedBundle
 	record *state.Record
 	key    ed25519.PublicKey
 }
@@ -31,8 +33,11 @@ func keyFlag(cmd *cobra.Command) *string {
 	return cmd.Flags().String("key", "", "trust the public key in `FILE`, not this state folder's own")
 }
 
-// readLog calls read with the log of the sandbox name, and reports any damage.
+// readLog calls read with the log of the sandbox or the bundle name, and reports any damage.
 func readLog(cmd *cobra.Command, name, keyFile string, read func(*sandboxLog) error) error {
+	if isBundle(name) {
+		return readBundle(cmd, name, keyFile, read)
+	}
 	store, record, err := findSandbox(name)
 	if err != nil {
 		return err
@@ -47,7 +52,7 @@ func readLog(cmd *cobra.Command, name, keyFile string, read func(*sandboxLog) er
 	if err != nil {
 		return err
 	}
-	if l.Reader, err = evidence.Open(store.Log(record.ID), l.key); err == nil {
+	if l.Reader, err = l.open(); err == nil {
 		defer func() { _ = l.Close() }()
 		err = read(l)
 	}
@@ -57,6 +62,13 @@ func readLog(cmd *cobra.Command, name, keyFile string, read func(*sandboxLog) er
 		return exitStatus(statusDamaged)
 	}
 	return ignoreClosedPipe(err)
+}
+
+func (l *sandboxLog) open() (*evidence.Reader, error) {
+	if l.bundle != nil {
+		return l.bundle.openLog()
+	}
+	return evidence.Open(l.store.Log(l.record.ID), l.key)
 }
 
 // each calls f for the events that have been written so far and that it has not seen yet.
@@ -73,6 +85,8 @@ func (l *sandboxLog) each(f func(*event.Event) error) (running bool, _ error) {
 			return false, nil
 		case !errors.Is(err, evidence.ErrUnfinished):
 			return false, err
+		case l.bundle != nil: // whose signature pins this end
+			return false, nil
 		case swept:
 			return false, errUnsealed
 		default:
@@ -84,4 +98,12 @@ func (l *sandboxLog) each(f func(*event.Event) error) (running bool, _ error) {
 			swept = true
 		}
 	}
+}
+
+// name is how a command can name this log.
+func (l *sandboxLog) name() string {
+	if l.bundle != nil {
+		return plain.Word(l.bundle.path)
+	}
+	return l.record.ID
 }

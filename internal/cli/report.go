@@ -28,7 +28,7 @@ func reportCommand() *cobra.Command {
 		Use:   "report NAME",
 		Short: "Tell a whole run, in the terminal or as one HTML file",
 		Long: "Tell what a sandbox did: its findings with their causes and responses, denials, approvals, destinations,\n" +
-			"model and tool calls, processes and timeline. NAME is an id, a name or 'last'.\n" +
+			"model and tool calls, processes and timeline. NAME is an id, a name, 'last' or a bundle.\n" +
 			"On a damaged log, the report has what is intact and the status is 1.",
 		Example:           "  zariba report last\n  zariba report build -o build.html",
 		Args:              oneName,
@@ -76,12 +76,19 @@ func (l *sandboxLog) integrity(running bool, damage error) story.Integrity {
 		i.State, i.Detail = story.Damaged, "the log's warden is gone, and it has not been sealed"
 	case damage != nil:
 		i.State, i.Detail = story.Damaged, damage.Error()
+	case l.bundle != nil && l.bundle.damage != nil:
+		i.State, i.Detail = story.Damaged, "in the bundle, "+l.bundle.damage.Error()
+	case l.bundle != nil && l.bundle.Log.Unfinished:
+		i.State, i.Detail = story.Running, "every signature holds up to when the bundle was taken"
 	case running:
 		i.State, i.Detail = story.Running, "every signature holds so far"
 	case l.Ending() == evidence.Sealed:
 		i.State, i.Detail = story.Incomplete, "every signature holds, but the log was sealed after its warden died"
 	case l.Ending() == evidence.WriteFailed:
 		i.State, i.Detail = story.Incomplete, "every signature holds, but the warden could not write every event"
+	}
+	if l.bundle != nil && l.bundle.signer == "" {
+		i.Detail += "; who signed the bundle is not proved"
 	}
 	return i
 }

@@ -17,12 +17,14 @@ func rmCommand() *cobra.Command {
 		Use:   "rm NAME... | --selector K=V | --all",
 		Short: "Remove ended sandboxes and their logs",
 		Long: "Remove ended sandboxes and their logs, and print their ids. NAME is an id, a name or 'last'.\n" +
-			"Naming a running sandbox is an error; --all and --selector pass over those that run.",
+			"Naming a running sandbox is an error; --all and --selector pass over those that run.\n" +
+			"One that has a finding stays, unless --findings is given.",
 		ValidArgsFunction: completeNames,
 	}
 	all := cmd.Flags().Bool("all", false, "remove every sandbox that has ended")
 	selector := cmd.Flags().StringArray("selector", nil, "remove the ended sandboxes with the label `K=V` (repeat to require several)")
-	discard := cmd.Flags().Bool("discard", false, "also remove a sandbox whose changes are held for review")
+	var allowed removal
+	allowed.register(cmd)
 	cmd.MarkFlagsMutuallyExclusive("all", "selector")
 	cmd.RunE = func(cmd *cobra.Command, names []string) error {
 		many := *all || len(*selector) > 0
@@ -47,13 +49,15 @@ func rmCommand() *cobra.Command {
 			errs = append(errs, err)
 		}
 		for _, r := range records {
-			if running, _ := store.Running(r.ID); running && many {
+			var err error
+			switch running, _ := store.Running(r.ID); {
+			case running && many:
 				printError(cmd.ErrOrStderr(), fmt.Errorf("sandbox %s is still running, and stays", r.ID))
 				continue
-			}
-			var err error
-			if !*discard {
-				err = checkApplied(store, r)
+			case running: // it may have ended, with a finding, by the time that Remove looks
+				err = state.StillRunning(r.ID)
+			default:
+				err = allowed.check(store, r)
 			}
 			if err == nil {
 				err = store.Remove(r.ID)

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 	"time"
 
@@ -41,6 +42,9 @@ func steer(cmd *cobra.Command, name string, call func(context.Context, wardenCli
 	})
 	if err == nil {
 		fmt.Fprintln(cmd.OutOrStdout(), plain.Text("sandbox "+record.ID+" "+done))
+		if now, err := store.Find(record.ID); err == nil && slices.Contains(now.Restrictions, "frozen") {
+			tellOfEvidence(cmd.ErrOrStderr(), store, record.ID)
+		}
 	}
 	return err
 }

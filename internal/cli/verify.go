@@ -1,6 +1,7 @@
 package cli
 
 import (
+	"cmp"
 	"fmt"
 
 	"github.com/spf13/cobra"
@@ -13,9 +14,10 @@ func init() { commands = append(commands, verifyCommand) }
 
 func verifyCommand() *cobra.Command {
 	cmd := &cobra.Command{
-		Use:   "verify NAME",
-		Short: "Check that a sandbox's log has not been changed",
+		Use:   "verify NAME|BUNDLE",
+		Short: "Check that a sandbox's log, or an evidence bundle, has not been changed",
 		Long: "Check every signature in a sandbox's log, and that nothing was changed, removed, reordered or added.\n" +
+			"Of a bundle, check every byte. Only --key proves who signed it.\n" +
 			"NAME is an id, a name or 'last'. The status is 0 if the log is intact, 1 if it is not,\n" +
 			"and 125 if it could not be checked.",
 		Example:           "  zariba verify last\n  zariba verify build --key trusted.pub",
@@ -26,6 +28,9 @@ func verifyCommand() *cobra.Command {
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
 		return readLog(cmd, args[0], *key, func(l *sandboxLog) error {
 			report, err := verifyLog(l)
+			if l.bundle != nil {
+				report, err = l.bundle.report(report), cmp.Or(l.bundle.damage, err)
+			}
 			if err == nil {
 				_, err = fmt.Fprint(cmd.OutOrStdout(), report)
 			}
@@ -53,6 +58,8 @@ func verifyLog(l *sandboxLog) (report string, _ error) {
 	}
 	verdict := "is intact"
 	switch {
+	case l.bundle != nil && l.bundle.Log.Unfinished:
+		verdict = "is whole up to when the bundle was taken; the sandbox had not ended"
 	case running:
 		verdict = "is intact so far; the sandbox is still running"
 	case l.Ending() == evidence.Sealed:
@@ -62,7 +69,7 @@ func verifyLog(l *sandboxLog) (report string, _ error) {
 	}
 	report = fmt.Sprintf("the log of sandbox %s %s\n  events  %d\n", l.record.ID, verdict, events)
 	if gaps > 0 {
-		report += fmt.Sprintf("  gaps    %d; see: zariba events %s --where 'kind == \"gap\"'\n", gaps, l.record.ID)
+		report += fmt.Sprintf("  gaps    %d; see: zariba events %s --where 'kind == \"gap\"'\n", gaps, l.name())
 	}
 	return report + fmt.Sprintf("  chain   %s\n  key     %s\n", l.Chain(), evidence.Fingerprint(l.key)), nil
 }

@@ -23,7 +23,7 @@ func whyCommand() *cobra.Command {
 		Long: "Print what led to the event SEQ: its connection, its process and that one's ancestors, the tool call,\n" +
 			"the model's response, and the task. A link that no id supports is marked as inferred.\n" +
 			"Without SEQ, explain the last denial, question or finding of medium severity or more.\n" +
-			"NAME is an id, a name or 'last'. On a damaged log, what is intact is used and the status is 1.",
+			"NAME is an id, a name, 'last' or a bundle. On a damaged log, what is intact is used and the status is 1.",
 		Example: "  zariba why last\n  zariba why build 412 --format json",
 		Args: func(cmd *cobra.Command, args []string) error {
 			if len(args) < 1 || len(args) > 2 {
@@ -69,7 +69,7 @@ func isDamage(err error) bool {
 // again reads the log anew from its start. It is a story.Log.
 func (l *sandboxLog) again(visit func(*event.Event) error) (err error) {
 	anew := *l
-	if anew.Reader, err = evidence.Open(l.store.Log(l.record.ID), l.key); err != nil {
+	if anew.Reader, err = l.open(); err != nil {
 		return err
 	}
 	defer func() { _ = anew.Close() }()

@@ -2,8 +2,8 @@ package event
 
 // Kinds lists every kind of event.
 var Kinds = []Kind{
-	SandboxStart, SandboxLimit, SandboxPause, SandboxResume, SandboxSnapshot, SandboxEnd,
-	ExecStart, ExecEnd, ProcessFork, ProcessExec, ProcessExit, ProcessPrivilege, ProcessSyscall,
+	SandboxStart, SandboxLimit, SandboxPause, SandboxResume, SandboxSnapshot, SandboxEvidence, SandboxEnd,
+	ExecStart, ExecEnd, ProcessFork, ProcessExec, ProcessExit, ProcessPrivilege, ProcessSyscall, ProcessCopy,
 	FileOpen, FileMissing, FileCreate, FileWrite, FileRename, FileDelete,
 	DNSQuery, NetConnect, NetListen, NetAccept, NetSend, NetClose, HTTPRequest,
 	SecretUse, SecretRefresh, SecretSeen, ModelCall, ToolCall, ToolResult,

@@ -82,6 +82,9 @@ func (c call) exec(arg pathArg, vectors int, flags uint32) outcome {
 			return e.refuseExec(blockedDenial)
 		}
 		c.markRunning(file)
+		if err := c.keepCopy(file); err != nil {
+			return failure(err)
+		}
 		h, err := readHeader(fileReader{c.t, file.FileDescription})
 		switch {
 		case err != nil:
@@ -237,6 +240,9 @@ func (c call) mmap() outcome {
 		}
 		c.proc.id.Store(record.Process) // the loader has become that program
 		c.events.Write(record)
+	}
+	if err := c.keepCopy(file); err != nil {
+		return failure(err)
 	}
 	c.proc.viaLoader.Store(false)
 	return c.proceed()

@@ -39,6 +39,7 @@ type guard struct {
 	disk                      *meter // nil without a disk limit
 	processes                 processTable
 	execs                     execTable
+	copies                    copier
 	aliases, sensitiveAliases aliasIndex
 	senders                   [1 << 16]atomic.Uint64 // by local port, the process last named for datagrams
 

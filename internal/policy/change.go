@@ -113,7 +113,7 @@ func (p *Policy) fixed() map[string][]string {
 	for name, value := range map[string]any{
 		"limits.cpu": p.Limits.CPU, "limits.memory": p.Limits.Memory, "limits.disk": p.Limits.Disk,
 		"limits.processes": p.Limits.Processes, "limits.time": p.Limits.Time,
-		"files.workspace": p.Files.Workspace, "capture": p.Capture,
+		"files.workspace": p.Files.Workspace, "capture": p.Capture, "evidence": p.Evidence,
 		"dev.toolchains": p.Dev.Toolchains, "dev.git_identity": p.Dev.GitIdentity, "dev.caches": p.Dev.Caches,
 	} {
 		fields[name] = []string{fmt.Sprint(value)}

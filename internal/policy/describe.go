@@ -31,6 +31,7 @@ func (p *Policy) Describe() []Statement {
 	d.responses()
 	d.decoys()
 	d.capture()
+	d.evidence()
 	d.environment()
 	return d.statements
 }

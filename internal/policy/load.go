@@ -223,6 +223,7 @@ func (l *loader) readDocument(doc *document, data []byte) {
 		"secrets":    func(f field) { f.pairs(l.readSecret) },
 		"dev":        l.readDev,
 		"capture":    l.readCapture,
+		"evidence":   l.readEvidence,
 		"models":     l.readModels,
 		"mcp":        l.readMCP,
 		"rego":       each(l.readRego),

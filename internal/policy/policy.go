@@ -18,6 +18,7 @@ type Policy struct {
 	Network    *Network
 	Secrets    []Secret
 	Capture    Capture
+	Evidence   Evidence
 	Models     Models
 	Rego       []Module
 	Detections Detections

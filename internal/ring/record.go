@@ -36,6 +36,8 @@ const (
 	// It precedes the socket's first packet on the wire.
 	Socket
 
+	// Copy: Args holds the bytes from offset Num of the program Path, whose size is Num2, unless Reason says why not.
+	Copy
 	// Limit: the workload ran into the limit Op, as Reason describes.
 	Limit
 	// Paused: the whole workload has stopped, as the warden asked.

@@ -47,6 +47,8 @@ type Config struct {
 	Emit func(*event.Event) error
 	// TerminalWanted is called when the workload first shows interest in keys.
 	TerminalWanted func()
+	// Copied receives each ring.Copy, in turn with Emit.
+	Copied func(*event.Process, *ring.Record) error
 }
 
 // Sandbox is a running kernel.
@@ -75,6 +77,7 @@ func Launch(config *Config) (_ *Sandbox, err error) {
 		failed:  make(chan error, 1),
 		exited:  make(chan struct{}),
 	}
+	s.tracker.copied = config.Copied
 	files := make([]*os.File, plan.FDEnd)
 	defer func() {
 		for _, fd := range []int{0, plan.FDPlan, plan.FDRing, plan.FDDoorbell, plan.FDInit, plan.FDExecs, plan.FDAnswers, plan.FDOverlay} {

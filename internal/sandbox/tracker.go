@@ -52,6 +52,7 @@ func newLineage(p *event.Process, ancestors []*event.Process, forked bool) *line
 type tracker struct {
 	emit           func(*event.Event) error
 	terminalWanted func()
+	copied         func(*event.Process, *ring.Record) error // nil if no copies are wanted
 	paused         chan struct{}
 	live           map[uint64]*lineage
 	bytes          int
@@ -122,6 +123,11 @@ func (t *tracker) handle(r *ring.Record) error {
 		return nil
 	case ring.Connect, ring.Listen, ring.Accept:
 		e.Net = &event.Net{Protocol: r.Op, Addr: r.Path, Port: uint16(r.Num)}
+	case ring.Copy:
+		if t.copied == nil {
+			return nil
+		}
+		return t.copied(e.Process, r)
 	case ring.Limit:
 		e.Verdict, e.Run = "", &event.Run{Limit: r.Op}
 	default:

@@ -90,3 +90,6 @@ func checkLabels(labels map[string]string) error {
 	}
 	return nil
 }
+
+// IsID reports whether s is shaped like a sandbox's id.
+func IsID(s string) bool { return isID(s) }

@@ -199,6 +199,11 @@ func (s *Store) Find(name string) (*Record, error) {
 	return nil, missing
 }
 
+// StillRunning is the error for a sandbox that cannot be removed yet.
+func StillRunning(id string) error {
+	return hinted{fmt.Errorf("sandbox %s is still running", id), "end it first: zariba stop " + id}
+}
+
 // Remove deletes a sandbox and its log, unless it is running.
 func (s *Store) Remove(id string) error {
 	if !isID(id) {
@@ -212,7 +217,7 @@ func (s *Store) Remove(id string) error {
 	if running, err := s.Running(id); err != nil {
 		return err
 	} else if running {
-		return hinted{fmt.Errorf("sandbox %s is still running", id), "end it first: zariba stop " + id}
+		return StillRunning(id)
 	}
 	if err := errors.Join(tree.Remove(s.Dir(id)), s.Log(id).RemoveHead(), s.removeMarker(id)); err != nil {
 		return fmt.Errorf("remove sandbox %s: %w", id, err)

@@ -54,6 +54,8 @@ func (w *warden) boot() error {
 		Address: wire.GuestAddr, Address6: wire.GuestAddr6, MTU: wire.MTU, View: v.View,
 		Guard: plan.Guard{Files: v.Files, Sensitive: v.Sensitive, Programs: v.Processes, SearchPath: v.SearchPath, Processes: limits.Processes, Disk: limits.Disk},
 	}
+	p.Guard.CopySince = w.copySince()
+	defer w.keepShares() // while the kernel boots
 	if limits.CPU > 0 {
 		// gVisor needs two threads to switch between a program and its kernel quickly.
 		p.CPUs = min(p.CPUs, max(2, int(math.Ceil(limits.CPU))))

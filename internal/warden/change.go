@@ -103,6 +103,7 @@ func (w *warden) setRules(rules *respond.Rules, e *event.Event) error {
 	if err := errors.Join(w.log(e), w.record.Log.Flush()); err != nil {
 		return err
 	}
+	w.keepPolicy(e.Seq, rules.Policy)
 	w.loop.SetRules(rules)
 	w.rules.Store(rules)
 	w.gateway.SetModels(rules.Policy.Models)

@@ -53,6 +53,12 @@ func (s *supervision) catchUp() ending {
 		return detected(state.Killed, true)
 	case frozen && !s.paused && !s.pause(state.Frozen):
 		return detected(state.Frozen+", and killed because it would not pause", true)
+	case frozen:
+		s.storeFreeze(state.Frozen, s.pausedKernel())
+	default:
+		s.custody.ofFreeze = false
+	}
+	switch {
 	case frozen && (!s.Detached || s.stopping != ""): // nobody would come to thaw it
 		return detected(state.Frozen, false)
 	case s.stopping != "" && (s.paused || s.stopGrace <= 0):
@@ -83,6 +89,7 @@ func (s *supervision) pause(why string) bool {
 
 func (s *supervision) unpause() {
 	s.note(event.SandboxResume, s.resumedBy)
+	s.custody.current = false
 	s.kernel.Resume()
 	if s.timeLeft > 0 {
 		s.runFor(s.timeLeft)

@@ -28,6 +28,9 @@ func (w *warden) finish(end ending) (Result, error) {
 	}
 	errs = append(errs, w.stopGateway())
 	w.workers.Wait()
+	if frozen := w.state().Frozen; frozen != "" {
+		w.storeFreeze(frozen, nil)
+	}
 	w.notifier.Close()
 	// From here on events are only logged: there is nothing left to restrict.
 	state := w.state()
@@ -39,6 +42,7 @@ func (w *warden) finish(end ending) (Result, error) {
 	w.mu.Unlock()
 	if w.kernel != nil {
 		errs = append(errs, w.kernel.Close())
+		w.copies.Close()
 	}
 	if w.console != nil {
 		errs = append(errs, w.console.Close())
@@ -75,7 +79,7 @@ func (w *warden) finish(end ending) (Result, error) {
 }
 
 func (w *warden) writeSummary(out io.Writer) error {
-	err := w.summary.Write(out)
+	err := cmp.Or(w.summary.Write(out), w.custody.writeSummary(out))
 	if err == nil && review.Touched(w.record.Dir) {
 		_, err = fmt.Fprintf(out, "The workspace's changes are held for review: 'zariba diff %s', then 'zariba apply %[1]s'\n", w.record.ID)
 	}

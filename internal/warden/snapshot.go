@@ -2,7 +2,6 @@ package warden
 
 import (
 	"context"
-	"encoding/json"
 	"errors"
 	"io"
 	"runtime"
@@ -195,13 +194,4 @@ func KernelVersion(version, build string) snapshot.Kernel {
 		}
 	}
 	return k
-}
-
-// writeMemory writes the paused kernel's state into an empty folder, with the version that can read it.
-func (s *supervision) writeMemory(dir string) error {
-	if _, err := snapshot.WritePart(dir, snapshot.MemoryFile, s.asking(plan.Memory)); err != nil {
-		return err
-	}
-	_, err := snapshot.WritePart(dir, "kernel.json", func(w io.Writer) error { return json.NewEncoder(w).Encode(s.kernelVersion()) })
-	return err
 }

@@ -20,6 +20,7 @@ import (
 	"github.com/zariba-sandbox/zariba/internal/console"
 	"github.com/zariba-sandbox/zariba/internal/decoy"
 	"github.com/zariba-sandbox/zariba/internal/event"
+	"github.com/zariba-sandbox/zariba/internal/forensics"
 	"github.com/zariba-sandbox/zariba/internal/gateway"
 	"github.com/zariba-sandbox/zariba/internal/gateway/capture"
 	"github.com/zariba-sandbox/zariba/internal/gateway/secrets"
@@ -105,6 +106,8 @@ type warden struct {
 	api      *api
 	output   *output.Keeper
 	decoys   decoy.Set
+	copies   *forensics.Copies
+	custody  custody
 
 	rules     atomic.Pointer[respond.Rules] // those of loop, for whoever does not hold mu
 	approvals *approval.Queue
@@ -235,10 +238,11 @@ func (w *warden) start(first *event.Event) (err error) {
 	if err != nil {
 		return err
 	}
+	w.copies = forensics.NewCopies(w.record.Dir, w.emit)
 	w.kernel, err = sandbox.Launch(&sandbox.Config{
 		Kernel: w.programs.Kernel, Wire: theirs, Stdio: w.console.Pipes, Terminal: w.console.Terminal,
 		UID: int(w.account.UID), GID: int(w.account.GID),
-		Confine: w.group.Add, Emit: w.emit, TerminalWanted: w.console.WantKeys,
+		Confine: w.group.Add, Emit: w.emit, Copied: w.copies.Receive, TerminalWanted: w.console.WantKeys,
 	})
 	if theirs.Close(); err != nil {
 		ours.Close()
@@ -261,6 +265,7 @@ func (w *warden) start(first *event.Event) (err error) {
 	if w.api, err = w.serveAPI(); err != nil {
 		return err
 	}
+	defer w.keepPolicy(first.Seq, w.Policy) // while the kernel boots
 	return w.boot()
 }
 

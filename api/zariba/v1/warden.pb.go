@@ -738,6 +738,96 @@ func (x *ReleaseResponse) GetRestrictions() []string {
 	return nil
 }
 
+type TakeEvidenceRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Afterwards, leave the sandbox as it was. Otherwise it stays paused and isolated.
+	Resume        bool `protobuf:"varint,1,opt,name=resume,proto3" json:"resume,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *TakeEvidenceRequest) Reset() {
+	*x = TakeEvidenceRequest{}
+	mi := &file_zariba_v1_warden_proto_msgTypes[14]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *TakeEvidenceRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*TakeEvidenceRequest) ProtoMessage() {}
+
+func (x *TakeEvidenceRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_zariba_v1_warden_proto_msgTypes[14]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use TakeEvidenceRequest.ProtoReflect.Descriptor instead.
+func (*TakeEvidenceRequest) Descriptor() ([]byte, []int) {
+	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{14}
+}
+
+func (x *TakeEvidenceRequest) GetResume() bool {
+	if x != nil {
+		return x.Resume
+	}
+	return false
+}
+
+type TakeEvidenceResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// What restricts the sandbox now.
+	Restrictions  []string `protobuf:"bytes,1,rep,name=restrictions,proto3" json:"restrictions,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *TakeEvidenceResponse) Reset() {
+	*x = TakeEvidenceResponse{}
+	mi := &file_zariba_v1_warden_proto_msgTypes[15]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *TakeEvidenceResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*TakeEvidenceResponse) ProtoMessage() {}
+
+func (x *TakeEvidenceResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_zariba_v1_warden_proto_msgTypes[15]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use TakeEvidenceResponse.ProtoReflect.Descriptor instead.
+func (*TakeEvidenceResponse) Descriptor() ([]byte, []int) {
+	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{15}
+}
+
+func (x *TakeEvidenceResponse) GetRestrictions() []string {
+	if x != nil {
+		return x.Restrictions
+	}
+	return nil
+}
+
 type PauseRequest struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	unknownFields protoimpl.UnknownFields
@@ -746,7 +836,7 @@ type PauseRequest struct {
 
 func (x *PauseRequest) Reset() {
 	*x = PauseRequest{}
-	mi := &file_zariba_v1_warden_proto_msgTypes[14]
+	mi := &file_zariba_v1_warden_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -758,7 +848,7 @@ func (x *PauseRequest) String() string {
 func (*PauseRequest) ProtoMessage() {}
 
 func (x *PauseRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_zariba_v1_warden_proto_msgTypes[14]
+	mi := &file_zariba_v1_warden_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -771,7 +861,7 @@ func (x *PauseRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PauseRequest.ProtoReflect.Descriptor instead.
 func (*PauseRequest) Descriptor() ([]byte, []int) {
-	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{14}
+	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{16}
 }
 
 type PauseResponse struct {
@@ -782,7 +872,7 @@ type PauseResponse struct {
 
 func (x *PauseResponse) Reset() {
 	*x = PauseResponse{}
-	mi := &file_zariba_v1_warden_proto_msgTypes[15]
+	mi := &file_zariba_v1_warden_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -794,7 +884,7 @@ func (x *PauseResponse) String() string {
 func (*PauseResponse) ProtoMessage() {}
 
 func (x *PauseResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_zariba_v1_warden_proto_msgTypes[15]
+	mi := &file_zariba_v1_warden_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -807,7 +897,7 @@ func (x *PauseResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PauseResponse.ProtoReflect.Descriptor instead.
 func (*PauseResponse) Descriptor() ([]byte, []int) {
-	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{15}
+	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{17}
 }
 
 type ResumeRequest struct {
@@ -818,7 +908,7 @@ type ResumeRequest struct {
 
 func (x *ResumeRequest) Reset() {
 	*x = ResumeRequest{}
-	mi := &file_zariba_v1_warden_proto_msgTypes[16]
+	mi := &file_zariba_v1_warden_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -830,7 +920,7 @@ func (x *ResumeRequest) String() string {
 func (*ResumeRequest) ProtoMessage() {}
 
 func (x *ResumeRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_zariba_v1_warden_proto_msgTypes[16]
+	mi := &file_zariba_v1_warden_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -843,7 +933,7 @@ func (x *ResumeRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResumeRequest.ProtoReflect.Descriptor instead.
 func (*ResumeRequest) Descriptor() ([]byte, []int) {
-	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{16}
+	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{18}
 }
 
 type ResumeResponse struct {
@@ -856,7 +946,7 @@ type ResumeResponse struct {
 
 func (x *ResumeResponse) Reset() {
 	*x = ResumeResponse{}
-	mi := &file_zariba_v1_warden_proto_msgTypes[17]
+	mi := &file_zariba_v1_warden_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -868,7 +958,7 @@ func (x *ResumeResponse) String() string {
 func (*ResumeResponse) ProtoMessage() {}
 
 func (x *ResumeResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_zariba_v1_warden_proto_msgTypes[17]
+	mi := &file_zariba_v1_warden_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -881,7 +971,7 @@ func (x *ResumeResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResumeResponse.ProtoReflect.Descriptor instead.
 func (*ResumeResponse) Descriptor() ([]byte, []int) {
-	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{17}
+	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *ResumeResponse) GetRestrictions() []string {
@@ -903,7 +993,7 @@ type SnapshotRequest struct {
 
 func (x *SnapshotRequest) Reset() {
 	*x = SnapshotRequest{}
-	mi := &file_zariba_v1_warden_proto_msgTypes[18]
+	mi := &file_zariba_v1_warden_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -915,7 +1005,7 @@ func (x *SnapshotRequest) String() string {
 func (*SnapshotRequest) ProtoMessage() {}
 
 func (x *SnapshotRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_zariba_v1_warden_proto_msgTypes[18]
+	mi := &file_zariba_v1_warden_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -928,7 +1018,7 @@ func (x *SnapshotRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SnapshotRequest.ProtoReflect.Descriptor instead.
 func (*SnapshotRequest) Descriptor() ([]byte, []int) {
-	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{18}
+	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *SnapshotRequest) GetName() string {
@@ -960,7 +1050,7 @@ type SnapshotResponse struct {
 
 func (x *SnapshotResponse) Reset() {
 	*x = SnapshotResponse{}
-	mi := &file_zariba_v1_warden_proto_msgTypes[19]
+	mi := &file_zariba_v1_warden_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -972,7 +1062,7 @@ func (x *SnapshotResponse) String() string {
 func (*SnapshotResponse) ProtoMessage() {}
 
 func (x *SnapshotResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_zariba_v1_warden_proto_msgTypes[19]
+	mi := &file_zariba_v1_warden_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -985,7 +1075,7 @@ func (x *SnapshotResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SnapshotResponse.ProtoReflect.Descriptor instead.
 func (*SnapshotResponse) Descriptor() ([]byte, []int) {
-	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{19}
+	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *SnapshotResponse) GetId() string {
@@ -1026,7 +1116,7 @@ type StopRequest struct {
 
 func (x *StopRequest) Reset() {
 	*x = StopRequest{}
-	mi := &file_zariba_v1_warden_proto_msgTypes[20]
+	mi := &file_zariba_v1_warden_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1038,7 +1128,7 @@ func (x *StopRequest) String() string {
 func (*StopRequest) ProtoMessage() {}
 
 func (x *StopRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_zariba_v1_warden_proto_msgTypes[20]
+	mi := &file_zariba_v1_warden_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1051,7 +1141,7 @@ func (x *StopRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StopRequest.ProtoReflect.Descriptor instead.
 func (*StopRequest) Descriptor() ([]byte, []int) {
-	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{20}
+	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *StopRequest) GetGrace() *durationpb.Duration {
@@ -1069,7 +1159,7 @@ type StopResponse struct {
 
 func (x *StopResponse) Reset() {
 	*x = StopResponse{}
-	mi := &file_zariba_v1_warden_proto_msgTypes[21]
+	mi := &file_zariba_v1_warden_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1081,7 +1171,7 @@ func (x *StopResponse) String() string {
 func (*StopResponse) ProtoMessage() {}
 
 func (x *StopResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_zariba_v1_warden_proto_msgTypes[21]
+	mi := &file_zariba_v1_warden_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1094,7 +1184,7 @@ func (x *StopResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StopResponse.ProtoReflect.Descriptor instead.
 func (*StopResponse) Descriptor() ([]byte, []int) {
-	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{21}
+	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{23}
 }
 
 // Approval is a question that waits. Its text comes from the workload.
@@ -1118,7 +1208,7 @@ type Approval struct {
 
 func (x *Approval) Reset() {
 	*x = Approval{}
-	mi := &file_zariba_v1_warden_proto_msgTypes[22]
+	mi := &file_zariba_v1_warden_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1130,7 +1220,7 @@ func (x *Approval) String() string {
 func (*Approval) ProtoMessage() {}
 
 func (x *Approval) ProtoReflect() protoreflect.Message {
-	mi := &file_zariba_v1_warden_proto_msgTypes[22]
+	mi := &file_zariba_v1_warden_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1143,7 +1233,7 @@ func (x *Approval) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Approval.ProtoReflect.Descriptor instead.
 func (*Approval) Descriptor() ([]byte, []int) {
-	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{22}
+	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *Approval) GetId() string {
@@ -1210,7 +1300,7 @@ type ListApprovalsRequest struct {
 
 func (x *ListApprovalsRequest) Reset() {
 	*x = ListApprovalsRequest{}
-	mi := &file_zariba_v1_warden_proto_msgTypes[23]
+	mi := &file_zariba_v1_warden_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1222,7 +1312,7 @@ func (x *ListApprovalsRequest) String() string {
 func (*ListApprovalsRequest) ProtoMessage() {}
 
 func (x *ListApprovalsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_zariba_v1_warden_proto_msgTypes[23]
+	mi := &file_zariba_v1_warden_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1235,7 +1325,7 @@ func (x *ListApprovalsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListApprovalsRequest.ProtoReflect.Descriptor instead.
 func (*ListApprovalsRequest) Descriptor() ([]byte, []int) {
-	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{23}
+	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{25}
 }
 
 type ListApprovalsResponse struct {
@@ -1247,7 +1337,7 @@ type ListApprovalsResponse struct {
 
 func (x *ListApprovalsResponse) Reset() {
 	*x = ListApprovalsResponse{}
-	mi := &file_zariba_v1_warden_proto_msgTypes[24]
+	mi := &file_zariba_v1_warden_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1259,7 +1349,7 @@ func (x *ListApprovalsResponse) String() string {
 func (*ListApprovalsResponse) ProtoMessage() {}
 
 func (x *ListApprovalsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_zariba_v1_warden_proto_msgTypes[24]
+	mi := &file_zariba_v1_warden_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1272,7 +1362,7 @@ func (x *ListApprovalsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListApprovalsResponse.ProtoReflect.Descriptor instead.
 func (*ListApprovalsResponse) Descriptor() ([]byte, []int) {
-	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{24}
+	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *ListApprovalsResponse) GetApprovals() []*Approval {
@@ -1294,7 +1384,7 @@ type AnswerApprovalRequest struct {
 
 func (x *AnswerApprovalRequest) Reset() {
 	*x = AnswerApprovalRequest{}
-	mi := &file_zariba_v1_warden_proto_msgTypes[25]
+	mi := &file_zariba_v1_warden_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1306,7 +1396,7 @@ func (x *AnswerApprovalRequest) String() string {
 func (*AnswerApprovalRequest) ProtoMessage() {}
 
 func (x *AnswerApprovalRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_zariba_v1_warden_proto_msgTypes[25]
+	mi := &file_zariba_v1_warden_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1319,7 +1409,7 @@ func (x *AnswerApprovalRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AnswerApprovalRequest.ProtoReflect.Descriptor instead.
 func (*AnswerApprovalRequest) Descriptor() ([]byte, []int) {
-	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{25}
+	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{27}
 }
 
 func (x *AnswerApprovalRequest) GetId() string {
@@ -1354,7 +1444,7 @@ type AnswerApprovalResponse struct {
 
 func (x *AnswerApprovalResponse) Reset() {
 	*x = AnswerApprovalResponse{}
-	mi := &file_zariba_v1_warden_proto_msgTypes[26]
+	mi := &file_zariba_v1_warden_proto_msgTypes[28]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1366,7 +1456,7 @@ func (x *AnswerApprovalResponse) String() string {
 func (*AnswerApprovalResponse) ProtoMessage() {}
 
 func (x *AnswerApprovalResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_zariba_v1_warden_proto_msgTypes[26]
+	mi := &file_zariba_v1_warden_proto_msgTypes[28]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1379,7 +1469,7 @@ func (x *AnswerApprovalResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AnswerApprovalResponse.ProtoReflect.Descriptor instead.
 func (*AnswerApprovalResponse) Descriptor() ([]byte, []int) {
-	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{26}
+	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{28}
 }
 
 func (x *AnswerApprovalResponse) GetApproval() *Approval {
@@ -1404,7 +1494,7 @@ type DescribeRequest struct {
 
 func (x *DescribeRequest) Reset() {
 	*x = DescribeRequest{}
-	mi := &file_zariba_v1_warden_proto_msgTypes[27]
+	mi := &file_zariba_v1_warden_proto_msgTypes[29]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1416,7 +1506,7 @@ func (x *DescribeRequest) String() string {
 func (*DescribeRequest) ProtoMessage() {}
 
 func (x *DescribeRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_zariba_v1_warden_proto_msgTypes[27]
+	mi := &file_zariba_v1_warden_proto_msgTypes[29]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1429,7 +1519,7 @@ func (x *DescribeRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DescribeRequest.ProtoReflect.Descriptor instead.
 func (*DescribeRequest) Descriptor() ([]byte, []int) {
-	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{27}
+	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{29}
 }
 
 type DescribeResponse struct {
@@ -1445,7 +1535,7 @@ type DescribeResponse struct {
 
 func (x *DescribeResponse) Reset() {
 	*x = DescribeResponse{}
-	mi := &file_zariba_v1_warden_proto_msgTypes[28]
+	mi := &file_zariba_v1_warden_proto_msgTypes[30]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1457,7 +1547,7 @@ func (x *DescribeResponse) String() string {
 func (*DescribeResponse) ProtoMessage() {}
 
 func (x *DescribeResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_zariba_v1_warden_proto_msgTypes[28]
+	mi := &file_zariba_v1_warden_proto_msgTypes[30]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1470,7 +1560,7 @@ func (x *DescribeResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DescribeResponse.ProtoReflect.Descriptor instead.
 func (*DescribeResponse) Descriptor() ([]byte, []int) {
-	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{28}
+	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{30}
 }
 
 func (x *DescribeResponse) GetWritable() [][]byte {
@@ -1508,7 +1598,7 @@ type FileRules struct {
 
 func (x *FileRules) Reset() {
 	*x = FileRules{}
-	mi := &file_zariba_v1_warden_proto_msgTypes[29]
+	mi := &file_zariba_v1_warden_proto_msgTypes[31]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1520,7 +1610,7 @@ func (x *FileRules) String() string {
 func (*FileRules) ProtoMessage() {}
 
 func (x *FileRules) ProtoReflect() protoreflect.Message {
-	mi := &file_zariba_v1_warden_proto_msgTypes[29]
+	mi := &file_zariba_v1_warden_proto_msgTypes[31]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1533,7 +1623,7 @@ func (x *FileRules) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use FileRules.ProtoReflect.Descriptor instead.
 func (*FileRules) Descriptor() ([]byte, []int) {
-	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{29}
+	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{31}
 }
 
 func (x *FileRules) GetRules() []*FileRule {
@@ -1571,7 +1661,7 @@ type FileRule struct {
 
 func (x *FileRule) Reset() {
 	*x = FileRule{}
-	mi := &file_zariba_v1_warden_proto_msgTypes[30]
+	mi := &file_zariba_v1_warden_proto_msgTypes[32]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1583,7 +1673,7 @@ func (x *FileRule) String() string {
 func (*FileRule) ProtoMessage() {}
 
 func (x *FileRule) ProtoReflect() protoreflect.Message {
-	mi := &file_zariba_v1_warden_proto_msgTypes[30]
+	mi := &file_zariba_v1_warden_proto_msgTypes[32]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1596,7 +1686,7 @@ func (x *FileRule) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use FileRule.ProtoReflect.Descriptor instead.
 func (*FileRule) Descriptor() ([]byte, []int) {
-	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{30}
+	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{32}
 }
 
 func (x *FileRule) GetId() []byte {
@@ -1647,7 +1737,7 @@ type ExecRequest struct {
 
 func (x *ExecRequest) Reset() {
 	*x = ExecRequest{}
-	mi := &file_zariba_v1_warden_proto_msgTypes[31]
+	mi := &file_zariba_v1_warden_proto_msgTypes[33]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1659,7 +1749,7 @@ func (x *ExecRequest) String() string {
 func (*ExecRequest) ProtoMessage() {}
 
 func (x *ExecRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_zariba_v1_warden_proto_msgTypes[31]
+	mi := &file_zariba_v1_warden_proto_msgTypes[33]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1672,7 +1762,7 @@ func (x *ExecRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExecRequest.ProtoReflect.Descriptor instead.
 func (*ExecRequest) Descriptor() ([]byte, []int) {
-	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{31}
+	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{33}
 }
 
 func (x *ExecRequest) GetMessage() isExecRequest_Message {
@@ -1741,7 +1831,7 @@ type ExecStart struct {
 
 func (x *ExecStart) Reset() {
 	*x = ExecStart{}
-	mi := &file_zariba_v1_warden_proto_msgTypes[32]
+	mi := &file_zariba_v1_warden_proto_msgTypes[34]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1753,7 +1843,7 @@ func (x *ExecStart) String() string {
 func (*ExecStart) ProtoMessage() {}
 
 func (x *ExecStart) ProtoReflect() protoreflect.Message {
-	mi := &file_zariba_v1_warden_proto_msgTypes[32]
+	mi := &file_zariba_v1_warden_proto_msgTypes[34]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1766,7 +1856,7 @@ func (x *ExecStart) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExecStart.ProtoReflect.Descriptor instead.
 func (*ExecStart) Descriptor() ([]byte, []int) {
-	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{32}
+	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{34}
 }
 
 func (x *ExecStart) GetArgv() [][]byte {
@@ -1842,7 +1932,7 @@ type TerminalSize struct {
 
 func (x *TerminalSize) Reset() {
 	*x = TerminalSize{}
-	mi := &file_zariba_v1_warden_proto_msgTypes[33]
+	mi := &file_zariba_v1_warden_proto_msgTypes[35]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1854,7 +1944,7 @@ func (x *TerminalSize) String() string {
 func (*TerminalSize) ProtoMessage() {}
 
 func (x *TerminalSize) ProtoReflect() protoreflect.Message {
-	mi := &file_zariba_v1_warden_proto_msgTypes[33]
+	mi := &file_zariba_v1_warden_proto_msgTypes[35]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1867,7 +1957,7 @@ func (x *TerminalSize) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TerminalSize.ProtoReflect.Descriptor instead.
 func (*TerminalSize) Descriptor() ([]byte, []int) {
-	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{33}
+	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{35}
 }
 
 func (x *TerminalSize) GetRows() uint32 {
@@ -1898,7 +1988,7 @@ type Copy struct {
 
 func (x *Copy) Reset() {
 	*x = Copy{}
-	mi := &file_zariba_v1_warden_proto_msgTypes[34]
+	mi := &file_zariba_v1_warden_proto_msgTypes[36]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1910,7 +2000,7 @@ func (x *Copy) String() string {
 func (*Copy) ProtoMessage() {}
 
 func (x *Copy) ProtoReflect() protoreflect.Message {
-	mi := &file_zariba_v1_warden_proto_msgTypes[34]
+	mi := &file_zariba_v1_warden_proto_msgTypes[36]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1923,7 +2013,7 @@ func (x *Copy) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Copy.ProtoReflect.Descriptor instead.
 func (*Copy) Descriptor() ([]byte, []int) {
-	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{34}
+	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{36}
 }
 
 func (x *Copy) GetInward() bool {
@@ -1962,7 +2052,7 @@ type ExecResponse struct {
 
 func (x *ExecResponse) Reset() {
 	*x = ExecResponse{}
-	mi := &file_zariba_v1_warden_proto_msgTypes[35]
+	mi := &file_zariba_v1_warden_proto_msgTypes[37]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1974,7 +2064,7 @@ func (x *ExecResponse) String() string {
 func (*ExecResponse) ProtoMessage() {}
 
 func (x *ExecResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_zariba_v1_warden_proto_msgTypes[35]
+	mi := &file_zariba_v1_warden_proto_msgTypes[37]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1987,7 +2077,7 @@ func (x *ExecResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExecResponse.ProtoReflect.Descriptor instead.
 func (*ExecResponse) Descriptor() ([]byte, []int) {
-	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{35}
+	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{37}
 }
 
 func (x *ExecResponse) GetMessage() isExecResponse_Message {
@@ -2075,7 +2165,7 @@ type ExecEnd struct {
 
 func (x *ExecEnd) Reset() {
 	*x = ExecEnd{}
-	mi := &file_zariba_v1_warden_proto_msgTypes[36]
+	mi := &file_zariba_v1_warden_proto_msgTypes[38]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2087,7 +2177,7 @@ func (x *ExecEnd) String() string {
 func (*ExecEnd) ProtoMessage() {}
 
 func (x *ExecEnd) ProtoReflect() protoreflect.Message {
-	mi := &file_zariba_v1_warden_proto_msgTypes[36]
+	mi := &file_zariba_v1_warden_proto_msgTypes[38]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2100,7 +2190,7 @@ func (x *ExecEnd) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExecEnd.ProtoReflect.Descriptor instead.
 func (*ExecEnd) Descriptor() ([]byte, []int) {
-	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{36}
+	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{38}
 }
 
 func (x *ExecEnd) GetStatus() uint32 {
@@ -2138,7 +2228,7 @@ type SignalExecRequest struct {
 
 func (x *SignalExecRequest) Reset() {
 	*x = SignalExecRequest{}
-	mi := &file_zariba_v1_warden_proto_msgTypes[37]
+	mi := &file_zariba_v1_warden_proto_msgTypes[39]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2150,7 +2240,7 @@ func (x *SignalExecRequest) String() string {
 func (*SignalExecRequest) ProtoMessage() {}
 
 func (x *SignalExecRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_zariba_v1_warden_proto_msgTypes[37]
+	mi := &file_zariba_v1_warden_proto_msgTypes[39]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2163,7 +2253,7 @@ func (x *SignalExecRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SignalExecRequest.ProtoReflect.Descriptor instead.
 func (*SignalExecRequest) Descriptor() ([]byte, []int) {
-	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{37}
+	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{39}
 }
 
 func (x *SignalExecRequest) GetId() uint32 {
@@ -2223,7 +2313,7 @@ type SignalExecResponse struct {
 
 func (x *SignalExecResponse) Reset() {
 	*x = SignalExecResponse{}
-	mi := &file_zariba_v1_warden_proto_msgTypes[38]
+	mi := &file_zariba_v1_warden_proto_msgTypes[40]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2235,7 +2325,7 @@ func (x *SignalExecResponse) String() string {
 func (*SignalExecResponse) ProtoMessage() {}
 
 func (x *SignalExecResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_zariba_v1_warden_proto_msgTypes[38]
+	mi := &file_zariba_v1_warden_proto_msgTypes[40]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2248,7 +2338,7 @@ func (x *SignalExecResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SignalExecResponse.ProtoReflect.Descriptor instead.
 func (*SignalExecResponse) Descriptor() ([]byte, []int) {
-	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{38}
+	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{40}
 }
 
 var File_zariba_v1_warden_proto protoreflect.FileDescriptor
@@ -2293,7 +2383,11 @@ const file_zariba_v1_warden_proto_rawDesc = "" +
 	"\tsensitive\x18\x02 \x01(\bR\tsensitive\"M\n" +
 	"\x0fReleaseResponse\x12\x16\n" +
 	"\x06lifted\x18\x01 \x03(\tR\x06lifted\x12\"\n" +
-	"\frestrictions\x18\x02 \x03(\tR\frestrictions\"\x0e\n" +
+	"\frestrictions\x18\x02 \x03(\tR\frestrictions\"-\n" +
+	"\x13TakeEvidenceRequest\x12\x16\n" +
+	"\x06resume\x18\x01 \x01(\bR\x06resume\":\n" +
+	"\x14TakeEvidenceResponse\x12\"\n" +
+	"\frestrictions\x18\x01 \x03(\tR\frestrictions\"\x0e\n" +
 	"\fPauseRequest\"\x0f\n" +
 	"\rPauseResponse\"\x0f\n" +
 	"\rResumeRequest\"4\n" +
@@ -2381,7 +2475,7 @@ const file_zariba_v1_warden_proto_rawDesc = "" +
 	"\x06signal\x18\x02 \x01(\rH\x00R\x06signal\x121\n" +
 	"\x06resize\x18\x03 \x01(\v2\x17.zariba.v1.TerminalSizeH\x00R\x06resizeB\t\n" +
 	"\amessage\"\x14\n" +
-	"\x12SignalExecResponse2\xad\b\n" +
+	"\x12SignalExecResponse2\xfe\b\n" +
 	"\rWardenService\x12:\n" +
 	"\x05Allow\x12\x17.zariba.v1.AllowRequest\x1a\x18.zariba.v1.AllowResponse\x12F\n" +
 	"\tSetPolicy\x12\x1b.zariba.v1.SetPolicyRequest\x1a\x1c.zariba.v1.SetPolicyResponse\x12O\n" +
@@ -2394,7 +2488,8 @@ const file_zariba_v1_warden_proto_rawDesc = "" +
 	"\bSnapshot\x12\x1a.zariba.v1.SnapshotRequest\x1a\x1b.zariba.v1.SnapshotResponse\x127\n" +
 	"\x04Stop\x12\x16.zariba.v1.StopRequest\x1a\x17.zariba.v1.StopResponse\x12R\n" +
 	"\rListApprovals\x12\x1f.zariba.v1.ListApprovalsRequest\x1a .zariba.v1.ListApprovalsResponse\x12U\n" +
-	"\x0eAnswerApproval\x12 .zariba.v1.AnswerApprovalRequest\x1a!.zariba.v1.AnswerApprovalResponse\x12C\n" +
+	"\x0eAnswerApproval\x12 .zariba.v1.AnswerApprovalRequest\x1a!.zariba.v1.AnswerApprovalResponse\x12O\n" +
+	"\fTakeEvidence\x12\x1e.zariba.v1.TakeEvidenceRequest\x1a\x1f.zariba.v1.TakeEvidenceResponse\x12C\n" +
 	"\bDescribe\x12\x1a.zariba.v1.DescribeRequest\x1a\x1b.zariba.v1.DescribeResponse\x12;\n" +
 	"\x04Exec\x12\x16.zariba.v1.ExecRequest\x1a\x17.zariba.v1.ExecResponse(\x010\x01\x12I\n" +
 	"\n" +
@@ -2412,7 +2507,7 @@ func file_zariba_v1_warden_proto_rawDescGZIP() []byte {
 	return file_zariba_v1_warden_proto_rawDescData
 }
 
-var file_zariba_v1_warden_proto_msgTypes = make([]protoimpl.MessageInfo, 39)
+var file_zariba_v1_warden_proto_msgTypes = make([]protoimpl.MessageInfo, 41)
 var file_zariba_v1_warden_proto_goTypes = []any{
 	(*AllowRequest)(nil),           // 0: zariba.v1.AllowRequest
 	(*AllowResponse)(nil),          // 1: zariba.v1.AllowResponse
@@ -2428,85 +2523,89 @@ var file_zariba_v1_warden_proto_goTypes = []any{
 	(*IsolateResponse)(nil),        // 11: zariba.v1.IsolateResponse
 	(*ReleaseRequest)(nil),         // 12: zariba.v1.ReleaseRequest
 	(*ReleaseResponse)(nil),        // 13: zariba.v1.ReleaseResponse
-	(*PauseRequest)(nil),           // 14: zariba.v1.PauseRequest
-	(*PauseResponse)(nil),          // 15: zariba.v1.PauseResponse
-	(*ResumeRequest)(nil),          // 16: zariba.v1.ResumeRequest
-	(*ResumeResponse)(nil),         // 17: zariba.v1.ResumeResponse
-	(*SnapshotRequest)(nil),        // 18: zariba.v1.SnapshotRequest
-	(*SnapshotResponse)(nil),       // 19: zariba.v1.SnapshotResponse
-	(*StopRequest)(nil),            // 20: zariba.v1.StopRequest
-	(*StopResponse)(nil),           // 21: zariba.v1.StopResponse
-	(*Approval)(nil),               // 22: zariba.v1.Approval
-	(*ListApprovalsRequest)(nil),   // 23: zariba.v1.ListApprovalsRequest
-	(*ListApprovalsResponse)(nil),  // 24: zariba.v1.ListApprovalsResponse
-	(*AnswerApprovalRequest)(nil),  // 25: zariba.v1.AnswerApprovalRequest
-	(*AnswerApprovalResponse)(nil), // 26: zariba.v1.AnswerApprovalResponse
-	(*DescribeRequest)(nil),        // 27: zariba.v1.DescribeRequest
-	(*DescribeResponse)(nil),       // 28: zariba.v1.DescribeResponse
-	(*FileRules)(nil),              // 29: zariba.v1.FileRules
-	(*FileRule)(nil),               // 30: zariba.v1.FileRule
-	(*ExecRequest)(nil),            // 31: zariba.v1.ExecRequest
-	(*ExecStart)(nil),              // 32: zariba.v1.ExecStart
-	(*TerminalSize)(nil),           // 33: zariba.v1.TerminalSize
-	(*Copy)(nil),                   // 34: zariba.v1.Copy
-	(*ExecResponse)(nil),           // 35: zariba.v1.ExecResponse
-	(*ExecEnd)(nil),                // 36: zariba.v1.ExecEnd
-	(*SignalExecRequest)(nil),      // 37: zariba.v1.SignalExecRequest
-	(*SignalExecResponse)(nil),     // 38: zariba.v1.SignalExecResponse
-	(*durationpb.Duration)(nil),    // 39: google.protobuf.Duration
-	(*timestamppb.Timestamp)(nil),  // 40: google.protobuf.Timestamp
+	(*TakeEvidenceRequest)(nil),    // 14: zariba.v1.TakeEvidenceRequest
+	(*TakeEvidenceResponse)(nil),   // 15: zariba.v1.TakeEvidenceResponse
+	(*PauseRequest)(nil),           // 16: zariba.v1.PauseRequest
+	(*PauseResponse)(nil),          // 17: zariba.v1.PauseResponse
+	(*ResumeRequest)(nil),          // 18: zariba.v1.ResumeRequest
+	(*ResumeResponse)(nil),         // 19: zariba.v1.ResumeResponse
+	(*SnapshotRequest)(nil),        // 20: zariba.v1.SnapshotRequest
+	(*SnapshotResponse)(nil),       // 21: zariba.v1.SnapshotResponse
+	(*StopRequest)(nil),            // 22: zariba.v1.StopRequest
+	(*StopResponse)(nil),           // 23: zariba.v1.StopResponse
+	(*Approval)(nil),               // 24: zariba.v1.Approval
+	(*ListApprovalsRequest)(nil),   // 25: zariba.v1.ListApprovalsRequest
+	(*ListApprovalsResponse)(nil),  // 26: zariba.v1.ListApprovalsResponse
+	(*AnswerApprovalRequest)(nil),  // 27: zariba.v1.AnswerApprovalRequest
+	(*AnswerApprovalResponse)(nil), // 28: zariba.v1.AnswerApprovalResponse
+	(*DescribeRequest)(nil),        // 29: zariba.v1.DescribeRequest
+	(*DescribeResponse)(nil),       // 30: zariba.v1.DescribeResponse
+	(*FileRules)(nil),              // 31: zariba.v1.FileRules
+	(*FileRule)(nil),               // 32: zariba.v1.FileRule
+	(*ExecRequest)(nil),            // 33: zariba.v1.ExecRequest
+	(*ExecStart)(nil),              // 34: zariba.v1.ExecStart
+	(*TerminalSize)(nil),           // 35: zariba.v1.TerminalSize
+	(*Copy)(nil),                   // 36: zariba.v1.Copy
+	(*ExecResponse)(nil),           // 37: zariba.v1.ExecResponse
+	(*ExecEnd)(nil),                // 38: zariba.v1.ExecEnd
+	(*SignalExecRequest)(nil),      // 39: zariba.v1.SignalExecRequest
+	(*SignalExecResponse)(nil),     // 40: zariba.v1.SignalExecResponse
+	(*durationpb.Duration)(nil),    // 41: google.protobuf.Duration
+	(*timestamppb.Timestamp)(nil),  // 42: google.protobuf.Timestamp
 }
 var file_zariba_v1_warden_proto_depIdxs = []int32{
 	4,  // 0: zariba.v1.AllowResponse.change:type_name -> zariba.v1.PolicyChange
 	4,  // 1: zariba.v1.SetPolicyResponse.change:type_name -> zariba.v1.PolicyChange
 	4,  // 2: zariba.v1.IsolateResponse.change:type_name -> zariba.v1.PolicyChange
-	39, // 3: zariba.v1.SnapshotResponse.pause:type_name -> google.protobuf.Duration
-	39, // 4: zariba.v1.StopRequest.grace:type_name -> google.protobuf.Duration
-	40, // 5: zariba.v1.Approval.asked:type_name -> google.protobuf.Timestamp
-	40, // 6: zariba.v1.Approval.expires:type_name -> google.protobuf.Timestamp
-	22, // 7: zariba.v1.ListApprovalsResponse.approvals:type_name -> zariba.v1.Approval
-	22, // 8: zariba.v1.AnswerApprovalResponse.approval:type_name -> zariba.v1.Approval
-	29, // 9: zariba.v1.DescribeResponse.protected:type_name -> zariba.v1.FileRules
-	29, // 10: zariba.v1.DescribeResponse.sensitive:type_name -> zariba.v1.FileRules
-	30, // 11: zariba.v1.FileRules.rules:type_name -> zariba.v1.FileRule
-	32, // 12: zariba.v1.ExecRequest.start:type_name -> zariba.v1.ExecStart
-	39, // 13: zariba.v1.ExecStart.timeout:type_name -> google.protobuf.Duration
-	33, // 14: zariba.v1.ExecStart.terminal:type_name -> zariba.v1.TerminalSize
-	34, // 15: zariba.v1.ExecStart.copy:type_name -> zariba.v1.Copy
-	36, // 16: zariba.v1.ExecResponse.end:type_name -> zariba.v1.ExecEnd
-	33, // 17: zariba.v1.SignalExecRequest.resize:type_name -> zariba.v1.TerminalSize
+	41, // 3: zariba.v1.SnapshotResponse.pause:type_name -> google.protobuf.Duration
+	41, // 4: zariba.v1.StopRequest.grace:type_name -> google.protobuf.Duration
+	42, // 5: zariba.v1.Approval.asked:type_name -> google.protobuf.Timestamp
+	42, // 6: zariba.v1.Approval.expires:type_name -> google.protobuf.Timestamp
+	24, // 7: zariba.v1.ListApprovalsResponse.approvals:type_name -> zariba.v1.Approval
+	24, // 8: zariba.v1.AnswerApprovalResponse.approval:type_name -> zariba.v1.Approval
+	31, // 9: zariba.v1.DescribeResponse.protected:type_name -> zariba.v1.FileRules
+	31, // 10: zariba.v1.DescribeResponse.sensitive:type_name -> zariba.v1.FileRules
+	32, // 11: zariba.v1.FileRules.rules:type_name -> zariba.v1.FileRule
+	34, // 12: zariba.v1.ExecRequest.start:type_name -> zariba.v1.ExecStart
+	41, // 13: zariba.v1.ExecStart.timeout:type_name -> google.protobuf.Duration
+	35, // 14: zariba.v1.ExecStart.terminal:type_name -> zariba.v1.TerminalSize
+	36, // 15: zariba.v1.ExecStart.copy:type_name -> zariba.v1.Copy
+	38, // 16: zariba.v1.ExecResponse.end:type_name -> zariba.v1.ExecEnd
+	35, // 17: zariba.v1.SignalExecRequest.resize:type_name -> zariba.v1.TerminalSize
 	0,  // 18: zariba.v1.WardenService.Allow:input_type -> zariba.v1.AllowRequest
 	2,  // 19: zariba.v1.WardenService.SetPolicy:input_type -> zariba.v1.SetPolicyRequest
 	6,  // 20: zariba.v1.WardenService.FlushCapture:input_type -> zariba.v1.FlushCaptureRequest
 	8,  // 21: zariba.v1.WardenService.SubmitFinding:input_type -> zariba.v1.SubmitFindingRequest
 	10, // 22: zariba.v1.WardenService.Isolate:input_type -> zariba.v1.IsolateRequest
 	12, // 23: zariba.v1.WardenService.Release:input_type -> zariba.v1.ReleaseRequest
-	14, // 24: zariba.v1.WardenService.Pause:input_type -> zariba.v1.PauseRequest
-	16, // 25: zariba.v1.WardenService.Resume:input_type -> zariba.v1.ResumeRequest
-	18, // 26: zariba.v1.WardenService.Snapshot:input_type -> zariba.v1.SnapshotRequest
-	20, // 27: zariba.v1.WardenService.Stop:input_type -> zariba.v1.StopRequest
-	23, // 28: zariba.v1.WardenService.ListApprovals:input_type -> zariba.v1.ListApprovalsRequest
-	25, // 29: zariba.v1.WardenService.AnswerApproval:input_type -> zariba.v1.AnswerApprovalRequest
-	27, // 30: zariba.v1.WardenService.Describe:input_type -> zariba.v1.DescribeRequest
-	31, // 31: zariba.v1.WardenService.Exec:input_type -> zariba.v1.ExecRequest
-	37, // 32: zariba.v1.WardenService.SignalExec:input_type -> zariba.v1.SignalExecRequest
-	1,  // 33: zariba.v1.WardenService.Allow:output_type -> zariba.v1.AllowResponse
-	3,  // 34: zariba.v1.WardenService.SetPolicy:output_type -> zariba.v1.SetPolicyResponse
-	7,  // 35: zariba.v1.WardenService.FlushCapture:output_type -> zariba.v1.FlushCaptureResponse
-	9,  // 36: zariba.v1.WardenService.SubmitFinding:output_type -> zariba.v1.SubmitFindingResponse
-	11, // 37: zariba.v1.WardenService.Isolate:output_type -> zariba.v1.IsolateResponse
-	13, // 38: zariba.v1.WardenService.Release:output_type -> zariba.v1.ReleaseResponse
-	15, // 39: zariba.v1.WardenService.Pause:output_type -> zariba.v1.PauseResponse
-	17, // 40: zariba.v1.WardenService.Resume:output_type -> zariba.v1.ResumeResponse
-	19, // 41: zariba.v1.WardenService.Snapshot:output_type -> zariba.v1.SnapshotResponse
-	21, // 42: zariba.v1.WardenService.Stop:output_type -> zariba.v1.StopResponse
-	24, // 43: zariba.v1.WardenService.ListApprovals:output_type -> zariba.v1.ListApprovalsResponse
-	26, // 44: zariba.v1.WardenService.AnswerApproval:output_type -> zariba.v1.AnswerApprovalResponse
-	28, // 45: zariba.v1.WardenService.Describe:output_type -> zariba.v1.DescribeResponse
-	35, // 46: zariba.v1.WardenService.Exec:output_type -> zariba.v1.ExecResponse
-	38, // 47: zariba.v1.WardenService.SignalExec:output_type -> zariba.v1.SignalExecResponse
-	33, // [33:48] is the sub-list for method output_type
-	18, // [18:33] is the sub-list for method input_type
+	16, // 24: zariba.v1.WardenService.Pause:input_type -> zariba.v1.PauseRequest
+	18, // 25: zariba.v1.WardenService.Resume:input_type -> zariba.v1.ResumeRequest
+	20, // 26: zariba.v1.WardenService.Snapshot:input_type -> zariba.v1.SnapshotRequest
+	22, // 27: zariba.v1.WardenService.Stop:input_type -> zariba.v1.StopRequest
+	25, // 28: zariba.v1.WardenService.ListApprovals:input_type -> zariba.v1.ListApprovalsRequest
+	27, // 29: zariba.v1.WardenService.AnswerApproval:input_type -> zariba.v1.AnswerApprovalRequest
+	14, // 30: zariba.v1.WardenService.TakeEvidence:input_type -> zariba.v1.TakeEvidenceRequest
+	29, // 31: zariba.v1.WardenService.Describe:input_type -> zariba.v1.DescribeRequest
+	33, // 32: zariba.v1.WardenService.Exec:input_type -> zariba.v1.ExecRequest
+	39, // 33: zariba.v1.WardenService.SignalExec:input_type -> zariba.v1.SignalExecRequest
+	1,  // 34: zariba.v1.WardenService.Allow:output_type -> zariba.v1.AllowResponse
+	3,  // 35: zariba.v1.WardenService.SetPolicy:output_type -> zariba.v1.SetPolicyResponse
+	7,  // 36: zariba.v1.WardenService.FlushCapture:output_type -> zariba.v1.FlushCaptureResponse
+	9,  // 37: zariba.v1.WardenService.SubmitFinding:output_type -> zariba.v1.SubmitFindingResponse
+	11, // 38: zariba.v1.WardenService.Isolate:output_type -> zariba.v1.IsolateResponse
+	13, // 39: zariba.v1.WardenService.Release:output_type -> zariba.v1.ReleaseResponse
+	17, // 40: zariba.v1.WardenService.Pause:output_type -> zariba.v1.PauseResponse
+	19, // 41: zariba.v1.WardenService.Resume:output_type -> zariba.v1.ResumeResponse
+	21, // 42: zariba.v1.WardenService.Snapshot:output_type -> zariba.v1.SnapshotResponse
+	23, // 43: zariba.v1.WardenService.Stop:output_type -> zariba.v1.StopResponse
+	26, // 44: zariba.v1.WardenService.ListApprovals:output_type -> zariba.v1.ListApprovalsResponse
+	28, // 45: zariba.v1.WardenService.AnswerApproval:output_type -> zariba.v1.AnswerApprovalResponse
+	15, // 46: zariba.v1.WardenService.TakeEvidence:output_type -> zariba.v1.TakeEvidenceResponse
+	30, // 47: zariba.v1.WardenService.Describe:output_type -> zariba.v1.DescribeResponse
+	37, // 48: zariba.v1.WardenService.Exec:output_type -> zariba.v1.ExecResponse
+	40, // 49: zariba.v1.WardenService.SignalExec:output_type -> zariba.v1.SignalExecResponse
+	34, // [34:50] is the sub-list for method output_type
+	18, // [18:34] is the sub-list for method input_type
 	18, // [18:18] is the sub-list for extension type_name
 	18, // [18:18] is the sub-list for extension extendee
 	0,  // [0:18] is the sub-list for field type_name
@@ -2517,17 +2616,17 @@ func file_zariba_v1_warden_proto_init() {
 	if File_zariba_v1_warden_proto != nil {
 		return
 	}
-	file_zariba_v1_warden_proto_msgTypes[31].OneofWrappers = []any{
+	file_zariba_v1_warden_proto_msgTypes[33].OneofWrappers = []any{
 		(*ExecRequest_Start)(nil),
 		(*ExecRequest_Stdin)(nil),
 	}
-	file_zariba_v1_warden_proto_msgTypes[35].OneofWrappers = []any{
+	file_zariba_v1_warden_proto_msgTypes[37].OneofWrappers = []any{
 		(*ExecResponse_Stdout)(nil),
 		(*ExecResponse_Stderr)(nil),
 		(*ExecResponse_End)(nil),
 		(*ExecResponse_Id)(nil),
 	}
-	file_zariba_v1_warden_proto_msgTypes[37].OneofWrappers = []any{
+	file_zariba_v1_warden_proto_msgTypes[39].OneofWrappers = []any{
 		(*SignalExecRequest_Signal)(nil),
 		(*SignalExecRequest_Resize)(nil),
 	}
@@ -2537,7 +2636,7 @@ func file_zariba_v1_warden_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_zariba_v1_warden_proto_rawDesc), len(file_zariba_v1_warden_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   39,
+			NumMessages:   41,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

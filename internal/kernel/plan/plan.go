@@ -4,6 +4,7 @@ package plan
 import (
 	"io/fs"
 	"net/netip"
+	"time"
 
 	"github.com/zariba-sandbox/zariba/internal/policy/access"
 )
@@ -149,4 +150,6 @@ type Guard struct {
 	SearchPath []string // where the names in Programs are looked up
 	Processes  int      // 0 for the guard's own ceiling
 	Disk       int64    // bytes; 0 for no limit
+	// CopySince, unless it is zero, has the guard send a copy of each program that has changed since then.
+	CopySince time.Time
 }

@@ -61,6 +61,9 @@ const (
 	// WardenServiceAnswerApprovalProcedure is the fully-qualified name of the WardenService's
 	// AnswerApproval RPC.
 	WardenServiceAnswerApprovalProcedure = "/zariba.v1.WardenService/AnswerApproval"
+	// WardenServiceTakeEvidenceProcedure is the fully-qualified name of the WardenService's
+	// TakeEvidence RPC.
+	WardenServiceTakeEvidenceProcedure = "/zariba.v1.WardenService/TakeEvidence"
 	// WardenServiceDescribeProcedure is the fully-qualified name of the WardenService's Describe RPC.
 	WardenServiceDescribeProcedure = "/zariba.v1.WardenService/Describe"
 	// WardenServiceExecProcedure is the fully-qualified name of the WardenService's Exec RPC.
@@ -96,6 +99,8 @@ type WardenServiceClient interface {
 	ListApprovals(context.Context, *v1.ListApprovalsRequest) (*v1.ListApprovalsResponse, error)
 	// AnswerApproval fails as not_found unless the question is waiting.
 	AnswerApproval(context.Context, *v1.AnswerApprovalRequest) (*v1.AnswerApprovalResponse, error)
+	// TakeEvidence halts the sandbox, and returns when a bundle of this moment is in its folder.
+	TakeEvidence(context.Context, *v1.TakeEvidenceRequest) (*v1.TakeEvidenceResponse, error)
 	// Describe says what the sandbox was built with.
 	Describe(context.Context, *v1.DescribeRequest) (*v1.DescribeResponse, error)
 	// Exec runs a further command, or one side of a copy. It needs HTTP/2. The first request is start, and the
@@ -188,6 +193,12 @@ func NewWardenServiceClient(httpClient connect.HTTPClient, baseURL string, opts 
 			connect.WithSchema(wardenServiceMethods.ByName("AnswerApproval")),
 			connect.WithClientOptions(opts...),
 		),
+		takeEvidence: connect.NewClient[v1.TakeEvidenceRequest, v1.TakeEvidenceResponse](
+			httpClient,
+			baseURL+WardenServiceTakeEvidenceProcedure,
+			connect.WithSchema(wardenServiceMethods.ByName("TakeEvidence")),
+			connect.WithClientOptions(opts...),
+		),
 		describe: connect.NewClient[v1.DescribeRequest, v1.DescribeResponse](
 			httpClient,
 			baseURL+WardenServiceDescribeProcedure,
@@ -223,6 +234,7 @@ type wardenServiceClient struct {
 	stop           *connect.Client[v1.StopRequest, v1.StopResponse]
 	listApprovals  *connect.Client[v1.ListApprovalsRequest, v1.ListApprovalsResponse]
 	answerApproval *connect.Client[v1.AnswerApprovalRequest, v1.AnswerApprovalResponse]
+	takeEvidence   *connect.Client[v1.TakeEvidenceRequest, v1.TakeEvidenceResponse]
 	describe       *connect.Client[v1.DescribeRequest, v1.DescribeResponse]
 	exec           *connect.Client[v1.ExecRequest, v1.ExecResponse]
 	signalExec     *connect.Client[v1.SignalExecRequest, v1.SignalExecResponse]
@@ -336,6 +348,15 @@ func (c *wardenServiceClient) AnswerApproval(ctx context.Context, req *v1.Answer
 	return nil, err
 }
 
+// TakeEvidence calls zariba.v1.WardenService.TakeEvidence.
+func (c *wardenServiceClient) TakeEvidence(ctx context.Context, req *v1.TakeEvidenceRequest) (*v1.TakeEvidenceResponse, error) {
+	response, err := c.takeEvidence.CallUnary(ctx, connect.NewRequest(req))
+	if response != nil {
+		return response.Msg, err
+	}
+	return nil, err
+}
+
 // Describe calls zariba.v1.WardenService.Describe.
 func (c *wardenServiceClient) Describe(ctx context.Context, req *v1.DescribeRequest) (*v1.DescribeResponse, error) {
 	response, err := c.describe.CallUnary(ctx, connect.NewRequest(req))
@@ -385,6 +406,8 @@ type WardenServiceHandler interface {
 	ListApprovals(context.Context, *v1.ListApprovalsRequest) (*v1.ListApprovalsResponse, error)
 	// AnswerApproval fails as not_found unless the question is waiting.
 	AnswerApproval(context.Context, *v1.AnswerApprovalRequest) (*v1.AnswerApprovalResponse, error)
+	// TakeEvidence halts the sandbox, and returns when a bundle of this moment is in its folder.
+	TakeEvidence(context.Context, *v1.TakeEvidenceRequest) (*v1.TakeEvidenceResponse, error)
 	// Describe says what the sandbox was built with.
 	Describe(context.Context, *v1.DescribeRequest) (*v1.DescribeResponse, error)
 	// Exec runs a further command, or one side of a copy. It needs HTTP/2. The first request is start, and the
@@ -473,6 +496,12 @@ func NewWardenServiceHandler(svc WardenServiceHandler, opts ...connect.HandlerOp
 		connect.WithSchema(wardenServiceMethods.ByName("AnswerApproval")),
 		connect.WithHandlerOptions(opts...),
 	)
+	wardenServiceTakeEvidenceHandler := connect.NewUnaryHandlerSimple(
+		WardenServiceTakeEvidenceProcedure,
+		svc.TakeEvidence,
+		connect.WithSchema(wardenServiceMethods.ByName("TakeEvidence")),
+		connect.WithHandlerOptions(opts...),
+	)
 	wardenServiceDescribeHandler := connect.NewUnaryHandlerSimple(
 		WardenServiceDescribeProcedure,
 		svc.Describe,
@@ -517,6 +546,8 @@ func NewWardenServiceHandler(svc WardenServiceHandler, opts ...connect.HandlerOp
 			wardenServiceListApprovalsHandler.ServeHTTP(w, r)
 		case WardenServiceAnswerApprovalProcedure:
 			wardenServiceAnswerApprovalHandler.ServeHTTP(w, r)
+		case WardenServiceTakeEvidenceProcedure:
+			wardenServiceTakeEvidenceHandler.ServeHTTP(w, r)
 		case WardenServiceDescribeProcedure:
 			wardenServiceDescribeHandler.ServeHTTP(w, r)
 		case WardenServiceExecProcedure:
@@ -578,6 +609,10 @@ func (UnimplementedWardenServiceHandler) ListApprovals(context.Context, *v1.List
 
 func (UnimplementedWardenServiceHandler) AnswerApproval(context.Context, *v1.AnswerApprovalRequest) (*v1.AnswerApprovalResponse, error) {
 	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("zariba.v1.WardenService.AnswerApproval is not implemented"))
+}
+
+func (UnimplementedWardenServiceHandler) TakeEvidence(context.Context, *v1.TakeEvidenceRequest) (*v1.TakeEvidenceResponse, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("zariba.v1.WardenService.TakeEvidence is not implemented"))
 }
 
 func (UnimplementedWardenServiceHandler) Describe(context.Context, *v1.DescribeRequest) (*v1.DescribeResponse, error) {

@@ -6,6 +6,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"io"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -51,12 +52,21 @@ func newRig() (*rig, error) {
 
 // run returns what a program printed and how long it took.
 func (r *rig) run(program string, args ...string) (string, time.Duration, error) {
+	return r.runWith(nil, program, args...)
+}
+
+func (r *rig) command(program string, args ...string) (*exec.Cmd, context.CancelFunc) {
 	ctx, cancel := context.WithTimeout(context.Background(), patience)
+	cmd := exec.CommandContext(ctx, program, args...)
+	cmd.Dir, cmd.Env = r.workspace, []string{"PATH=/usr/bin:/bin", "HOME=" + r.dir + "/home", "ZARIBA_HOME=" + r.dir + "/state"}
+	return cmd, cancel
+}
+
+func (r *rig) runWith(stdin io.Reader, program string, args ...string) (string, time.Duration, error) {
+	cmd, cancel := r.command(program, args...)
 	defer cancel()
 	var stdout, stderr bytes.Buffer
-	cmd := exec.CommandContext(ctx, program, args...)
-	cmd.Dir, cmd.Stdout, cmd.Stderr = r.workspace, &stdout, &stderr
-	cmd.Env = []string{"PATH=/usr/bin:/bin", "HOME=" + r.dir + "/home", "ZARIBA_HOME=" + r.dir + "/state"}
+	cmd.Stdin, cmd.Stdout, cmd.Stderr = stdin, &stdout, &stderr
 	start := time.Now()
 	if err := cmd.Run(); err != nil {
 		return "", 0, fmt.Errorf("%s: %w: %s", cmd, err, &stderr)

@@ -15,7 +15,7 @@ func (r *rig) measurements() []measurement {
 		r.openLoop("system file", "/etc/passwd"),
 		r.openLoop("workspace file", r.workspace+"/file"),
 		r.events(),
-	}, append(r.httpsMeasurements(), r.execRoundTrip())...)
+	}, append(r.httpsMeasurements(), r.execRoundTrip(), r.restore())...)
 }
 
 func milliseconds(_ string, took time.Duration, err error) (float64, error) {

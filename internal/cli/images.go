@@ -65,7 +65,9 @@ func (f *imageFlags) apply(cmd *cobra.Command, r *warden.Run, quiet bool) error 
 		}
 	}
 	// Many images name / only for want of a folder. A command of the user's is then about the workspace.
-	if len(r.Command) == 0 && config.WorkingDir == "" {
+	if dir := config.Labels[image.InWorkspaceLabel]; dir != "" && dir == config.WorkingDir {
+		config.WorkingDir = ""
+	} else if len(r.Command) == 0 && config.WorkingDir == "" {
 		config.WorkingDir = "/"
 	} else if len(r.Command) > 0 && config.WorkingDir == "/" {
 		config.WorkingDir = ""

@@ -114,6 +114,7 @@ func describePolicy(p *policy.Policy) string {
 func (q policyQuestion) answer(ctx context.Context, p *policy.Policy, workspace string) (string, error) {
 	var b strings.Builder
 	var faults []error
+	var drift []string // of the last action
 	// Each action has a run of its own, so that none has a bearing on the next.
 	judge := func(sensitive bool, ask func(*policytest.Judge) (policytest.Verdict, error)) (v policytest.Verdict) {
 		j, err := policytest.New(ctx, p, workspace, nil)
@@ -122,6 +123,7 @@ func (q policyQuestion) answer(ctx context.Context, p *policy.Policy, workspace 
 				j.MarkSensitive()
 			}
 			v, err = ask(j)
+			drift = j.Drift()
 		}
 		faults = append(faults, err)
 		return v
@@ -129,6 +131,9 @@ func (q policyQuestion) answer(ctx context.Context, p *policy.Policy, workspace 
 	show := func(ask func(*policytest.Judge) (policytest.Verdict, error)) policytest.Verdict {
 		v := judge(q.sensitive, ask)
 		fmt.Fprintf(&b, "%s: %s\n  rule:   %s\n  reason: %s\n", v.Word(), plain.Text(v.Action), plain.Text(v.Rule), plain.Text(v.Reason))
+		for _, words := range drift {
+			fmt.Fprintf(&b, "  drift:  %s\n", plain.Text(words))
+		}
 		return v
 	}
 	if q.destination != "" && show(q.network).Allowed && !q.sensitive && len(p.Files.Sensitive.Rules) > 0 {

@@ -17,6 +17,8 @@ const FaultRule = "detection-fault"
 type Hit struct {
 	Finding event.Finding
 	Respond policy.Action
+	// Overflow means that further acts get no finding of their own, and so no block.
+	Overflow bool
 }
 
 // Engine runs detection rules. It is not safe for concurrent use.

@@ -27,7 +27,7 @@ respond: Block
 heuristic: true
 message: "{{{kind}}} {process.argv} {http.port} {file.shared}"`))
 	hits := r.raises(events{read("cat a b", "/a"), read("cat", "/b"), get("a.test", "/a")}, "{file.open} cat a b ? false", "{http.request} curl 443 ?")
-	want := Hit{event.Finding{Rule: "mine", Severity: high, Message: hits[0].Finding.Message, Attack: "T1005", Heuristic: true, Binary: "/usr/bin/cat"}, policy.BlockIt}
+	want := Hit{Finding: event.Finding{Rule: "mine", Severity: high, Message: hits[0].Finding.Message, Attack: "T1005", Heuristic: true, Binary: "/usr/bin/cat"}, Respond: policy.BlockIt}
 	if !reflect.DeepEqual(hits[0], want) || hits[1].Finding.Host != "a.test" || hits[1].Finding.Binary != "" {
 		t.Errorf("%+v", hits)
 	}

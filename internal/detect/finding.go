@@ -19,6 +19,8 @@ type found struct {
 	subject  digest // what makes it differ from the rule's other findings
 	count    int64
 	related  [maxRelated]uint64 // zeros are left out
+	message  string             // if not the case's own
+	overflow bool               // it stands for many, so it is about no host or program
 	reported func()             // called, if set, unless the finding is a repeat
 }
 
@@ -28,19 +30,21 @@ func (g *Engine) report(c *variant, what *found) {
 	if c.host != nil {
 		f.Host = g.text(c, c.host)
 	}
-	aim(&f, g.frame.Event)
+	if !what.overflow {
+		aim(&f, g.frame.Event)
+	}
 	key := what.subject.with(f.Host, f.Binary, c.Severity, string(c.Respond))
 	if c.rule.reported.holds(key, g.now) {
 		return
 	}
 	c.rule.reported.add(key, g.now, c.Quiet)
-	if f.Message = c.message.render(g, c, what.count); what.related != [maxRelated]uint64{} {
+	if f.Message = cmp.Or(what.message, c.message.render(g, c, what.count)); what.related != [maxRelated]uint64{} {
 		f.Related = slices.DeleteFunc(what.related[:], func(seq uint64) bool { return seq == 0 })
 	}
 	if what.reported != nil {
 		what.reported()
 	}
-	g.hits = append(g.hits, Hit{f, c.Respond})
+	g.hits = append(g.hits, Hit{f, c.Respond, what.overflow})
 }
 
 // aim says what a finding is about: the host outside, if the event has one, or else the program.

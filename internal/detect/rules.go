@@ -163,6 +163,8 @@ func (b *builder) rules(written []policy.DetectionRule) []*rule {
 			c := &variant{DetectionCase: &r.Cases[j], rule: r}
 			c.message, c.host = b.template(c.Message, c.Threshold != nil), b.expr(c.Host, query.Text)
 			switch {
+			case c.Profile != nil:
+				r.triggers = append(r.triggers, b.drift(c))
 			case c.Sequence != nil:
 				r.triggers = append(r.triggers, b.sequence(c)...)
 			case c.Threshold != nil:

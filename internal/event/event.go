@@ -25,6 +25,7 @@ const (
 	ProcessSyscall   Kind = "process.syscall"
 	ProcessCopy      Kind = "process.copy"
 	FileOpen         Kind = "file.open"
+	FileLoad         Kind = "file.load"
 	FileMissing      Kind = "file.missing"
 	FileCreate       Kind = "file.create"
 	FileWrite        Kind = "file.write"
@@ -111,6 +112,8 @@ type Process struct {
 	InMemory bool `json:"in_memory,omitempty"`
 	// Exec is the ID of the further command that it descends from; 0 for the first command.
 	Exec uint64 `json:"exec,omitempty"`
+	// SHA256 is that of Exe as it started, in hex, or Unhashable. It is absent if the guard did not hash the file.
+	SHA256 string `json:"sha256,omitempty"`
 
 	Status  *int   `json:"status,omitempty"`  // process.exit: exit status, 128+N for signal N
 	Syscall string `json:"syscall,omitempty"` // process.syscall and process.privilege
@@ -170,6 +173,7 @@ type File struct {
 	// Op refines the kind. file.open: read, write, read-write. file.create: file, dir,
 	// symlink, link, node. file.write: write, truncate, chmod, chown, times.
 	// file.rename: rename, or replace if To existed. file.delete: file, dir.
+	// file.load: interpreter, of a script, or library, which is any file mapped as code.
 	Op string `json:"op,omitempty"`
 	// Shared is true when Path is in a folder of the host that the sandbox can change.
 	Shared bool `json:"shared,omitempty"`
@@ -178,7 +182,12 @@ type File struct {
 	Sensitive bool `json:"sensitive,omitempty"`
 	// Decoy is true when Path is a decoy that the policy planted.
 	Decoy bool `json:"decoy,omitempty"`
+	// SHA256 is for file.load what Process.SHA256 is for an exec.
+	SHA256 string `json:"sha256,omitempty"`
 }
+
+// Unhashable stands for the hash of a file that is too large, or could not be read.
+const Unhashable = "unhashable"
 
 // DNS details dns.query.
 type DNS struct {

@@ -4,7 +4,7 @@ package event
 var Kinds = []Kind{
 	SandboxStart, SandboxLimit, SandboxPause, SandboxResume, SandboxSnapshot, SandboxEvidence, SandboxEnd,
 	ExecStart, ExecEnd, ProcessFork, ProcessExec, ProcessExit, ProcessPrivilege, ProcessSyscall, ProcessCopy,
-	FileOpen, FileMissing, FileCreate, FileWrite, FileRename, FileDelete,
+	FileOpen, FileLoad, FileMissing, FileCreate, FileWrite, FileRename, FileDelete,
 	DNSQuery, NetConnect, NetListen, NetAccept, NetSend, NetClose, HTTPRequest,
 	SecretUse, SecretRefresh, SecretSeen, ModelCall, ToolCall, ToolResult,
 	FindingRaised, ResponseMade, ApprovalStep, PolicyChange, Gap,

@@ -140,6 +140,8 @@ func (d *decoder) processFields() *event.Process {
 			p.InMemory = d.number() != 0
 		case 15:
 			p.Exec = d.number()
+		case 16:
+			p.SHA256 = d.text()
 		default:
 			d.skip()
 		}
@@ -233,6 +235,8 @@ func (d *decoder) file() *event.File {
 			f.Sensitive = d.number() != 0
 		case 6:
 			f.Decoy = d.number() != 0
+		case 7:
+			f.SHA256 = d.text()
 		default:
 			d.skip()
 		}

@@ -67,6 +67,7 @@ func (c *encoder) add(e *event.Event) {
 		b = appendFlag(b, 4, f.Shared)
 		b = appendFlag(b, 5, f.Sensitive)
 		b = appendFlag(b, 6, f.Decoy)
+		b = appendText(b, 7, f.SHA256)
 		b = append(b, 0)
 	}
 	if e.DNS != nil {
@@ -137,6 +138,7 @@ func (c *encoder) process(b []byte, field uint64, p *event.Process) []byte {
 	b = appendFlag(b, 13, p.StdioSocket)
 	b = appendFlag(b, 14, p.InMemory)
 	b = appendNumber(b, 15, p.Exec)
+	b = appendText(b, 16, p.SHA256)
 	c.processBytes += len(b) - int(c.lastAt)
 	return append(b, 0)
 }

@@ -33,8 +33,9 @@ type execution struct {
 	call
 	record *ring.Record
 	before *mm.MemoryManager
-	judged []fileID // the files that the new image may map
-	loader bool     // the program is itself a dynamic loader
+	judged []fileID       // the files that the new image may map
+	loads  []*ring.Record // of its interpreters and its loader, for once it has started
+	loader bool           // the program is itself a dynamic loader
 }
 
 // exec opens and judges the program, each script interpreter on the way and the dynamic
@@ -75,6 +76,11 @@ func (c call) exec(arg pathArg, vectors int, flags uint32) outcome {
 		return e.start(file, "", name, argv, env)
 	}
 	for script, depth := name, 0; ; depth++ {
+		if depth == 0 {
+			e.record.SHA256 = c.fingerprint(file)
+		} else {
+			e.loads = append(e.loads, c.loadRecord("interpreter", file))
+		}
 		if d := cmp.Or(c.judgeFile(file.place, &file.stat, reading), c.programs.judge(c.t, file)); d != nil && !learnt(d, e.record) {
 			return e.refuseExec(d)
 		}
@@ -132,6 +138,9 @@ func (c call) openProgram(dir int32, name string, flags uint32) (*program, error
 		return nil, err
 	}
 	p.name = path.Base(cmp.Or(name, p.path))
+	if name != p.path {
+		c.noteLookup(&l)
+	}
 	return p, nil
 }
 
@@ -179,6 +188,9 @@ func (e *execution) start(file *program, loaderPath, name string, argv, env []st
 			return e.refuseExec(d)
 		}
 		e.markRunning(loader)
+		if e.isNews(loader) {
+			e.loads = append(e.loads, e.loadRecord("library", loader))
+		}
 		e.judged = append(e.judged, idOf(&loader.stat))
 	} else {
 		base := path.Base(file.path)
@@ -208,9 +220,12 @@ func (e *execution) TaskWork(t *kernel.Task) {
 	e.proc.id.Store(e.record.Process)
 	e.proc.viaLoader.Store(e.loader)
 	e.events.Write(e.record)
+	for _, r := range e.loads {
+		e.report(r, nil)
+	}
 }
 
-// mmap keeps a program from being run by way of the dynamic loader: "ld.so /usr/bin/nc".
+// mmap reports libraries, and keeps a program from being run by way of the dynamic loader: "ld.so /usr/bin/nc".
 func (c call) mmap() outcome {
 	if c.args[2].Int()&linux.PROT_EXEC == 0 || c.args[3].Int()&linux.MAP_ANONYMOUS != 0 {
 		return c.proceed()
@@ -235,6 +250,7 @@ func (c call) mmap() outcome {
 	}
 	if d := judge(c.t, file); d != nil {
 		record := c.execRecord(file, nil)
+		record.SHA256 = c.fingerprint(file)
 		if !learnt(d, record) {
 			return (&execution{call: c, record: record}).refuseExec(d)
 		}
@@ -245,5 +261,8 @@ func (c call) mmap() outcome {
 		return failure(err)
 	}
 	c.proc.viaLoader.Store(false)
+	if c.isNews(file) {
+		c.report(c.loadRecord("library", file), nil)
+	}
 	return c.proceed()
 }

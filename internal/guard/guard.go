@@ -40,6 +40,8 @@ type guard struct {
 	processes                 processTable
 	execs                     execTable
 	copies                    copier
+	lookups                   seen[lookupKey]
+	loads                     seen[version]
 	aliases, sensitiveAliases aliasIndex
 	senders                   [1 << 16]atomic.Uint64 // by local port, the process last named for datagrams
 

@@ -21,7 +21,6 @@ func TestEveryImplementedCallIsExamined(t *testing.T) {
 	_, names, _ := strings.Cut(string(list), "\n\n")
 	unguarded := strings.Fields(names)
 	g := &guard{plan: new(plan.Plan)}
-	g.plan.Guard.Programs.Restricted = true
 	handlers := g.handlers()
 	for _, table := range kernel.SyscallTables() {
 		for _, sc := range table.Table {

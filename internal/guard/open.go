@@ -18,7 +18,10 @@ var openOps = [...]string{linux.O_RDONLY: "read", linux.O_WRONLY: "write", linux
 func (c call) open(arg pathArg, flags, mode uint32) outcome {
 	if flags&linux.O_PATH != 0 {
 		// Such a descriptor gives no access; whatever is done through it is judged then.
-		return c.proceed()
+		if flags&linux.O_NOFOLLOW != 0 {
+			return c.look(arg, linux.AT_SYMLINK_NOFOLLOW)
+		}
+		return c.look(arg, 0)
 	}
 	if flags&linux.O_TMPFILE != 0 {
 		return failure(linuxerr.EOPNOTSUPP) // as each of gVisor's file systems says
@@ -39,6 +42,7 @@ func (c call) open(arg pathArg, flags, mode uint32) outcome {
 			c.reportMissing(&l)
 		}
 	} else {
+		c.noteLookup(&l) // first, as the open moves l along a dangling link
 		f, err = c.openToChange(&l, opts)
 	}
 	if err != nil {
@@ -67,6 +71,9 @@ func (c call) openToRead(l *lookup, opts *vfs.OpenOptions) (*vfs.FileDescription
 	if err != nil {
 		f.DecRef(c.t)
 		return nil, err
+	}
+	if l.text != p.path {
+		c.noteLookup(l)
 	}
 	return f, nil
 }

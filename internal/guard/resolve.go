@@ -108,7 +108,9 @@ func (c call) pinFolder(l *lookup) (*entry, error) {
 		dir.DecRef(c.t)
 		return nil, err
 	}
-	e.place = e.folder.child(e.name)
+	if e.place = e.folder.child(e.name); folder != "" && l.text != e.path {
+		c.noteLookup(&lookup{pop, folder})
+	}
 	return e, nil
 }
 

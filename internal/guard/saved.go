@@ -223,12 +223,13 @@ type savedExecution struct {
 	Devices []uint32
 	Inodes  []uint64
 	Loader  bool
+	Loads   []*ring.Record
 }
 
 func (*execution) StateTypeName() string { return "zariba/guard.execution" }
 func (*execution) StateFields() []string { return savable.Fields(2) }
 func (e *execution) StateSave(sink state.Sink) {
-	now := savedExecution{Record: *e.record, Loader: e.loader}
+	now := savedExecution{Record: *e.record, Loader: e.loader, Loads: e.loads}
 	for _, id := range e.judged {
 		now.Devices, now.Inodes = append(now.Devices, id.device), append(now.Inodes, id.inode)
 	}
@@ -243,6 +244,7 @@ func (e *execution) StateLoad(_ stdcontext.Context, source state.Source) {
 	savable.Load(source, was, &e.t, &e.before)
 	afterwards = append(afterwards, func(g *guard) {
 		e.guard, e.proc, e.record, e.loader = g, g.processes.of(e.t), &was.Record, was.Loader
+		e.loads = was.Loads
 		for i := range min(len(was.Devices), len(was.Inodes)) {
 			e.judged = append(e.judged, fileID{was.Devices[i], was.Inodes[i]})
 		}

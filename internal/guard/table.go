@@ -62,6 +62,19 @@ func (g *guard) handlers() map[string]func(call) outcome {
 		"futimesat": func(c call) outcome { return c.setTimes(c.path(0, 1), 0, c.timesChange(2, microseconds)) },
 		"utimensat": func(c call) outcome { return c.setTimes(c.path(0, 1), c.uint(3), c.timesChange(2, nanoseconds)) },
 
+		"stat":       func(c call) outcome { return c.look(c.path(cwd, 0), 0) },
+		"access":     func(c call) outcome { return c.look(c.path(cwd, 0), 0) },
+		"statfs":     func(c call) outcome { return c.look(c.path(cwd, 0), 0) },
+		"faccessat":  func(c call) outcome { return c.look(c.path(0, 1), 0) },
+		"faccessat2": func(c call) outcome { return c.look(c.path(0, 1), c.uint(3)) },
+		"newfstatat": func(c call) outcome { return c.look(c.path(0, 1), c.uint(3)) },
+		"statx":      func(c call) outcome { return c.look(c.path(0, 1), c.uint(2)) },
+		"lstat":      func(c call) outcome { return c.look(c.path(cwd, 0), linux.AT_SYMLINK_NOFOLLOW) },
+		"readlink":   func(c call) outcome { return c.look(c.path(cwd, 0), linux.AT_SYMLINK_NOFOLLOW) },
+		"readlinkat": func(c call) outcome { return c.look(c.path(0, 1), linux.AT_SYMLINK_NOFOLLOW) },
+		"chdir":      call.chdir,
+
+		"mmap":     call.mmap,
 		"execve":   func(c call) outcome { return c.exec(c.path(cwd, 0), 1, 0) },
 		"execveat": func(c call) outcome { return c.exec(c.path(0, 1), 2, c.uint(4)) },
 		"fork":     func(c call) outcome { return c.spawn(0, c.proceed) },
@@ -93,9 +106,6 @@ func (g *guard) handlers() map[string]func(call) outcome {
 		for _, name := range group.names {
 			h[name] = group.handler
 		}
-	}
-	if rules := &g.plan.Guard.Programs; rules.Restricted || len(rules.Deny) > 0 {
-		h["mmap"] = call.mmap
 	}
 	return h
 }

@@ -27,7 +27,11 @@ type Config struct {
 	Env             []string
 	Entrypoint, Cmd []string
 	WorkingDir      string
+	Labels          map[string]string `json:",omitempty"`
 }
+
+// InWorkspaceLabel repeats an image's WORKDIR to say that it stands for the workspace, wherever that is.
+const InWorkspaceLabel = "dev.zariba.workspace"
 
 // Command returns what to run. As in Docker, args take the place of Cmd.
 func (c *Config) Command(args []string) []string {

@@ -59,6 +59,8 @@ type DetectionCase struct {
 	When      Phrase
 	Threshold *Threshold
 	Sequence  *Sequence
+	// Profile, if set, narrows When to the acts that are not in it.
+	Profile *Profile
 
 	Severity  string
 	Message   Phrase
@@ -156,6 +158,9 @@ func codes(label string, phrases ...Phrase) (words string) {
 
 // String says all that the case says, in words.
 func (c DetectionCase) String() string {
+	if p := c.Profile; p != nil {
+		return fmt.Sprintf("%s finding for what is not in the profile %s (%s)", c.Severity, p.Name, p.digest)
+	}
 	words := c.Severity
 	if c.Heuristic {
 		words += " heuristic"

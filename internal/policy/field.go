@@ -213,3 +213,17 @@ func (f field) integer(least, most int) (int, bool) {
 func (f field) boolean() bool {
 	return f.is(kindBoolean, "write true or false, without quotes") && strings.EqualFold(f.text, "true")
 }
+
+// hasVersion checks the top of a file, and reports whether the rest is worth reading.
+func (f field) hasVersion(hint string) bool {
+	if f.kind != kindNull && !f.is(kindMap, hint) {
+		return false
+	}
+	if version, ok := f.lookup("version"); !ok {
+		f.failf(`begin the file with "version: 1"`, "version is missing")
+	} else if version.is(kindNumber, `write "version: 1"`) && version.text != "1" && version.text != "1.0" {
+		version.failf(`this Zariba reads "version: 1"`, "unknown version %s", version.text)
+		return false
+	}
+	return true
+}

@@ -198,13 +198,7 @@ func (l *loader) readDocument(doc *document, data []byte) {
 		return
 	}
 	f := field{value: root, doc: doc}
-	if root.kind != kindNull && !f.is(kindMap, `a policy begins with "version: 1"`) {
-		return
-	}
-	if version, ok := f.lookup("version"); !ok {
-		f.failf(`begin the file with "version: 1"`, "version is missing")
-	} else if version.is(kindNumber, `write "version: 1"`) && version.text != "1" && version.text != "1.0" {
-		version.failf(`this Zariba reads "version: 1"`, "unknown version %s", version.text)
+	if !f.hasVersion(`a policy begins with "version: 1"`) {
 		return
 	}
 	if extends, ok := f.lookup("extends"); ok {
@@ -228,6 +222,7 @@ func (l *loader) readDocument(doc *document, data []byte) {
 		"mcp":        l.readMCP,
 		"rego":       each(l.readRego),
 		"detections": each(l.readDetections),
+		"profile":    l.readProfile,
 		"respond":    func(f field) { f.pairs(l.readResponse) },
 		"approvals":  l.readApprovals,
 		"decoys":     each(l.readDecoy),

@@ -65,13 +65,7 @@ func (r ruleFile) read(name string, data []byte) {
 		return
 	}
 	f := field{value: root, doc: &document{loader: r.loader, name: name}}
-	if root.kind != kindNull && !f.is(kindMap, `a rule file begins with "version: 1", and lists its rules under "rules:"`) {
-		return
-	}
-	if version, ok := f.lookup("version"); !ok {
-		f.failf(`begin the file with "version: 1"`, "version is missing")
-	} else if version.is(kindNumber, `write "version: 1"`) && version.text != "1" && version.text != "1.0" {
-		version.failf(`this Zariba reads "version: 1"`, "unknown version %s", version.text)
+	if !f.hasVersion(`a rule file begins with "version: 1", and lists its rules under "rules:"`) {
 		return
 	}
 	f.object(readers{

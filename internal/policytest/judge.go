@@ -115,6 +115,16 @@ func (j *Judge) MarkSensitive() {
 	j.observe(&event.Event{Kind: event.FileOpen, File: &event.File{Op: "read", Sensitive: true}}, policy.Decision{Allowed: true})
 }
 
+// Drift returns the message of each finding so far about the policy's profile, with the response to it.
+func (j *Judge) Drift() (words []string) {
+	for _, f := range j.raised {
+		if f.Rule == policy.DriftRule {
+			words = append(words, f.Message+" ("+string(f.response)+")")
+		}
+	}
+	return words
+}
+
 // review is Rego's step.
 func (j *Judge) review(a *review.Action) policy.Decision {
 	j.stamp(a.Event)
@@ -151,6 +161,9 @@ func (j *Judge) Write(name string) Verdict { return j.file(name, true, nil) }
 func (j *Judge) Exec(name string) Verdict {
 	process := ProcessOf(name)
 	d := j.program(process.Name, process.Exe)
+	if j.policy.Detections.Profiled() {
+		process.SHA256 = programDigest(process.Exe)
+	}
 	j.observe(&event.Event{Kind: event.ProcessExec, Process: process}, d)
 	return Verdict{"run " + cmp.Or(process.Exe, name), d}
 }

@@ -98,7 +98,7 @@ func (r *Replay) Add(logged *event.Event) {
 		r.Gaps++
 	case e.Policy != nil && e.Verdict == event.Allow:
 		r.Changed++
-	case e.File != nil && e.Kind != event.FileMissing:
+	case e.File != nil && e.Kind != event.FileMissing && e.Kind != event.FileLoad:
 		r.fileEvent(e)
 	case e.Kind == event.ProcessExec && e.Process != nil:
 		r.exec(e)

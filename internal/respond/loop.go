@@ -130,6 +130,9 @@ func (l *Loop) weigh(cause *event.Event, hits []detect.Hit) []verdict {
 			l.Stamp(w.event)
 		}
 		w.response, w.why = l.Rules.choose(w.event, hit.Respond, l.Context())
+		if hit.Overflow && w.response.Action == policy.BlockIt {
+			w.response.Action, w.why = policy.Isolate, "there is too much to block one by one"
+		}
 	}
 	return weighed
 }

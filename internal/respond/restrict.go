@@ -44,6 +44,8 @@ type State struct {
 	// Binaries may not start. MayBlock says that a response can add to them.
 	Binaries []string
 	MayBlock bool
+	// Profiled means that a profile is in force, which needs the hash of all that runs.
+	Profiled bool
 	// Frozen and Killed say why, if the sandbox is to be.
 	Frozen, Killed string
 	// Words names the kinds of restriction: sensitive, blocked and isolated.
@@ -55,7 +57,7 @@ func (l *Loop) State() State { return l.state }
 
 func (l *Loop) derive() State {
 	var r policy.Restrictions
-	s := State{MayBlock: l.Rules.mayBlock()}
+	s := State{MayBlock: l.Rules.mayBlock(), Profiled: l.Rules.Policy.Detections.Profiled()}
 	if l.mark != nil {
 		r.Sensitive, s.Words = l.mark.reason, []string{"sensitive"}
 	}

@@ -61,3 +61,9 @@ func (w *Writer) Unsettled() func() bool {
 	head := w.mem.head.Load()
 	return func() bool { return w.mem.settle.Load() && w.mem.tail.Load() < head }
 }
+
+// SetHashAll asks for the hash of all code that is loaded from now on, also of what cannot have changed.
+func (r *Reader) SetHashAll(all bool) { r.mem.hashAll.Store(all) }
+
+// HashAll reports what the reader has asked for.
+func (w *Writer) HashAll() bool { return w.mem.hashAll.Load() }

@@ -27,6 +27,9 @@ const (
 	FileWrite
 	FileRename
 	FileDelete
+	FileLoad
+	// Lookup: Path was found, as the workload spelt it. It is no event, and is not repeated.
+	Lookup
 
 	// The socket records give the protocol in Op, an address in Path and its port in Num.
 	Connect
@@ -52,7 +55,12 @@ const (
 	Sensitive
 	StdioSocket
 	InMemory
+	// NoFollow marks a Lookup that stops at a final link.
+	NoFollow
 )
+
+// Unhashable is event.Unhashable.
+const Unhashable = "unhashable"
 
 // Limits on what a record holds. Longer values are cut, and end in Ellipsis.
 const (
@@ -71,6 +79,7 @@ type Record struct {
 	Flags           uint64
 	Op, Path, To    string
 	Rule, Reason    string
+	SHA256          string // of Path, in Exec and FileLoad
 	Args            []string
 }
 
@@ -80,7 +89,7 @@ func (r *Record) appendTo(b []byte) []byte {
 	for _, n := range [...]uint64{r.Process, r.Parent, r.Num, r.Num2, r.Flags} {
 		b = binary.AppendUvarint(b, n)
 	}
-	for _, s := range [...]string{r.Op, r.Path, r.To, r.Rule, r.Reason} {
+	for _, s := range [...]string{r.Op, r.Path, r.To, r.Rule, r.Reason, r.SHA256} {
 		b = appendText(b, s, MaxText)
 	}
 	room := MaxArgsBytes
@@ -115,7 +124,7 @@ func (r *Record) decode(b []byte) bool {
 		}
 		*field, b = n, b[size:]
 	}
-	for _, field := range [...]*string{&r.Op, &r.Path, &r.To, &r.Rule, &r.Reason} {
+	for _, field := range [...]*string{&r.Op, &r.Path, &r.To, &r.Rule, &r.Reason, &r.SHA256} {
 		text, rest, ok := cutText(b, MaxText)
 		if !ok {
 			return false

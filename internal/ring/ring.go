@@ -40,6 +40,7 @@ type header struct {
 	// asleep is set by a reader that wants the doorbell rung.
 	asleep atomic.Bool
 
+	hashAll atomic.Bool
 	settle  atomic.Bool
 	blocked [MaxBlocked]atomic.Uint64
 }

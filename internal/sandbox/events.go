@@ -53,3 +53,6 @@ func (s *Sandbox) Owner(protocol string, port uint16, dst netip.AddrPort) []*eve
 // SetBlocked names the programs that may not start. With mayGrow, an exec waits until all earlier events
 // have been emitted, so that Emit can add to them in time. It does not wait, and takes one call at a time.
 func (s *Sandbox) SetBlocked(paths []string, mayGrow bool) { s.ring.SetBlocked(paths, mayGrow) }
+
+// SetHashAll has the guard hash every program and library, and report each load of one.
+func (s *Sandbox) SetHashAll(all bool) { s.ring.SetHashAll(all) }

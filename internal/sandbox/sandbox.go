@@ -45,6 +45,8 @@ type Config struct {
 	Confine func(pid int) error
 	// Emit receives each of the guard's events, one at a time, and must not keep it.
 	Emit func(*event.Event) error
+	// Lookup, unless it is nil, receives the paths that the workload has found, between calls of Emit.
+	Lookup func(path string, shared, follow bool)
 	// TerminalWanted is called when the workload first shows interest in keys.
 	TerminalWanted func()
 	// Copied receives each ring.Copy, in turn with Emit.
@@ -72,7 +74,7 @@ type Sandbox struct {
 // Launch starts the kernel, which then waits for Boot.
 func Launch(config *Config) (_ *Sandbox, err error) {
 	s := &Sandbox{
-		tracker: newTracker(config.Emit, config.TerminalWanted),
+		tracker: newTracker(config.Emit, config.TerminalWanted).withLookups(config.Lookup),
 		reports: make(chan guestinit.Message),
 		failed:  make(chan error, 1),
 		exited:  make(chan struct{}),

@@ -40,7 +40,7 @@ func newLineage(p *event.Process, ancestors []*event.Process, forked bool) *line
 		}
 	}
 	for _, member := range l.chain {
-		l.bytes += 1024 + len(member.Exe) + len(member.Name) + len(member.Cwd)
+		l.bytes += 1024 + len(member.Exe) + len(member.Name) + len(member.Cwd) + len(member.SHA256)
 		for _, arg := range member.Argv {
 			l.bytes += 16 + len(arg)
 		}
@@ -53,6 +53,7 @@ type tracker struct {
 	emit           func(*event.Event) error
 	terminalWanted func()
 	copied         func(*event.Process, *ring.Record) error // nil if no copies are wanted
+	lookup         func(path string, shared, follow bool)
 	paused         chan struct{}
 	live           map[uint64]*lineage
 	bytes          int
@@ -67,10 +68,15 @@ func newTracker(emit func(*event.Event) error, terminalWanted func()) *tracker {
 	return &tracker{emit: emit, terminalWanted: terminalWanted, paused: make(chan struct{}, 1), live: map[uint64]*lineage{}}
 }
 
+func (t *tracker) withLookups(lookup func(path string, shared, follow bool)) *tracker {
+	t.lookup = lookup
+	return t
+}
+
 var kinds = [...]event.Kind{
 	ring.Exec: event.ProcessExec, ring.Exit: event.ProcessExit, ring.Privilege: event.ProcessPrivilege, ring.Syscall: event.ProcessSyscall,
 	ring.FileOpen: event.FileOpen, ring.FileMissing: event.FileMissing, ring.FileCreate: event.FileCreate, ring.FileWrite: event.FileWrite,
-	ring.FileRename: event.FileRename, ring.FileDelete: event.FileDelete,
+	ring.FileRename: event.FileRename, ring.FileDelete: event.FileDelete, ring.FileLoad: event.FileLoad,
 	ring.Connect: event.NetConnect, ring.Listen: event.NetListen, ring.Accept: event.NetAccept,
 	ring.Limit: event.SandboxLimit, ring.TerminalWanted: "",
 }
@@ -90,6 +96,11 @@ func (t *tracker) handle(r *ring.Record) error {
 		select {
 		case t.paused <- struct{}{}:
 		default:
+		}
+		return nil
+	case ring.Lookup:
+		if t.lookup != nil {
+			t.lookup(r.Path, r.Flags&ring.Shared != 0, r.Flags&ring.NoFollow == 0)
 		}
 		return nil
 	case ring.TerminalWanted:
@@ -131,8 +142,8 @@ func (t *tracker) handle(r *ring.Record) error {
 	case ring.Limit:
 		e.Verdict, e.Run = "", &event.Run{Limit: r.Op}
 	default:
-		t.file = event.File{Path: r.Path, To: r.To, Op: r.Op, Shared: r.Flags&ring.Shared != 0, Sensitive: r.Flags&ring.Sensitive != 0}
-		if e.File = &t.file; r.Type == ring.FileMissing {
+		t.file = event.File{Path: r.Path, To: r.To, Op: r.Op, Shared: r.Flags&ring.Shared != 0, Sensitive: r.Flags&ring.Sensitive != 0, SHA256: r.SHA256}
+		if e.File = &t.file; r.Type == ring.FileMissing || r.Type == ring.FileLoad {
 			e.Verdict = ""
 		}
 	}
@@ -187,7 +198,7 @@ func (t *tracker) exec(r *ring.Record) error {
 		ancestors = ancestors[1:]
 	}
 	p := &event.Process{ID: r.Process, PID: int32(r.Num), UID: uint32(r.Num2), Exe: r.Path, Name: r.Op, Argv: r.Args, Cwd: r.To, Exec: before.chain[0].Exec}
-	p.StdioSocket, p.InMemory = r.Flags&ring.StdioSocket != 0, r.Flags&ring.InMemory != 0
+	p.StdioSocket, p.InMemory, p.SHA256 = r.Flags&ring.StdioSocket != 0, r.Flags&ring.InMemory != 0, r.SHA256
 	l := newLineage(p, ancestors, false)
 	if t.event.Verdict == event.Allow {
 		t.remove(r.Parent)

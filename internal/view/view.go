@@ -69,6 +69,8 @@ type View struct {
 	SearchPath []string
 	Dir        string
 	Warnings   []string
+
+	userHome string // resolved
 }
 
 type builder struct {
@@ -133,6 +135,7 @@ func Build(r *Request) (*View, error) {
 	for _, name := range slices.Sorted(maps.Keys(b.env)) {
 		b.Env = append(b.Env, name+"="+b.env[name])
 	}
+	b.userHome = b.home
 	return &b.View, nil
 }
 

@@ -44,6 +44,7 @@ func (w *warden) boot() error {
 	if err != nil {
 		return err
 	}
+	w.trace.Begin(v.Layout(w.account, w.Image))
 	for _, warning := range v.Warnings {
 		w.Warn(warning)
 	}

@@ -44,6 +44,11 @@ func (w *warden) finish(end ending) (Result, error) {
 		errs = append(errs, w.kernel.Close())
 		w.copies.Close()
 	}
+	if w.trace != nil {
+		if err := w.trace.Close(); err != nil {
+			w.Warn("zariba slim will not work for this run: " + err.Error())
+		}
+	}
 	if w.console != nil {
 		errs = append(errs, w.console.Close())
 	}

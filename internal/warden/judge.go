@@ -66,6 +66,7 @@ func (w *warden) log(e *event.Event) error {
 func (w *warden) apply(s respond.State) {
 	w.gateway.SetNetwork(s.Network)
 	w.kernel.SetBlocked(s.Binaries, s.MayBlock)
+	w.kernel.SetHashAll(s.Profiled)
 	for _, wake := range []chan struct{}{w.sweepDue, w.stateDue} {
 		select {
 		case wake <- struct{}{}:

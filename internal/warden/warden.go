@@ -30,6 +30,7 @@ import (
 	"github.com/zariba-sandbox/zariba/internal/notify"
 	"github.com/zariba-sandbox/zariba/internal/output"
 	"github.com/zariba-sandbox/zariba/internal/policy"
+	"github.com/zariba-sandbox/zariba/internal/profile/trace"
 	"github.com/zariba-sandbox/zariba/internal/respond"
 	"github.com/zariba-sandbox/zariba/internal/sandbox"
 	"github.com/zariba-sandbox/zariba/internal/state"
@@ -108,6 +109,7 @@ type warden struct {
 	decoys   decoy.Set
 	copies   *forensics.Copies
 	custody  custody
+	trace    *trace.Writer
 
 	rules     atomic.Pointer[respond.Rules] // those of loop, for whoever does not hold mu
 	approvals *approval.Queue
@@ -238,11 +240,12 @@ func (w *warden) start(first *event.Event) (err error) {
 	if err != nil {
 		return err
 	}
+	w.trace = trace.NewWriter(w.record.Dir)
 	w.copies = forensics.NewCopies(w.record.Dir, w.emit)
 	w.kernel, err = sandbox.Launch(&sandbox.Config{
 		Kernel: w.programs.Kernel, Wire: theirs, Stdio: w.console.Pipes, Terminal: w.console.Terminal,
 		UID: int(w.account.UID), GID: int(w.account.GID),
-		Confine: w.group.Add, Emit: w.emit, Copied: w.copies.Receive, TerminalWanted: w.console.WantKeys,
+		Confine: w.group.Add, Emit: w.emit, Lookup: w.trace.Lookup, Copied: w.copies.Receive, TerminalWanted: w.console.WantKeys,
 	})
 	if theirs.Close(); err != nil {
 		ours.Close()
@@ -252,6 +255,7 @@ func (w *warden) start(first *event.Event) (err error) {
 		return err
 	}
 	w.kernel.SetBlocked(nil, w.loop.State().MayBlock)
+	w.kernel.SetHashAll(w.loop.State().Profiled)
 	w.workers.Go(w.sweep)
 	w.mu.Lock()
 	err = w.loop.Observe(first)

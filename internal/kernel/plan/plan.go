@@ -10,7 +10,7 @@ import (
 )
 
 // Revision changes whenever the warden, the kernel and pid 1 must be upgraded together.
-const Revision = "4"
+const Revision = "5"
 
 // The descriptors that the gofer inherits from the warden and hands on to the kernel.
 const (

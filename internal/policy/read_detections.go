@@ -19,7 +19,8 @@ const (
 	defaultQuiet      = 5 * time.Minute
 )
 
-var attackID = regexp.MustCompile(`^(AML\.)?T[0-9]{4}(\.[0-9]{3})?$`)
+// AttackID matches a technique of ATT&CK or of ATLAS.
+var AttackID = regexp.MustCompile(`^(AML\.)?T[0-9]{4}(\.[0-9]{3})?$`)
 
 // ParseDetections reads a rule file that belongs to no policy.
 func ParseDetections(name string, data []byte) (Detections, error) {
@@ -213,7 +214,7 @@ func (c *DetectionCase) readers() readers {
 		},
 		"attack": func(f field) {
 			s, ok := f.word()
-			if c.Attack = strings.ToUpper(s); ok && !attackID.MatchString(c.Attack) {
+			if c.Attack = strings.ToUpper(s); ok && !AttackID.MatchString(c.Attack) {
 				f.failf("write one like T1046 or T1552.001", "%q is not the id of a MITRE ATT&CK technique", s)
 			}
 		},

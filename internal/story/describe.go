@@ -85,7 +85,7 @@ func object(e *event.Event) string {
 		return join(labelled("source", e.Gap.Source), counted("lost", e.Gap.Lost))
 	case e.Run != nil:
 		r := e.Run
-		return join(labelled("name", r.Name), plain.Command(r.Command), word(string(r.End)), labelled("limit", r.Limit), statusText(r.Status))
+		return join(labelled("name", r.Name), labelled("from", snapshotName(r.Parent)), word(snapshotName(r.Snapshot)), plain.Command(r.Command), word(string(r.End)), labelled("limit", r.Limit), statusText(r.Status))
 	case e.Process == nil:
 		return ""
 	case e.Kind == event.ProcessExec:
@@ -185,4 +185,11 @@ func address(host string, port uint16) string {
 		return host
 	}
 	return net.JoinHostPort(host, strconv.Itoa(int(port)))
+}
+
+func snapshotName(s *event.Snapshot) string {
+	if s == nil {
+		return ""
+	}
+	return s.Name
 }

@@ -2,6 +2,7 @@ package story
 
 import (
 	"cmp"
+	"fmt"
 	"maps"
 	"slices"
 	"strings"
@@ -129,6 +130,9 @@ func (g *gatherer) seeRun(e *event.Event) {
 	case event.SandboxStart:
 		run.Name, run.Command, run.Workspace = name(r.Name), commandText(r.Command), text(r.Workspace)
 		run.Policy, run.Zariba, run.Task, run.TraceID, run.Labels = name(r.Policy), name(r.Version), name(e.Task), name(e.TraceID), nil
+		if from := r.Parent; from != nil {
+			run.Parent = fmt.Sprintf("snapshot %s of sandbox %s, after its event %d", name(from.Name), name(from.Sandbox), from.Seq)
+		}
 		for _, key := range slices.Sorted(maps.Keys(r.Labels))[:min(len(r.Labels), maxMoments)] {
 			run.Labels = append(run.Labels, name(key+"="+r.Labels[key]))
 		}

@@ -37,6 +37,7 @@ type Run struct {
 	Name      string    `json:"name,omitempty"`
 	Command   string    `json:"command"`
 	Workspace string    `json:"workspace,omitempty"`
+	Parent    string    `json:"parent,omitempty"` // the snapshot that it starts from, in words
 	Labels    []string  `json:"labels,omitempty"`
 	Policy    string    `json:"policy,omitempty"`
 	Zariba    string    `json:"zariba,omitempty"`

@@ -81,7 +81,7 @@ func (r *Report) WriteText(out io.Writer) error {
 	run := r.Run
 	fmt.Fprintf(w, "Sandbox %s\n%s.\n\n", join(run.ID, run.Name), r.Headline())
 	for _, row := range [][2]string{
-		{"command", run.Command}, {"workspace", run.Workspace}, {"task", run.Task}, {"trace", run.TraceID}, {"labels", join(run.Labels...)},
+		{"command", run.Command}, {"workspace", run.Workspace}, {"from", run.Parent}, {"task", run.Task}, {"trace", run.TraceID}, {"labels", join(run.Labels...)},
 		{"started", fmt.Sprintf("%s, for %s", run.Started.Local().Format("2006-01-02 15:04:05 MST"), run.Duration())}, {"outcome", r.Outcome()},
 		{"log", fmt.Sprintf("%s: %s; %s", r.Integrity.State, r.Integrity.Detail, plural(r.Integrity.Events, "event"))},
 	} {

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"path"
-	"regexp"
 	"strings"
 
 	"connectrpc.com/connect"
@@ -46,7 +45,6 @@ func (a *api) findingOf(r *zaribav1.SubmitFindingRequest) (f event.Finding, err 
 		Severity: event.Severity(strings.ToLower(r.GetSeverity())), Message: a.secrets.Redact(r.GetMessage()),
 		Attack: strings.ToUpper(r.GetAttack()), Binary: r.GetBinary(), Cause: r.GetCause(),
 	}
-	isTechnique, _ := regexp.MatchString(`^(T\d{4}(\.\d{3})?)?$`, f.Attack) // the pattern is sound
 	switch {
 	case f.Rule == policy.ExternalPrefix || !policy.RuleName.MatchString(f.Rule):
 		err = fmt.Errorf("the rule %.80q is not 1 to 55 letters, digits and ._:/-", r.GetRule())
@@ -54,7 +52,7 @@ func (a *api) findingOf(r *zaribav1.SubmitFindingRequest) (f event.Finding, err 
 		err = fmt.Errorf("the severity %.80q is none of %s", r.GetSeverity(), strings.Join(policy.Severities, ", "))
 	case f.Message == "" || len(f.Message) > maxMessage:
 		err = fmt.Errorf("the message must have 1 to %d bytes", maxMessage)
-	case !isTechnique:
+	case f.Attack != "" && !policy.AttackID.MatchString(f.Attack):
 		err = fmt.Errorf("%.80q is not an ATT&CK technique, such as T1046 or T1552.001", r.GetAttack())
 	case f.Binary != "" && (!path.IsAbs(f.Binary) || path.Clean(f.Binary) != f.Binary || len(f.Binary) > maxMessage):
 		err = errors.New("the binary must be a resolved, absolute path, as process.exe is in events")

@@ -91,6 +91,7 @@ func TestADebianImageIsForkedTenWaysInMidComputation(t *testing.T) {
 	if sums := w.read("sums"); strings.Count(sums, "\n") != 200 || !strings.HasSuffix(sums, "\n20100\n") {
 		w.Errorf("a fork has changed the host's workspace:\n%s", sums)
 	}
+	w.zariba("report", "fork0").says("snapshot half of sandbox " + parent)
 	w.zariba("events", parent, "--where", `run.snapshot.name == "half" && run.snapshot.seq < seq`).says("sandbox.snapshot")
 }
 

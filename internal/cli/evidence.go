@@ -63,7 +63,7 @@ func (f *evidenceFlags) run(cmd *cobra.Command, name string) error {
 	if err != nil {
 		return err
 	}
-	defer drop()
+	defer func() { _ = drop() }() // a bundle has been synced by then
 	var response *zaribav1.TakeEvidenceResponse
 	liveErr := callWarden(cmd.Context(), store, record, func(ctx context.Context, warden wardenClient) (err error) {
 		// Memory can take longer than a call is given, but a suspended warden must not be waited for.

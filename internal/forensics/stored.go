@@ -66,7 +66,7 @@ func (r Request) StoreMoment(moment int, k *Kernel) (*Result, error) {
 	if err != nil {
 		return nil, err
 	}
-	defer os.Remove(file.Name()) // unless it has been renamed
+	defer func() { _ = os.Remove(file.Name()) }() // unless it has been renamed
 	result, err := r.write(file, func(c *collector) {
 		folder := momentsDir + strconv.Itoa(moment) + "/"
 		c.note(folder, c.Add(folder+"moment.txt", holding(fmt.Appendf(nil, "time %s\nafter event %d\n%s\n",

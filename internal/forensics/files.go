@@ -10,7 +10,7 @@ import (
 	"fmt"
 	"io"
 	"path"
-	"strings"
+	"strconv"
 	"time"
 	"unicode/utf8"
 
@@ -103,7 +103,7 @@ func (l *fileList) finish(name string, cut error) {
 	l.note(name, l.Add(name, holding(l.lines.Bytes())))
 }
 
-// readLayer lists an OCI layer from the kernel, but for the files that are as Zariba generated them.
+// readLayer lists the answer to plan.Changes, but for the files that are as Zariba generated them.
 func (l *fileList) readLayer(r io.Reader, files []plan.File) error {
 	generated := map[string]plan.File{}
 	for _, f := range files {
@@ -120,12 +120,15 @@ func (l *fileList) readLayer(r io.Reader, files []plan.File) error {
 		f := &changedFile{Path: path.Clean("/" + h.Name), Type: "other", Mode: fmt.Sprintf("%04o", h.Mode&0o7777), Modified: h.ModTime.UTC()}
 		var notKept error
 		was, ours := generated[f.Path]
-		switch dir, name := path.Split(f.Path); {
-		case name == ".wh..wh..opq":
-			f = &changedFile{Path: path.Clean(dir), Type: "emptied"}
-		case strings.HasPrefix(name, ".wh."):
-			f = &changedFile{Path: dir + name[len(".wh."):], Type: "deleted"}
+		switch omitted := h.PAXRecords[plan.OmittedSize]; {
+		case h.Typeflag == tar.TypeBlock:
+			f, ours = &changedFile{Path: f.Path, Type: "emptied"}, false
+		case h.Typeflag == tar.TypeChar:
+			f = &changedFile{Path: f.Path, Type: "deleted"}
 			ours = f.Path == plan.TmpKeeper
+		case omitted != "":
+			f.Size, _ = strconv.ParseInt(omitted, 10, 64) // or it has none
+			f.Type, ours, notKept = "file", false, errors.New("there is no room to read a file of its size")
 		case h.Typeflag == tar.TypeReg:
 			f.Type, f.Size = "file", h.Size
 			var start []byte

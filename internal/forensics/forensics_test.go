@@ -64,7 +64,7 @@ func TestABadAnswerLosesNothingElse(t *testing.T) {
 	answers := map[byte]string{
 		plan.Processes: `{"pid":2,"ppid":3,"argv":["\u001b[2J"],"threads":[2]}` + "\n{\n" + `{"pid":3,"ppid":2,"threads":[3]}` + "\n",
 		plan.Cores:     tarOf("2", "first-core", "../../3", "second-core"),
-		plan.Files:     tarOf("../../etc/x", "layer-file", "cut", "short")[:1538],
+		plan.Changes:   tarOf("../../etc/x", "layer-file", "cut", "short")[:1538],
 	}
 	data, missing := stored(t, r, box, &Kernel{
 		Ask: func(order byte, to io.Writer) error {

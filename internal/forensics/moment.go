@@ -18,8 +18,7 @@ type Kernel struct {
 	Generated []plan.File
 }
 
-// addMoment adds under folder what only a paused kernel can tell. An answer that
-// is cut off may be the kernel's last, so the one whose size is least bounded comes last.
+// addMoment adds under folder what only a paused kernel can tell.
 func (c *collector) addMoment(folder string, k *Kernel) {
 	processes, err := c.addProcesses(folder, k)
 	c.note(folder+"processes", err)
@@ -27,7 +26,7 @@ func (c *collector) addMoment(folder string, k *Kernel) {
 	c.addShared(folder + sharedList)
 	c.note(folder+"snapshot", c.addSnapshot(folder+"snapshot/", k))
 	l := &fileList{collector: c}
-	l.finish(folder+"changed-root.jsonl", k.read(plan.Files, maxReadBytes, func(r io.Reader) error { return l.readLayer(r, k.Generated) }))
+	l.finish(folder+"changed-root.jsonl", k.read(plan.Changes, plan.MaxChanges+4<<30, func(r io.Reader) error { return l.readLayer(r, k.Generated) }))
 }
 
 // read hands parse an answer of up to limit bytes. The kernel's own error comes before the parser's.

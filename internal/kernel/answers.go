@@ -2,6 +2,7 @@ package kernel
 
 import (
 	"bufio"
+	"cmp"
 	"encoding/binary"
 	"errors"
 	"io"
@@ -19,6 +20,7 @@ var answers = map[byte]func(*gvisor.Kernel, io.Writer) error{
 	plan.Files:     writeLayer,
 	plan.Mapped:    writeMapped,
 	plan.Processes: inspect.WriteProcesses,
+	plan.Changes:   writeChanges,
 	plan.Cores:     inspect.WriteCores,
 }
 
@@ -29,9 +31,8 @@ func answer(order byte, k *gvisor.Kernel, paused bool) {
 	err := errors.New("the sandbox is not paused")
 	if paused {
 		w := bufio.NewWriterSize(chunks{}, plan.MaxChunk)
-		if err = answers[order](k, w); err == nil {
-			err = w.Flush()
-		}
+		err = answers[order](k, w)
+		err = cmp.Or(err, w.Flush()) // what came before a failure is still evidence
 	}
 	if err == nil {
 		_ = writeChunk(0, nil)

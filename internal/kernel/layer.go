@@ -35,9 +35,12 @@ type layer struct {
 	tar    *tar.Writer
 	linked map[uint64]string // by inode, the first name of each file that has several
 	buffer []byte
+	survey *survey // nil for a true layer
 }
 
-func writeLayer(k *gvisor.Kernel, w io.Writer) error {
+func writeLayer(k *gvisor.Kernel, w io.Writer) error { return writeUpper(k, w, nil) }
+
+func writeUpper(k *gvisor.Kernel, w io.Writer, s *survey) error {
 	ctx := k.SupervisorContext()
 	mounts := k.GlobalInit().Leader().GetMountNamespace()
 	if mounts == nil {
@@ -51,7 +54,7 @@ func writeLayer(k *gvisor.Kernel, w io.Writer) error {
 	if !field.IsValid() || field.Type() != reflect.TypeFor[overlay.FilesystemOptions]() {
 		return errors.New("the sandbox's root is not an overlay")
 	}
-	l := &layer{k.VFS(), ctx, auth.NewRootCredentials(k.RootUserNamespace()), tar.NewWriter(w), map[uint64]string{}, make([]byte, 256<<10)}
+	l := &layer{k.VFS(), ctx, auth.NewRootCredentials(k.RootUserNamespace()), tar.NewWriter(w), map[uint64]string{}, make([]byte, 256<<10), s}
 	if err := l.folder((*overlay.FilesystemOptions)(field.Addr().UnsafePointer()).UpperRoot, ""); err != nil {
 		return err
 	}
@@ -61,15 +64,19 @@ func writeLayer(k *gvisor.Kernel, w io.Writer) error {
 func (l *layer) folder(dir vfs.VirtualDentry, name string) error {
 	self := &vfs.PathOperation{Root: dir, Start: dir}
 	if opaque, _ := l.GetXattrAt(l.ctx, l.creds, self, &vfs.GetXattrOptions{Name: "trusted.overlay.opaque", Size: 1}); opaque == "y" {
-		if err := l.tar.WriteHeader(&tar.Header{Name: path.Join(name, opaqueMark)}); err != nil {
+		h := &tar.Header{Name: path.Join(name, opaqueMark)}
+		if l.survey != nil {
+			h = &tar.Header{Name: name, Typeflag: tar.TypeBlock}
+		}
+		if err := l.tar.WriteHeader(h); err != nil {
 			return err
 		}
 	}
 	children, err := namesIn(l.ctx, l.VirtualFilesystem, l.creds, dir)
 	for _, child := range children {
 		// A layer has no way to hold a file whose name looks like a whiteout.
-		if err == nil && !strings.HasPrefix(child, whiteoutPrefix) {
-			err = l.entry(&vfs.PathOperation{Root: dir, Start: dir, Path: fspath.Parse(child)}, path.Join(name, child))
+		if err == nil && (l.survey != nil || !strings.HasPrefix(child, whiteoutPrefix)) {
+			err = l.survey.passOver(l.entry(&vfs.PathOperation{Root: dir, Start: dir, Path: fspath.Parse(child)}, path.Join(name, child)))
 		}
 	}
 	return err
@@ -122,6 +129,9 @@ func (l *layer) entry(pop *vfs.PathOperation, name string) error {
 			l.linked[st.Ino] = name
 		}
 		h.Typeflag, h.Size = tar.TypeReg, int64(st.Size)
+		if l.survey.omits(h) {
+			break
+		}
 		return l.file(pop, h)
 	case linux.S_IFLNK:
 		h.Typeflag = tar.TypeSymlink
@@ -131,7 +141,9 @@ func (l *layer) entry(pop *vfs.PathOperation, name string) error {
 	case linux.S_IFIFO:
 		h.Typeflag = tar.TypeFifo
 	case linux.S_IFCHR: // the workload can make no device, so this is the overlay's whiteout
-		h = &tar.Header{Name: path.Join(path.Dir(name), whiteoutPrefix+path.Base(name))}
+		if h.Typeflag = tar.TypeChar; l.survey == nil {
+			h = &tar.Header{Name: path.Join(path.Dir(name), whiteoutPrefix+path.Base(name))}
+		}
 	default: // a socket
 		return nil
 	}

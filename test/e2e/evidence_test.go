@@ -232,3 +232,13 @@ func TestEvidenceOfARestoredSandbox(t *testing.T) {
 	w.hostSh("cd " + w.unpack(file) + "; grep -l before-fork moments/1/cores/*; cmp /bin/true executed/*; test -s files/" + sumOf("forked\n"))
 	w.zariba("exec", "last", "--", "cat", "new").exits(0).prints("forked\n")
 }
+
+func TestNoFileKeepsAnotherOutOfABundle(t *testing.T) {
+	w := newWorld(t)
+	w.python("pass")
+	w.detach("--", "sh", "-c", `truncate -s 100G /tmp/a; echo odd > /tmp/.wh.b; echo last > /tmp/z; rm /usr/bin/yes
+		python3 -c 'import os; os.chdir("/tmp"); [(os.mkdir("d"*200), os.chdir("d"*200)) for _ in range(25)]'; : > ready; sleep 600`)
+	w.eventually("it is ready", func() bool { return exists(w.path("ready")) })
+	w.zariba("evidence", "last", "-o", w.dir+"/e.tar").exits(0).says("/tmp/a: there is no room", "too long")
+	w.hostSh("cat "+w.unpack(w.dir+"/e.tar")+"/moments/1/changed-root.jsonl").says(`"size":107374182400`, sumOf("odd\n"), sumOf("last\n"), `/usr/bin/yes","type":"deleted"`)
+}

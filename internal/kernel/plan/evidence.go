@@ -8,11 +8,18 @@ const (
 	Processes = 'P'
 	// Cores is a tar of ELF cores, each named by its pid, the smallest first. One that would take them past MaxCores is left out.
 	Cores = 'C'
+	// Changes is Files with no name that is special: a character device stands for a name that is removed, and a block
+	// device for a folder that hides what lay in it. A file that MaxChanges has no room for is empty, and has an OmittedSize.
+	Changes = 'U'
 )
+
+// OmittedSize is the key of a PAX record.
+const OmittedSize = "ZARIBA.size"
 
 // Limits on evidence.
 const (
 	MaxCores     = 16 << 30
+	MaxChanges   = 16 << 30
 	MaxOpenFiles = 4096      // listed for one process
 	MaxCopy      = 256 << 20 // of one executed file
 )

@@ -5,11 +5,13 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strings"
 
 	"github.com/spf13/cobra"
 
 	"github.com/zariba-sandbox/zariba/internal/plain"
 	"github.com/zariba-sandbox/zariba/internal/review"
+	"github.com/zariba-sandbox/zariba/internal/snapshot"
 	"github.com/zariba-sandbox/zariba/internal/state"
 )
 
@@ -121,6 +123,9 @@ func applyCommand() *cobra.Command {
 
 // checkApplied fails if removing a sandbox could lose changes that are held for review.
 func checkApplied(store *state.Store, record *state.Record) error {
+	if changed := snapshot.Unreviewed(store.Dir(record.ID)); len(changed) > 0 {
+		return fmt.Errorf("sandbox %s holds changes to its files.write, in %s; --discard throws them away", record.ID, strings.Join(changed, " and "))
+	}
 	if !review.Touched(store.Dir(record.ID)) {
 		return nil
 	}

@@ -116,7 +116,9 @@ func (f *runFlags) run(cmd *cobra.Command, args []string) error {
 	if err != nil {
 		printError(os.Stderr, err)
 	}
-	if result.KernelFailed {
+	if result.KernelFailed && r.From != nil && len(args) == 0 {
+		fmt.Fprintln(os.Stderr, "  hint:", r.From.FilesOnly())
+	} else if result.KernelFailed {
 		if hint := doctor.Hint(cmd.Context(), doctor.Checks(state.Home)); hint != "" {
 			fmt.Fprintln(os.Stderr, "  hint:", plain.Text(hint))
 		}

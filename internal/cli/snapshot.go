@@ -74,6 +74,7 @@ func snapshotsCommand() *cobra.Command {
 		if err != nil {
 			return err
 		}
+		_ = store.Collect() // so that the sizes are all there is; rm reports a failure
 		entries, err := store.List()
 		if err != nil {
 			return err

@@ -54,7 +54,7 @@ type deletedFile struct {
 }
 
 func newMeter(g *guard) *meter {
-	return &meter{guard: g, charged: map[fileID]int64{}, deleted: map[handle]*deletedFile{}, links: map[fileID][]handle{}, collectAt: maxDeleted / 2}
+	return &meter{guard: g, grown: g.plan.Guard.DiskUsed, charged: map[fileID]int64{}, deleted: map[handle]*deletedFile{}, links: map[fileID][]handle{}, collectAt: maxDeleted / 2}
 }
 
 // extent says, for a file's present size, how long an act leaves it at most, and how

@@ -46,6 +46,9 @@ func (c call) open(arg pathArg, flags, mode uint32) outcome {
 		f, err = c.openToChange(&l, opts)
 	}
 	if err != nil {
+		if linuxerr.Equals(linuxerr.EINTR, err) {
+			err = linuxerr.ERESTARTSYS // as in Linux, or a pause would fail the wait for a FIFO's other end
+		}
 		return failure(err)
 	}
 	defer f.DecRef(c.t)

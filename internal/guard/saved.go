@@ -53,7 +53,6 @@ type facts struct {
 	DeniedHashes map[string]string
 	DeniedSizes  map[uint64]bool
 
-	Grown int64
 	Names [hostWritable + 1]int64
 }
 
@@ -98,14 +97,22 @@ func (g *Guard) Attach(k *kernel.Kernel) (detach func()) {
 			s.Allowed = append(s.Allowed, name)
 		}
 	}
-	if m := g.disk; m != nil {
-		m.mu.Lock()
-		m.refundDeleted()
-		s.Grown, s.Names = m.grown, m.names
-		m.mu.Unlock()
+	if g.disk != nil {
+		s.Names = g.disk.names
 	}
 	k.AddStateToCheckpoint(savedKey, s)
 	return func() { k.PopCheckpointState(savedKey) }
+}
+
+// DiskUsed returns the plan's DiskUsed for a sandbox that is restored from this one.
+func (g *Guard) DiskUsed() int64 {
+	if g.disk == nil {
+		return 0
+	}
+	g.disk.mu.Lock()
+	defer g.disk.mu.Unlock()
+	g.disk.refundDeleted()
+	return g.disk.grown
 }
 
 func (tr *tree) versionAt(ctx context.Context, name string) (version, error) {
@@ -145,7 +152,7 @@ func (g *Guard) Resume() (*kernel.Kernel, error) {
 	}
 	if g.plan.Guard.Disk > 0 {
 		g.disk = newMeter(g)
-		g.disk.grown, g.disk.names = s.Grown, s.Names
+		g.disk.names = s.Names
 	}
 	for _, finish := range afterwards {
 		finish(g)

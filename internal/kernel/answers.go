@@ -18,11 +18,12 @@ import (
 // answers holds the orders that are answered with a stream, while the kernel is paused.
 var answers = map[byte]func(*gvisor.Kernel, io.Writer) error{
 	plan.Files:     writeLayer,
-	plan.Mapped:    writeMapped,
 	plan.Processes: inspect.WriteProcesses,
 	plan.Changes:   writeChanges,
 	plan.Cores:     inspect.WriteCores,
 }
+
+var errEnding = errors.New("the sandbox is ending")
 
 var answerChannel = os.NewFile(plan.FDAnswers, "answers")
 

@@ -44,7 +44,7 @@ func writeUpper(k *gvisor.Kernel, w io.Writer, s *survey) error {
 	ctx := k.SupervisorContext()
 	mounts := k.GlobalInit().Leader().GetMountNamespace()
 	if mounts == nil {
-		return errors.New("the sandbox is ending")
+		return errEnding
 	}
 	defer mounts.DecRef(ctx)
 	root := mounts.Root(ctx)

@@ -46,7 +46,7 @@ func runKernel() (err error) {
 	if m.guard, err = guard.Install(m.plan, m.events, m.furnish); err != nil {
 		return err
 	}
-	answers[plan.Memory] = m.writeMemory
+	answers[plan.Memory], answers[plan.InUse], answers[plan.Disk] = m.writeMemory, m.writeInUse, m.writeDisk
 	ended := make(chan error, 3)
 	go func() {
 		m.obey(lifeline)

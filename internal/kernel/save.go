@@ -3,15 +3,12 @@ package kernel
 import (
 	"context"
 	"errors"
-	"fmt"
 	"io"
 	"strings"
 
 	specs "github.com/opencontainers/runtime-spec/specs-go"
 	"golang.org/x/sys/unix"
-	"gvisor.dev/gvisor/pkg/hostarch"
 	gvisor "gvisor.dev/gvisor/pkg/sentry/kernel"
-	"gvisor.dev/gvisor/pkg/sentry/mm"
 	"gvisor.dev/gvisor/pkg/sentry/socket/netstack"
 	"gvisor.dev/gvisor/pkg/state"
 	"gvisor.dev/gvisor/pkg/state/statefile"
@@ -140,25 +137,4 @@ func (m *machine) resume() error {
 		return errors.Join(f.wired, m.terminal.resume(m.events))
 	}
 	return f.wired
-}
-
-// writeMapped lists the files that processes have mapped. See plan.Mapped.
-func writeMapped(k *gvisor.Kernel, w io.Writer) (err error) {
-	ctx, seen, listed := k.SupervisorContext(), map[*mm.MemoryManager]bool{}, map[string]bool{}
-	for _, t := range k.RootPIDNamespace().Tasks() {
-		var memory *mm.MemoryManager
-		t.WithMuLocked(func(t *gvisor.Task) { memory = t.MemoryManager() })
-		if memory == nil || seen[memory] || !memory.IncUsers() {
-			continue
-		}
-		seen[memory] = true
-		memory.ReadMapsDataInto(ctx, func(_, _ hostarch.Addr, _ hostarch.AccessType, sharing string, _ uint64, _, _ uint32, inode uint64, name string) {
-			if entry := sharing + name; inode != 0 && err == nil && !listed[entry] {
-				listed[entry] = true
-				_, err = fmt.Fprintf(w, "%s\x00", entry)
-			}
-		})
-		memory.DecUsers(ctx)
-	}
-	return err
 }

@@ -168,6 +168,7 @@ func load(opts Options, read func(*loader)) (*Policy, error) {
 			return nil, hinted("use fewer or shorter file patterns", "the file rules cannot be enforced: %w", err)
 		}
 	}
+	l.policy.Origin.Files, l.policy.Origin.Resolved, l.policy.Origin.Origins = l.policy.Files, l.policy.Secrets, l.policy.origins
 	l.policy.Digest = l.policy.digest()
 	return l.policy, nil
 }

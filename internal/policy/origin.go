@@ -6,7 +6,7 @@ import (
 	"slices"
 )
 
-// Origin is all that a policy was made from, but for the presets and the state of the host.
+// Origin is all that a policy was made from, but for the presets.
 // Snapshots store it, so its fields keep their names.
 type Origin struct {
 	// File is the policy file's absolute path. It is empty if Text came from a pipe, or there is none.
@@ -16,12 +16,17 @@ type Origin struct {
 	Parts map[string][]byte
 	// Allow and Secrets are the flags, and Granted what zariba allow has added since.
 	Allow, Secrets, Granted []string
+	// The rest is what its paths led to on the host, which a workload may have changed since.
+	Files    Files
+	Resolved []Secret
+	Origins  map[string]string
 }
 
-// Load makes the policy again, whatever has become of its files. Of opts it takes what describes the host.
+// Load makes the policy again, whatever has become of its files and of the shared folders. Of opts it takes what describes the host.
 func (o *Origin) Load(opts Options) (p *Policy, err error) {
 	opts.File, opts.Allow, opts.Secrets, opts.parts = o.File, o.Allow, o.Secrets, map[string][]byte{}
 	maps.Copy(opts.parts, o.Parts)
+	opts.Running = &Policy{Files: o.Files, Secrets: o.Resolved, origins: o.Origins}
 	if len(o.Text) == 0 {
 		p, err = load(opts, nil)
 	} else {

@@ -140,7 +140,7 @@ func (l *loader) keepFiles(running *Policy) {
 	mode := l.policy.Files.Workspace
 	l.policy.Files = running.Files
 	l.policy.Files.Workspace = mode
-	if running.FixedChanges(l.policy) == nil {
+	if l.opts.parts != nil || running.FixedChanges(l.policy) == nil {
 		l.policy.Secrets = running.Secrets
 	}
 	for key, origin := range running.origins {

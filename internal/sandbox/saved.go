@@ -2,10 +2,11 @@ package sandbox
 
 import (
 	"bytes"
-	"cmp"
 	"errors"
 	"maps"
+	"path"
 	"slices"
+	"strconv"
 	"strings"
 	"time"
 
@@ -115,29 +116,39 @@ func (t *tracker) restore(saved *Saved, reason string) error {
 	return nil
 }
 
-// maxMapped bounds the answer to plan.Mapped.
-const maxMapped = 64 << 20
+// maxList bounds an answer that is held in memory.
+const maxList = 64 << 20
 
-// Mapped returns the paths of the files that the paused kernel's processes have mapped, and whether each is shared with the file.
-func (s *Sandbox) Mapped() (map[string]bool, error) {
+// InUse returns the paths of the files that the paused kernel's processes have, each with the worst of plan's uses.
+func (s *Sandbox) InUse() (map[string]byte, error) {
 	var list boundedBuffer
-	if err := s.Ask(plan.Mapped, &list); err != nil {
+	if err := s.Ask(plan.InUse, &list); err != nil {
 		return nil, err
 	}
-	mapped := map[string]bool{}
+	uses := map[string]byte{}
 	for entry := range strings.SplitSeq(list.String(), "\x00") {
 		if len(entry) > 1 && entry[1] == '/' {
-			mapped[entry[1:]] = cmp.Or(mapped[entry[1:]], entry[0] == 's')
+			name := path.Clean(entry[1:])
+			uses[name] = max(uses[name], entry[0])
 		}
 	}
-	return mapped, nil
+	return uses, nil
+}
+
+// DiskUsed returns the paused kernel's plan.Guard.DiskUsed.
+func (s *Sandbox) DiskUsed() (int64, error) {
+	var number boundedBuffer
+	if err := s.Ask(plan.Disk, &number); err != nil {
+		return 0, err
+	}
+	return strconv.ParseInt(number.String(), 10, 64)
 }
 
 type boundedBuffer struct{ bytes.Buffer }
 
 func (b *boundedBuffer) Write(p []byte) (int, error) {
-	if b.Len()+len(p) > maxMapped {
-		return 0, errors.New("the list of mapped files is longer than 64 MiB")
+	if b.Len()+len(p) > maxList {
+		return 0, errors.New("the kernel's answer is longer than 64 MiB")
 	}
 	return b.Buffer.Write(p)
 }

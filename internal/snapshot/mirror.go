@@ -44,7 +44,7 @@ type mirror struct {
 	// upper means that the source is an overlay's upper layer, whose marks are copied too.
 	upper bool
 	// withhold, unless it is nil, says what must not be copied. A folder is then left empty.
-	withhold func(e *entry) (bool, error)
+	withhold func(*entry) bool
 
 	root    int
 	entries []*entry          // as of the latest pass, each folder before its contents
@@ -130,13 +130,8 @@ func foreign(e *entry, err error) bool {
 	return errors.Is(err, fs.ErrPermission) && int(e.Uid) != os.Geteuid()
 }
 
-func (m *mirror) scan(e *entry, last bool) (err error) {
-	if m.withhold != nil {
-		if e.blank, err = m.withhold(e); err != nil {
-			return m.fault(e, err)
-		}
-	}
-	if !e.blank {
+func (m *mirror) scan(e *entry, last bool) error {
+	if e.blank = m.withhold != nil && m.withhold(e); !e.blank {
 		m.bytes += min(e.Blocks*512, e.Size)
 	}
 	if m.entries = append(m.entries, e); len(m.entries) > tree.MaxEntries || m.bytes > tree.MaxBytes {

@@ -99,7 +99,7 @@ func TestTheLastPassMatchesWhateverHappenedSinceTheFirst(t *testing.T) {
 		c, err := draft.NewCopier(Origin{View: &view.View{View: plan.View{Shares: []plan.Share{{Path: from, Source: from, Writable: true}}}}}, nil)
 		must(t, err, c.Early(context.Background(), nil))
 		change()
-		must(t, c.Last(context.Background()), c.Finish())
+		must(t, c.Last(context.Background()), c.Finish(new(State)))
 		if want, got := picture(t, from), picture(t, to+"/copies/0"); !maps.Equal(got, want) {
 			t.Fatalf("got %v\nwant %v", got, want)
 		}
@@ -138,9 +138,18 @@ func TestACopyHasNothingThatTheSandboxMayNotRead(t *testing.T) {
 	if _, err := os.Lstat(dir + "/to/copies/0/state/key"); !maps.Equal(got, want) || err == nil {
 		t.Errorf("got %q, and of the hidden folder's file: %v", got, err)
 	}
-	must(t, os.Link(other+"/sensitive", work+"/unmarked"))
-	if err := c.Last(context.Background()); err == nil || !strings.Contains(err.Error(), "unmarked: it is a hard link to a sensitive file") {
-		t.Errorf("got %v", err)
+	must(t, os.Link(other+"/sensitive", work+"/unmarked"), os.Link(work+"/denied", other+"/outer-alias"), c.Last(context.Background()))
+	var state State
+	must(t, c.Finish(&state))
+	restored, err := newCensor(&state.View)
+	must(t, err)
+	for name, want := range map[string]bool{"work/alias": true, "work/far-alias": true, "other/outer-alias": true, "work/harmless": false, "other/plain": false} {
+		if denied := restored.files.Match(dir+"/"+name, false) != nil; denied != want {
+			t.Errorf("%s: denied is %v", name, denied)
+		}
+	}
+	if restored.sensitive.Match(work+"/unmarked", false) == nil || restored.sensitive.Match(work+"/plain", false) != nil || len(v.Files.Rules) != 1 {
+		t.Errorf("%+v", state.View.Sensitive)
 	}
 }
 

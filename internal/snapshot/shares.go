@@ -32,9 +32,7 @@ type Origin struct {
 
 // Copier copies the writable shares of a sandbox into a draft.
 type Copier struct {
-	// Shares is for State.
-	Shares []string
-
+	shares    []string
 	origin    Origin
 	draft     *Snapshot
 	censor    *censor
@@ -44,9 +42,9 @@ type Copier struct {
 	unsettled map[string]bool
 }
 
-// NewCopier returns a Copier. Call it before asking what is mapped.
+// NewCopier returns a Copier. Call it before asking what is in use.
 func (s *Snapshot) NewCopier(o Origin, inherited []string) (_ *Copier, err error) {
-	c := &Copier{origin: o, draft: s, mirrors: map[*mirror]string{}, began: time.Now(), unsettled: map[string]bool{}, Shares: slices.Clone(inherited)}
+	c := &Copier{origin: o, draft: s, mirrors: map[*mirror]string{}, began: time.Now(), unsettled: map[string]bool{}, shares: slices.Clone(inherited)}
 	if c.censor, err = newCensor(o.View); err != nil {
 		return nil, err
 	}
@@ -57,10 +55,10 @@ func (s *Snapshot) NewCopier(o Origin, inherited []string) (_ *Copier, err error
 		if !share.Writable {
 			continue
 		}
-		if !slices.Contains(c.Shares, share.Path) {
-			c.Shares = append(c.Shares, share.Path)
+		if !slices.Contains(c.shares, share.Path) {
+			c.shares = append(c.shares, share.Path)
 		}
-		name := strconv.Itoa(slices.Index(c.Shares, share.Path))
+		name := strconv.Itoa(slices.Index(c.shares, share.Path))
 		copied, changes := s.Path(path.Join(copiesDir, name)), s.Path(path.Join(changesDir, name))
 		if share.Changes != "" {
 			c.mirrors[&mirror{from: share.Changes, to: changes, upper: true}] = share.Path
@@ -83,10 +81,12 @@ func (s *Snapshot) NewCopier(o Origin, inherited []string) (_ *Copier, err error
 	return c, errors.Join(os.Mkdir(s.Path(copiesDir), 0o700), os.Mkdir(s.Path(changesDir), 0o700))
 }
 
-// Early copies what it can while the sandbox runs. Mapped says which files are mapped shared: a store to one leaves its dates as they are.
-func (c *Copier) Early(ctx context.Context, mapped map[string]bool) error {
-	for p, shared := range mapped {
-		c.unsettled[p] = shared
+// Early copies what it can while the sandbox runs. It must know which files are mapped shared, as a store to one leaves its dates as they are.
+func (c *Copier) Early(ctx context.Context, inUse map[string]byte) error {
+	for p, use := range inUse {
+		if use == plan.UseShared {
+			c.unsettled[p] = true
+		}
 	}
 	for m := range c.mirrors {
 		if err := m.pass(ctx, false, nil); err != nil {
@@ -98,7 +98,7 @@ func (c *Copier) Early(ctx context.Context, mapped map[string]bool) error {
 
 // Last brings the copies up to date, while the sandbox is paused.
 func (c *Copier) Last(ctx context.Context) error {
-	c.censor.denied = nil
+	c.censor.denied, c.censor.marking = nil, nil
 	recent := c.began.Add(-clockSlack).UnixNano()
 	for m, at := range c.mirrors {
 		// A file that has been mapped since Early has got a new date with its first store.
@@ -119,15 +119,19 @@ func (c *Copier) Last(ctx context.Context) error {
 	return nil
 }
 
-// Finish completes the copies, once the sandbox runs again.
-func (c *Copier) Finish() error {
+// Finish completes the copies, once the sandbox runs again. It gives state its Shares and its View.
+func (c *Copier) Finish(state *State) error {
+	state.Shares, state.View = c.shares, *c.origin.View
+	if err := c.censor.protectNames(&state.View, c.mirrors); err != nil {
+		return err
+	}
 	for m := range c.mirrors {
 		if err := m.finish(); err != nil {
 			return err
 		}
 		c.draft.Size += m.bytes
 	}
-	if !slices.Contains(c.Shares, c.origin.Workspace) {
+	if !slices.Contains(c.shares, c.origin.Workspace) {
 		return nil
 	}
 	return c.draft.Add(BaselineFile, func(w io.Writer) error {
@@ -144,19 +148,22 @@ func (c *Copier) Finish() error {
 	})
 }
 
-// Redirect gives each writable share of v the snapshot's files, and keeps all changes to them in dir, the new sandbox's folder.
-func (s *Snapshot) Redirect(v *plan.View, state *State, dir string) error {
-	for i := range v.Shares {
-		share := &v.Shares[i]
+// Redirect gives each writable share of state's view the snapshot's files, and keeps all changes to them in dir, the new sandbox's folder.
+func (s *Snapshot) Redirect(state *State, dir string) error {
+	for i := range state.View.Shares {
+		share := &state.View.Shares[i]
 		if !share.Writable {
 			continue
 		}
 		at := slices.Index(state.Shares, share.Path)
 		if at < 0 {
-			return fmt.Errorf("snapshot %s has no copy of %s, and a restored sandbox writes to no folder of the host's", s.Name, share.Path)
+			return s.damaged(fmt.Errorf("it has no copy of %s", share.Path))
 		}
 		name := strconv.Itoa(at)
-		own := filepath.Join(dir, "shares", name)
+		own := filepath.Join(dir, sharesDir, name)
+		if share.Private {
+			own = filepath.Join(dir, "caches", name)
+		}
 		share.Changes, share.Scratch = filepath.Join(own, "changes"), filepath.Join(own, "scratch")
 		if share.Path == state.Workspace {
 			share.Changes, share.Scratch = review.Folders(dir)
@@ -198,4 +205,24 @@ func (s *Snapshot) redirect(share *plan.Share, name string) error {
 		return err
 	}
 	return describe(top, share.Changes)
+}
+
+// sharesDir, in a restored sandbox's folder, has its changes to the user's paths outside the review.
+const sharesDir = "shares"
+
+// Unreviewed returns where a restored sandbox, whose folder is dir, has changes that zariba apply does not make.
+func Unreviewed(dir string) (changed []string) {
+	shares, _ := os.ReadDir(filepath.Join(dir, sharesDir)) // most sandboxes have none
+	for _, share := range shares {
+		changes := filepath.Join(dir, sharesDir, share.Name(), "changes")
+		made, err1 := share.Info()
+		now, err2 := os.Lstat(changes)
+		if err1 != nil || err2 != nil {
+			continue
+		}
+		if names, err := os.ReadDir(changes); now.IsDir() && (len(names) > 0 || err != nil) || !now.IsDir() && !now.ModTime().Before(made.ModTime()) {
+			changed = append(changed, changes)
+		}
+	}
+	return changed
 }

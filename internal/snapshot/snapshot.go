@@ -18,6 +18,7 @@ import (
 	"github.com/zariba-sandbox/zariba/internal/image"
 	"github.com/zariba-sandbox/zariba/internal/policy"
 	"github.com/zariba-sandbox/zariba/internal/respond"
+	"github.com/zariba-sandbox/zariba/internal/view"
 )
 
 const version = 1
@@ -89,6 +90,10 @@ type State struct {
 	Gateway               gateway.Lineage
 	Decoys                decoy.Set
 	Loop                  respond.Saved
+	Account               image.Account
+	DiskUsed              int64
+	// View is not made anew from the policy, as the workload may have changed the links that that would follow.
+	View view.View
 	// Shares are the paths of the writable shares. Their places in the list name their copies.
 	Shares []string
 }

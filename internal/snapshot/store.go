@@ -29,7 +29,7 @@ const (
 // Store is the folder of snapshots. Many processes may use one at once.
 //
 // A name is a link to a folder of data, which never changes once it has one. Whoever writes or
-// uses such a folder holds a shared lock on it. collect removes those that have neither name
+// uses such a folder holds a shared lock on it. Collect removes those that have neither name
 // nor lock, under an exclusive lock on the store, which is shared while either is being added.
 type Store struct{ dir string }
 
@@ -85,7 +85,7 @@ func (s *Snapshot) Close() {
 		held.Close()
 	}
 	if id, _ := s.store.idOf(s.Name); id != s.ID {
-		_ = s.store.collect() // or else the next one will
+		_ = s.store.Collect() // or else the next one will
 	}
 }
 
@@ -151,7 +151,7 @@ func (s *Snapshot) Publish(replace bool) error {
 	if errors.Is(err, unix.EEXIST) {
 		return taken(s.Name)
 	} else if err == nil {
-		_ = s.store.collect() // what it has replaced, and what killed wardens left; or else the next one will
+		_ = s.store.Collect() // what it has replaced, and what killed wardens left; or else the next one will
 	}
 	return err
 }
@@ -215,10 +215,11 @@ func (st *Store) Remove(name string) error {
 	if err := os.Remove(st.named(name)); err != nil {
 		return err
 	}
-	return st.collect()
+	return st.Collect()
 }
 
-func (st *Store) collect() error {
+// Collect removes the data that nothing needs, such as what a killed warden has left.
+func (st *Store) Collect() error {
 	var trash []string
 	err := st.locked(unix.LOCK_EX, func() (err error) {
 		trash, err = st.sortOut()

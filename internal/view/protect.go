@@ -15,7 +15,7 @@ import (
 
 // The rules that protect Zariba itself.
 const (
-	hiddenRule   = "guard:hidden"
+	HiddenRule   = "guard:hidden"
 	ownFilesRule = "guard:own-files"
 	programsRule = "builtin:zariba"
 )
@@ -67,12 +67,12 @@ func (b *builder) hideOwn() error {
 			b.Hidden = append(b.Hidden, name)
 			// The mount does not outlast a host program that replaces the file; this rule does.
 			if b.shareOf(name) != nil || b.fromHost(name) {
-				b.addRule(hiddenRule, name, access.Denied)
+				b.addRule(HiddenRule, name, access.Denied)
 			}
 		}
 		for _, link := range links {
 			if b.shareOf(link.Path) != nil { // repointing it would change what the next run reads
-				b.addRule(hiddenRule, link.Path, access.ReadOnly)
+				b.addRule(HiddenRule, link.Path, access.ReadOnly)
 			}
 		}
 	}

@@ -140,20 +140,21 @@ func Build(r *Request) (*View, error) {
 }
 
 // ReadOnlySource returns the host's path of a file that the sandbox sees and cannot change there, or "".
-func (v *View) ReadOnlySource(p string) string {
+// Unless it is shared, the kernel does not notice what the host does to it.
+func (v *View) ReadOnlySource(p string) (source string, shared bool) {
 	if s := v.shareOf(p); s != nil && !s.Writable {
-		return s.Source + p[len(s.Path):]
+		return s.Source + p[len(s.Path):], true
 	} else if s != nil {
-		return ""
+		return "", true
 	}
 	for _, e := range slices.Backward(v.Root) {
 		if within(p, e.Path) && e.Source != "" {
-			return e.Source + p[len(e.Path):]
+			return e.Source + p[len(e.Path):], false
 		} else if within(p, e.Path) {
 			break
 		}
 	}
-	return ""
+	return "", false
 }
 
 func within(p, dir string) bool {

@@ -20,8 +20,8 @@ import (
 const hostname = "zariba"
 
 func (w *warden) buildView() (*view.View, error) {
-	if resume := w.resuming(); resume != nil {
-		return w.restoredView(resume), nil
+	if w.From != nil {
+		return w.restoredView()
 	}
 	return view.Build(&view.Request{
 		Policy: w.Policy, Command: w.Command[0], Workspace: w.Workspace, Home: w.Home, Environ: os.Environ(),
@@ -34,11 +34,7 @@ func (w *warden) buildView() (*view.View, error) {
 // boot gives the kernel its plan.
 func (w *warden) boot() error {
 	v, err := w.buildView()
-	switch w.view = v; {
-	case err != nil:
-	case w.From != nil:
-		err = w.From.Redirect(&v.View, &w.From.state, w.record.Dir)
-	case w.Policy.Files.Workspace == policy.WorkspaceReview:
+	if w.view = v; err == nil && w.From == nil && w.Policy.Files.Workspace == policy.WorkspaceReview {
 		err = review.Begin(w.record.Dir, w.Workspace)
 	}
 	if err != nil {
@@ -57,6 +53,9 @@ func (w *warden) boot() error {
 	}
 	p.Guard.CopySince = w.copySince()
 	defer w.keepShares() // while the kernel boots
+	if w.From != nil {
+		p.Guard.DiskUsed = w.From.state.DiskUsed
+	}
 	if limits.CPU > 0 {
 		// gVisor needs two threads to switch between a program and its kernel quickly.
 		p.CPUs = min(p.CPUs, max(2, int(math.Ceil(limits.CPU))))

@@ -7,6 +7,7 @@ import (
 	zaribav1 "github.com/zariba-sandbox/zariba/api/zariba/v1"
 	"github.com/zariba-sandbox/zariba/internal/policy"
 	"github.com/zariba-sandbox/zariba/internal/policy/access"
+	"github.com/zariba-sandbox/zariba/internal/view"
 )
 
 func (a *api) Describe(context.Context, *zaribav1.DescribeRequest) (*zaribav1.DescribeResponse, error) {
@@ -17,7 +18,7 @@ func (a *api) Describe(context.Context, *zaribav1.DescribeRequest) (*zaribav1.De
 	protected.Rules = slices.Clone(protected.Rules)
 	for _, p := range a.view.Hidden {
 		if p != a.Workspace {
-			protected.Rules = append(protected.Rules, access.FileRule{ID: "guard:hidden", Pattern: access.Literal(p), Effect: access.Denied})
+			protected.Rules = append(protected.Rules, access.FileRule{ID: view.HiddenRule, Pattern: access.Literal(p), Effect: access.Denied})
 		}
 	}
 	return &zaribav1.DescribeResponse{Writable: asBytes(a.writableFolders()), Protected: fileRules(protected), Sensitive: fileRules(a.Policy.Files.Sensitive)}, nil

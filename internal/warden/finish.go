@@ -9,7 +9,9 @@ import (
 	"time"
 
 	"github.com/zariba-sandbox/zariba/internal/event"
+	"github.com/zariba-sandbox/zariba/internal/plain"
 	"github.com/zariba-sandbox/zariba/internal/review"
+	"github.com/zariba-sandbox/zariba/internal/snapshot"
 )
 
 // finish stops the workload, then what confines it, and records the end.
@@ -87,6 +89,11 @@ func (w *warden) writeSummary(out io.Writer) error {
 	err := cmp.Or(w.summary.Write(out), w.custody.writeSummary(out))
 	if err == nil && review.Touched(w.record.Dir) {
 		_, err = fmt.Fprintf(out, "The workspace's changes are held for review: 'zariba diff %s', then 'zariba apply %[1]s'\n", w.record.ID)
+	}
+	for _, changes := range snapshot.Unreviewed(w.record.Dir) {
+		if err == nil {
+			_, err = fmt.Fprintln(out, "Changes to files.write are not on the host, but in", plain.Text(changes))
+		}
 	}
 	return err
 }

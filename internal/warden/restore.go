@@ -5,10 +5,8 @@ import (
 	"errors"
 	"fmt"
 	"maps"
-	"os"
 	"slices"
 	"strings"
-	"syscall"
 	"time"
 
 	"github.com/zariba-sandbox/zariba/internal/event"
@@ -57,6 +55,11 @@ func (r *Run) Restore(from *snapshot.Snapshot) (err error) {
 	return err
 }
 
+// FilesOnly is the next thing to try when the snapshot's memory cannot be resumed.
+func (p *Parent) FilesOnly() string {
+	return "its files still open: zariba run --from " + p.Name + " -- COMMAND"
+}
+
 type hinted struct {
 	error
 	hint string
@@ -66,7 +69,7 @@ func (h hinted) Hint() string { return h.hint }
 
 func (r *Run) resumable() (*resumption, error) {
 	from, resume := r.From, new(resumption)
-	filesOnly := "its files still open: zariba run --from " + from.Name + " -- COMMAND"
+	filesOnly := from.FilesOnly()
 	programs, err := sandbox.FindPrograms()
 	if err != nil {
 		return nil, err
@@ -80,10 +83,8 @@ func (r *Run) resumable() (*resumption, error) {
 	if err := from.Decode(snapshot.ResumeFile, resume); err != nil {
 		return nil, err
 	}
-	for _, file := range slices.Sorted(maps.Keys(resume.Mapped)) {
-		if stampOf(file) != resume.Mapped[file] {
-			return nil, hinted{fmt.Errorf("%s has changed since snapshot %s, whose processes have it in their memory", file, from.Name), filesOnly}
-		}
+	if file := resume.HostFiles.changed(); file != "" {
+		return nil, hinted{fmt.Errorf("%s has changed since snapshot %s, whose processes have it open or mapped", file, from.Name), filesOnly}
 	}
 	return resume, nil
 }
@@ -98,7 +99,7 @@ func (r *Run) restorePolicy() (err error) {
 		return err
 	}
 	if options := r.Options; asked.File != "" {
-		options.File = asked.File
+		options.File, options.Running = asked.File, r.Policy
 		next, err := policy.Load(options)
 		if err != nil {
 			return err
@@ -135,15 +136,10 @@ func (w *warden) inherit() error {
 	return err
 }
 
-// restoredView is the view that the snapshot's processes have.
-func (w *warden) restoredView(resume *resumption) *view.View {
-	v := &resume.View
+// restoredView is the snapshot's view, with shares of its own.
+func (w *warden) restoredView() (*view.View, error) {
+	v := &w.From.state.View
 	v.Warnings, v.Hidden = nil, slices.Concat(v.Hidden, w.Policy.Sources)
-	for _, secret := range w.Policy.Secrets {
-		if secret.File != "" {
-			v.Hidden = append(v.Hidden, secret.File)
-		}
-	}
 	slices.Sort(v.Hidden)
 	if v.Hidden = slices.Compact(v.Hidden); w.Image != nil {
 		v.Image = w.Image.Path
@@ -154,7 +150,7 @@ func (w *warden) restoredView(resume *resumption) *view.View {
 	} else if i := slices.IndexFunc(v.Shares, func(s plan.Share) bool { return s.Path == plan.InitPath }); i >= 0 {
 		v.Shares[i].Source = w.programs.Init
 	}
-	return v
+	return v, w.From.Redirect(&w.From.state, w.record.Dir)
 }
 
 func (w *warden) resumeKernel(p *plan.Plan, resume *resumption) error {
@@ -162,7 +158,7 @@ func (w *warden) resumeKernel(p *plan.Plan, resume *resumption) error {
 		w.causes.Store(id, cause{c[0], c[1]})
 	}
 	w.lastExec.Store(resume.LastExec)
-	p.Resume = w.From.Path(snapshot.MemoryFile)
+	p.Resume, p.View.Generated = w.From.Path(snapshot.MemoryFile), nil
 	if err := w.From.Check(snapshot.MemoryFile); err != nil {
 		return err
 	}
@@ -207,27 +203,4 @@ func (w *warden) await(id uint32, running *sandbox.Exec, timeout time.Duration) 
 		last.Reason = "it was starting or ending as the snapshot was taken"
 	}
 	_ = cmp.Or(w.kernel.Barrier(), w.emit(last)) // a log that fails ends the sandbox by itself
-}
-
-// fileStamp is zero for a file that is not there.
-type fileStamp struct{ Size, Modified int64 }
-
-func stampOf(file string) fileStamp {
-	if info, err := os.Stat(file); err == nil && info.Mode().IsRegular() {
-		return fileStamp{info.Size(), info.Sys().(*syscall.Stat_t).Mtim.Nano()}
-	}
-	return fileStamp{}
-}
-
-// stampHostFiles picks out the files that a snapshot does not hold, as the sandbox can only read them.
-func stampHostFiles(v *view.View, files map[string]bool) map[string]fileStamp {
-	stamps := map[string]fileStamp{}
-	for file := range files {
-		if source := v.ReadOnlySource(file); source != "" && file != plan.InitPath {
-			if stamp := stampOf(source); stamp != (fileStamp{}) {
-				stamps[source] = stamp
-			}
-		}
-	}
-	return stamps
 }

@@ -14,24 +14,20 @@ import (
 	zaribav1 "github.com/zariba-sandbox/zariba/api/zariba/v1"
 	"github.com/zariba-sandbox/zariba/internal/event"
 	"github.com/zariba-sandbox/zariba/internal/guestinit"
-	"github.com/zariba-sandbox/zariba/internal/image"
 	"github.com/zariba-sandbox/zariba/internal/kernel/plan"
 	"github.com/zariba-sandbox/zariba/internal/sandbox"
 	"github.com/zariba-sandbox/zariba/internal/snapshot"
-	"github.com/zariba-sandbox/zariba/internal/view"
 )
 
 // resumption is what the warden knows of a saved kernel. Only the same build reads it.
 type resumption struct {
-	View     view.View
-	Account  image.Account
-	Streams  [3]guestinit.Stream
-	Kernel   *sandbox.Saved
-	Mapped   map[string]fileStamp // the host's files that processes have mapped, by the host's paths
-	TimeLeft time.Duration
-	LastExec uint32
-	Causes   map[uint64][2]string     // the task and the trace of further commands
-	Timeouts map[uint32]time.Duration // what is left of theirs
+	Streams   [3]guestinit.Stream
+	Kernel    *sandbox.Saved
+	HostFiles hostFiles
+	TimeLeft  time.Duration
+	LastExec  uint32
+	Causes    map[uint64][2]string     // the task and the trace of further commands
+	Timeouts  map[uint32]time.Duration // what is left of theirs
 }
 
 var errNoPause = connect.NewError(connect.CodeAborted, errors.New("the sandbox did not pause in time, and runs on"))
@@ -70,7 +66,8 @@ func describeSnapshot(s *snapshot.Snapshot) *event.Snapshot {
 // fill copies the shares while the sandbox runs, so that the pause is for its memory and for what has changed meanwhile.
 func (w *warden) fill(ctx context.Context, draft *snapshot.Snapshot) error {
 	var copier *snapshot.Copier
-	var mapped map[string]bool
+	var inUse map[string]byte
+	var state snapshot.State
 	_, err := w.order(func(s *supervision) (err error) {
 		origin, shares := snapshot.Origin{View: w.view, Dir: w.record.Dir, Workspace: w.Workspace}, []string(nil)
 		if w.From != nil {
@@ -85,26 +82,29 @@ func (w *warden) fill(ctx context.Context, draft *snapshot.Snapshot) error {
 				return errNoPause
 			}
 		}
-		mapped, err = s.kernel.Mapped()
+		inUse, err = s.kernel.InUse()
 		return err
 	})
 	if err == nil {
-		err = copier.Early(ctx, mapped)
+		err = copier.Early(ctx, inUse)
 	}
 	if err == nil && w.Image != nil {
 		err = draft.KeepImage(w.Image)
 	}
 	if err == nil {
-		_, err = w.order(func(s *supervision) error { return s.save(ctx, draft, copier) })
+		_, err = w.order(func(s *supervision) error { return s.save(ctx, draft, copier, &state) })
+	}
+	if err == nil {
+		err = copier.Finish(&state)
 	}
 	if err != nil {
 		return err
 	}
-	return copier.Finish()
+	return draft.Encode(snapshot.StateFile, &state)
 }
 
 // save pauses the sandbox, which catchUp lets run again.
-func (s *supervision) save(ctx context.Context, draft *snapshot.Snapshot, copier *snapshot.Copier) error {
+func (s *supervision) save(ctx context.Context, draft *snapshot.Snapshot, copier *snapshot.Copier, state *snapshot.State) error {
 	began := time.Now()
 	if s.overtime > 0 {
 		return connect.NewError(connect.CodeFailedPrecondition, errors.New("the sandbox is ending"))
@@ -129,12 +129,15 @@ func (s *supervision) save(ctx context.Context, draft *snapshot.Snapshot, copier
 		return err
 	}
 	// These come last, so that they hold all that the memory can have led to.
-	state := snapshot.State{
+	*state = snapshot.State{
 		Command: s.Command, Workspace: s.Workspace, Home: s.Home, Task: s.Task, TraceID: s.TraceID, Replay: s.Replay,
-		Labels: s.Labels, Decoys: s.decoys, Shares: copier.Shares,
+		Labels: s.Labels, Decoys: s.decoys, Account: s.account,
 	}
 	if s.Image != nil {
 		state.Image, draft.Image = &s.Image.Identity, s.Image.Reference
+	}
+	if state.DiskUsed, err = s.kernel.DiskUsed(); err != nil {
+		return err
 	}
 	if state.Gateway, err = s.gateway.Lineage(); err != nil {
 		return err
@@ -143,7 +146,7 @@ func (s *supervision) save(ctx context.Context, draft *snapshot.Snapshot, copier
 	state.Policy, state.Loop, draft.Restrictions, draft.Seq = s.rules.Load().Policy.Origin, s.loop.Save(), s.loop.State().Words, s.lastSeq
 	s.mu.Unlock()
 	draft.Time, draft.Sandbox, draft.Command, draft.Kernel = began.UTC(), s.record.ID, s.Command, s.kernelVersion()
-	err = errors.Join(draft.Encode(snapshot.StateFile, &state), draft.Encode(snapshot.ResumeFile, resume))
+	err = draft.Encode(snapshot.ResumeFile, resume)
 	draft.Pause = time.Since(began)
 	return err
 }
@@ -154,10 +157,9 @@ func (s *supervision) asking(order byte) func(io.Writer) error {
 
 func (s *supervision) resumption() (r *resumption, err error) {
 	r = &resumption{
-		View: *s.view, Account: s.account, Streams: s.console.Streams, TimeLeft: s.timeLeft,
+		Streams: s.console.Streams, TimeLeft: s.timeLeft,
 		Causes: map[uint64][2]string{}, Timeouts: map[uint32]time.Duration{},
 	}
-	r.View.Generated = nil // they are in the memory
 	if r.Kernel, err = s.kernel.Save(); err != nil {
 		return nil, err
 	}
@@ -176,8 +178,10 @@ func (s *supervision) resumption() (r *resumption, err error) {
 			r.Timeouts[id] = max(time.Until(deadline.(time.Time)), 1)
 		}
 	}
-	mapped, err := s.kernel.Mapped()
-	r.Mapped = stampHostFiles(s.view, mapped)
+	inUse, err := s.kernel.InUse()
+	if err == nil {
+		r.HostFiles, err = stampHostFiles(s.view, inUse, s.record.Start)
+	}
 	return r, err
 }
 

@@ -162,8 +162,8 @@ func (r *Run) Execute() (Result, error) {
 		return Result{Status: StatusFailed}, err
 	}
 	w.account = image.Account{UID: uint32(os.Geteuid()), GID: uint32(os.Getegid()), Groups: groups()}
-	if resume := r.resuming(); resume != nil {
-		w.account = resume.Account
+	if r.From != nil {
+		w.account = r.From.state.Account
 	} else if r.Image != nil {
 		if w.account, err = r.Image.Account(r.Image.Config.User); err != nil {
 			return Result{Status: StatusFailed}, err

@@ -126,6 +126,7 @@ func TestEveryEditOutlastsThreeSnapshots(t *testing.T) {
 				} else if w.zariba("apply", "box").exits(0); w.read("dir/new3") != "0\n1\n2\n3\n" || exists(w.path("gone1")) {
 					w.Error("the changes of the whole line were not applied")
 				}
+				w.zariba("rm", "box").exits(125).says("files.write", "--discard")
 				w.zariba("snapshots", "rm", "round3").exits(0)
 				w.eventually("all is removed", func() bool {
 					left, _ := os.ReadDir(w.state + "/snapshots/data")
@@ -203,19 +204,23 @@ func TestARestoredSandboxKeepsItsRules(t *testing.T) {
 		w.write("vault/key", classified+"2")
 		w.check(os.Link(w.path("vault/key"), w.path("alias")))
 		w.write("plain", "readable\n")
+		w.write(w.dir+"/corpus/closed", classified+"3")
+		w.check(os.Link(w.path(".env"), w.dir+"/corpus/env"), os.Symlink("../corpus", w.path("via")))
 		w.write("bin/tool", "#!/bin/sh\necho tool\n")
 		w.write("bin/other", "#!/bin/sh\necho other\n")
 		w.env = append(w.env, "PATH="+w.path("bin")+":/usr/bin:/bin")
-		policy := w.policy("files: {deny: [vault]}\nprocesses: {allow: [sh, sleep, cat, head, tool, other]}\nlimits: {disk: 2MiB}")
+		policy := w.policy("files: {deny: [vault, via/closed], read: [../corpus]}\nprocesses: {allow: [sh, sleep, cat, head, tool, other]}\nlimits: {disk: 2MiB}")
 		w.box(policy)
 		w.exec("echo 'echo changed' >> bin/other; head -c 1500000 /dev/zero > big").exits(0)
 		w.snapshot("ruled")
 		w.write(w.dir+"/policy.yaml", "version: 1\n") // the snapshot has its own
+		w.check(os.Remove(w.path("via")))
 		w.fork("ruled")
-		w.exec("cat plain .env vault/key; cat alias | head -c0; tool; other; id; head -c 1500000 /dev/zero > more").
-			prints("readable\ntool\n").says(".env: Permission denied", "key: Permission denied", "other: Permission denied", "id: Permission denied", "No space left")
+		const try = "cat plain .env vault/key alias via/closed via/env; id; head -c 1500000 /dev/zero > more"
+		refusals := []string{".env: Permission", "key: Permission", "alias: Permission", "closed: Permission", "via/env: Permission", "id: Permission", "No space left"}
+		w.exec("tool; other; " + try).prints("tool\nreadable\n").says("other: Permission denied").says(refusals...)
 		w.logged(`verdict == "deny" && rule == "files.deny[0]"`)
-		w.sh("cat plain vault/key alias; id", "--from=ruled").says("readable", "id: Permission denied").neverSays(classified)
+		w.sh(try, "--from=ruled").prints("readable\n").says(refusals...)
 		if w.inSnapshots(classified) || !w.inSnapshots("readable") {
 			w.Error("a snapshot must hold what the sandbox can read, and nothing else")
 		}
@@ -365,4 +370,22 @@ func TestASnapshotsFilesOpenWhenItsMemoryDoesNot(t *testing.T) {
 	w.sh("true", "--from=old").exits(125).says("a later release")
 	w.zariba("run", "--from=never").exits(125).says("no snapshot is called")
 	w.zariba("run", "--from=old", "--image=x").exits(125).says("its own image")
+}
+
+func TestASnapshotIsNotTakenOfFilesThatTheHostHasReplaced(t *testing.T) {
+	w := newWorld(t)
+	w.write("held", "old\n")
+	w.write(w.dir+"/corpus/book", "book\n")
+	w.box(w.policy("files: {read: [../corpus]}\nenv: [KEPT=1]"))
+	w.exec("mkfifo /tmp/pipe; cat /tmp/pipe > /tmp/got 2>&1 & sleep 1000 < ../corpus/book > /dev/null 2>&1 & sleep 1000 < held > /dev/null 2>&1 & echo $! > /tmp/holder; sleep 0.3").exits(0)
+	w.snapshot("fine")
+	w.exec("echo through > /tmp/pipe; until [ -s /tmp/got ]; do sleep 0.05; done; cat /tmp/got", "--timeout=20s").prints("through\n")
+	w.check(os.Rename(w.write("new", "new\n"), w.path("held")))
+	w.zariba("snapshot", "box", "stale").exits(125).says(w.path("held"), "removed or replaced")
+	w.exec("kill $(cat /tmp/holder); sleep 0.3").exits(0)
+	w.snapshot("stale")
+	w.check(os.Remove(w.dir+"/corpus/book"), os.RemoveAll(w.workspace), os.Mkdir(w.dir+"/elsewhere", 0o755))
+	w.workspace = w.dir + "/elsewhere"
+	w.zariba("run", "--from=fine").exits(125).says("corpus/book has changed", "its files still open")
+	w.sh("cat held; echo $KEPT", "--from=fine").prints("old\n1\n")
 }

@@ -57,8 +57,18 @@ const (
 	Files = 'f'
 	// Memory is the whole state of the kernel, for Plan.Resume.
 	Memory = 'm'
-	// Mapped lists the files that processes have mapped: for each, "s" if it is mapped shared or else "p", its path and a NUL.
-	Mapped = 'l'
+	// InUse lists the files that processes have: for each a Use, its path and a NUL.
+	InUse = 'l'
+	// Disk is Guard.DiskUsed, in decimal.
+	Disk = 'D'
+)
+
+// The ways in which a file is in use, from the loosest to the worst.
+const (
+	UseOpen = '1' + iota
+	UseMapped
+	UseShared // mapped, so that a store changes the file
+	UseLost   // the host has removed or replaced it
 )
 
 // An answer is a series of chunks, each after its length in four bytes, little-endian. An empty
@@ -150,6 +160,8 @@ type Guard struct {
 	SearchPath []string // where the names in Programs are looked up
 	Processes  int      // 0 for the guard's own ceiling
 	Disk       int64    // bytes; 0 for no limit
+	// DiskUsed counts against Disk from the start: what an earlier sandbox had added to the shares.
+	DiskUsed int64
 	// CopySince, unless it is zero, has the guard send a copy of each program that has changed since then.
 	CopySince time.Time
 }

@@ -92,6 +92,10 @@ func withoutTrace(err error) error {
 		return nil
 	}
 	first, _, _ := strings.Cut(err.Error(), "\n")
+	// gVisor says so only in words, once it has noticed. It has the path within the share.
+	if where, ok := strings.CutSuffix(first, ").prepareSaveDead: invalidated dentries can't be saved"); ok {
+		first = "the host has removed or replaced " + strings.TrimPrefix(where, "gofer.dentry(") + " in a shared folder, which a process still has open or mapped"
+	}
 	return errors.New(first[:min(len(first), 1024)])
 }
 

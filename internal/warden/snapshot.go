@@ -82,7 +82,9 @@ func (w *warden) fill(ctx context.Context, draft *snapshot.Snapshot) error {
 				return errNoPause
 			}
 		}
-		inUse, err = s.kernel.InUse()
+		if inUse, err = s.kernel.InUse(); err == nil {
+			_, err = stampHostFiles(s.view, inUse, s.record.Start) // before all the copying
+		}
 		return err
 	})
 	if err == nil {

@@ -382,6 +382,7 @@ func TestASnapshotIsNotTakenOfFilesThatTheHostHasReplaced(t *testing.T) {
 	w.exec("echo through > /tmp/pipe; until [ -s /tmp/got ]; do sleep 0.05; done; cat /tmp/got", "--timeout=20s").prints("through\n")
 	w.check(os.Rename(w.write("new", "new\n"), w.path("held")))
 	w.zariba("snapshot", "box", "stale").exits(125).says(w.path("held"), "removed or replaced")
+	w.zariba("snapshot", "box", "stale").exits(125).says("held", "removed or replaced") // now that the kernel knows
 	w.exec("kill $(cat /tmp/holder); sleep 0.3").exits(0)
 	w.snapshot("stale")
 	w.check(os.Remove(w.dir+"/corpus/book"), os.RemoveAll(w.workspace), os.Mkdir(w.dir+"/elsewhere", 0o755))

@@ -5,10 +5,8 @@ import (
 	"errors"
 	"fmt"
 	"path"
-	"regexp"
 	"slices"
 	"strings"
-	"sync"
 
 	"golang.org/x/sys/unix"
 
@@ -28,16 +26,6 @@ const (
 
 // logins are left out wherever they are, even if the policy let the sandbox read them.
 const logins = "/**/{.ssh,.gnupg,.aws,.azure,.kube,.docker,.npmrc,.netrc,.pypirc,.git-credentials,.vault-token,.password-store,.cargo/credentials*,.config/{gh,gcloud,hub}}"
-
-// maxSettings bounds the files that are searched for a login.
-const maxSettings = 64 << 10
-
-var (
-	settingsNames = []string{"npmrc", "pip.conf", ".gitconfig", ".yarnrc", ".yarnrc.yml", ".condarc", "config"}
-	loginLine     = sync.OnceValue(func() *regexp.Regexp {
-		return regexp.MustCompile(`(?mi)^[^#;\n]*((_auth|_?authToken|_password|extraheader)[ \t]*[=:][ \t]*[^\s$"]|://[^/\s:@]+:[^/\s@$]+@|PRIVATE KEY-----)`)
-	})
-)
 
 // need says how much of a file the run had. A later one includes the earlier.
 type need int
@@ -208,15 +196,6 @@ func (m *Image) mayBeSensitive(p string, info used.Info) bool {
 		changed = m.run.Made[dir]
 	}
 	return changed || m.run.Sensitive[p]
-}
-
-// holdsLogin reports whether a file of settings has a password, a token or a private key, as an npmrc may.
-func (m *Image) holdsLogin(p string, info used.Info) bool {
-	if !info.Is(unix.S_IFREG) || info.Size > maxSettings || !strings.Contains(p, "/etc/") && !strings.Contains(p, "/.config/") && !slices.Contains(settingsNames, path.Base(p)) {
-		return false
-	}
-	content, _ := m.run.Files.ReadFile(p) // what cannot be read is not copied either
-	return loginLine().Match(content)
 }
 
 // Notes says what the image lacks, and what it may have in another form than the run did.

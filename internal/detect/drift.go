@@ -25,6 +25,7 @@ func (b *builder) drift(c *variant) *trigger {
 	}
 	return &trigger{of: c, when: b.expr(c.When, query.Bool), plain: true, excusable: true, act: func(g *Engine) *found {
 		e := g.frame.Event
+		var hit *found
 		for a := range act.Of(e) {
 			ok, changed := c.Profile.Has(a)
 			if ok {
@@ -35,6 +36,11 @@ func (b *builder) drift(c *variant) *trigger {
 				w.until, w.count, w.rearms = g.now+int64(c.Quiet), 0, g.rearms
 			}
 			subject := digest(0).plus(uint64(a.Class)).with(c.Profile.Name)
+			if hit != nil { // the other end of a rename or a link, which may be new although the first is a repeat
+				hit.subject = hit.subject.with(path.Dir(a.Path))
+				hit.message += "; " + driftWords(e, a, changed, c.Profile.Name)
+				continue
+			}
 			if w.count >= maxDrift {
 				return &found{subject: subject.plus(uint64(w.until)), overflow: true, message: fmt.Sprintf(
 					"over %d %s are not in the profile %s; further ones get no finding for up to %v", maxDrift, classWords[a.Class], c.Profile.Name, c.Quiet)}
@@ -44,9 +50,9 @@ func (b *builder) drift(c *variant) *trigger {
 			} else {
 				subject = subject.with(a.Place(), a.Path)
 			}
-			return &found{subject: subject, message: driftWords(e, a, changed, c.Profile.Name), reported: func() { w.count++ }}
+			hit = &found{subject: subject, message: driftWords(e, a, changed, c.Profile.Name), reported: func() { w.count++ }}
 		}
-		return nil
+		return hit
 	}}
 }
 

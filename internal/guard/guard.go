@@ -41,7 +41,7 @@ type guard struct {
 	execs                     execTable
 	copies                    copier
 	lookups                   seen[lookupKey]
-	loads                     seen[version]
+	loads                     seen[loadKey]
 	aliases, sensitiveAliases aliasIndex
 	senders                   [1 << 16]atomic.Uint64 // by local port, the process last named for datagrams
 

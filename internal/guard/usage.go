@@ -57,9 +57,15 @@ func (c call) fingerprint(file *program) string {
 	return hash
 }
 
+// loadKey has the path because a profile lists a library under each of its names.
+type loadKey struct {
+	version
+	path uint64
+}
+
 // isNews reports whether the load of a library is to be reported: the first, or under a profile each.
 func (c call) isNews(file *program) bool {
-	return c.loads.add(versionOf(&file.stat)) || c.events.HashAll()
+	return c.loads.add(loadKey{versionOf(&file.stat), maphash.String(lookupSeed, file.path)}) || c.events.HashAll()
 }
 
 func (c call) loadRecord(op string, file *program) *ring.Record {

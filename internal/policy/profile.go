@@ -132,9 +132,19 @@ func (b *behaviour) find(a Act, roots []string) (named, ok bool) {
 }
 
 // RequestShape returns the path of a request as a profile has it: clean, so that /a/../b is not below /a.
-func RequestShape(p string) string { return path.Clean("/" + dotEscapes.Replace(p)) }
+// A segment that hides a step up, as in 1%2f..%2fb, is read as a server that decodes it would.
+func RequestShape(p string) string {
+	p = dotEscapes.Replace(p)
+	if decoded := otherSeparators.Replace(p); strings.Contains("/"+decoded+"/", "/../") {
+		p = decoded
+	}
+	return path.Clean("/" + p)
+}
 
-var dotEscapes = strings.NewReplacer("%2e", ".", "%2E", ".")
+var (
+	dotEscapes      = strings.NewReplacer("%2e", ".", "%2E", ".")
+	otherSeparators = strings.NewReplacer("%2f", "/", "%2F", "/", "%5c", "/", "%5C", "/", `\`, "/", "..;", "../")
+)
 
 // Profiled reports whether the policy names a profile.
 func (d Detections) Profiled() bool {

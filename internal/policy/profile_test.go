@@ -39,6 +39,8 @@ func TestAProfileIsReadStrictly(t *testing.T) {
 		"requests: {'https://a.test': [/]}":         "not a method and an origin",
 		"requests: {'GET https://a.test/path': []}": "requests",
 		"requests: {'GET https://a.test': [a]}":     "not the path of a request",
+		"requests: {'* https://a.test': [/]}":       "not one method",
+		"requests: {'GET,PUT https://a.test': [/]}": "not one method",
 		"denied: {denied: {}}":                      "unknown key",
 	} {
 		if _, err := ParseProfile("p.yaml", []byte("version: 1\n"+text), opts); err == nil || !strings.Contains(err.Error(), want) {

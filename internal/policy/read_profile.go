@@ -134,6 +134,9 @@ func (r *profileReader) readers(b *behaviour) readers {
 
 var methodAndOrigin = regexp.MustCompile(`^(\S+) +(\S+)$`)
 
+// IsProfileMethod is false of what looks like a pattern or a list of methods, which would match nothing.
+func IsProfileMethod(method string) bool { return !strings.ContainsAny(method, "*?,|/{}[]") }
+
 func (r *profileReader) readRequests(b *behaviour, key, paths field) {
 	text, ok := key.word()
 	parts := methodAndOrigin.FindStringSubmatch(text)
@@ -142,6 +145,9 @@ func (r *profileReader) readRequests(b *behaviour, key, paths field) {
 			key.failf(`write "GET https://api.example.com", with a list of paths`, "%q is not a method and an origin", text)
 		}
 		return
+	}
+	if !IsProfileMethod(parts[1]) {
+		key.failf("give each method an entry of its own", "%q is not one method", parts[1])
 	}
 	s := key.site(parts[2], ProtocolHTTPS, ProtocolHTTP)
 	s.method, b.requests = strings.ToUpper(parts[1]), append(b.requests, s)

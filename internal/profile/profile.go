@@ -61,7 +61,7 @@ func Make(runs []*used.Run, home string) (text []byte, notes []string, err error
 	var b bytes.Buffer
 	b.WriteString("# What these runs did. A policy with \"profile: FILE\" raises the finding profile-drift for anything else.\n")
 	for _, r := range runs {
-		fmt.Fprintf(&b, "#   %s  %.200s\n", plain.Text(r.ID), plain.Command(r.Start.Command))
+		fmt.Fprintf(&b, "#   %s  %.200s\n", plain.Text(r.ID), r.Program())
 		for _, rule := range used.Sorted(r.Findings) {
 			fmt.Fprintf(&b, "#     with what raised the %s finding %s\n", plain.Text(string(r.Findings[rule].Severity)), plain.Text(rule))
 		}
@@ -92,7 +92,7 @@ func (s shaper) add(to *part, a policy.Act) error {
 	case policy.ActRead, policy.ActWrite:
 		to.add(a.Class, s.file(a.Path, true), "")
 	default:
-		if host, err := policy.NormalizeHost(a.Host); err != nil || host != a.Host || a.Port == 0 && a.Protocol != "" && a.Protocol != policy.ProtocolICMP {
+		if host, err := policy.NormalizeHost(a.Host); err != nil || host != a.Host || !policy.IsProfileMethod(a.Method) || a.Port == 0 && a.Protocol != "" && a.Protocol != policy.ProtocolICMP {
 			return cmp.Or(err, fmt.Errorf("a profile cannot name it"))
 		}
 		to.add(a.Class, a.Place(), a.Path)

@@ -88,6 +88,12 @@ func TestWhatIsNormalAndWhatIsDrift(t *testing.T) {
 		{"make ./a.json.123456789,delete ./a.json.123456789", "make ./a.json.4000000000", "make ./b.json"},
 		{"make ./tmpa_b_cdef,delete ./tmpa_b_cdef", "make ./tmp12345678", "make ./a"},
 		{"make ./out.Xb3dQ9", "make ./out.zzzzzz", "make ./out.sh"},
+		{"make ./0cc175b9c0f1,make ./0cc175b9c0f1/a", "make ./ffe175b9c0f1/b", "write ./src/a,read ./deploy/key"},
+		{"make ./1766000000.json", "make ./1766000001.json", "write ./package.json"},
+		{"make ./a1b2c3", "make ./XyZxYz", "write ./Makefile"},
+		{"make ./123e4567-e89b-12d3-a456-426614174000", "make ./aaaaaaaa-bbbb-cccc-dddd-eeeeeeeeeeee", "write ./Makefile"},
+		{"read /", "write /dev/null,write /dev/pts/3", "write /dev/stash,write /dev/net/stash,write /dev/shm/a"},
+		{"GET /v/5,GET /@a%2fb", "GET /v/6", `GET /v/5%2f..%2f..%2fadmin,GET /v/5%5C%2e.%5Cb,GET /v/5\..\b,GET /@a/b`},
 		{"make ./templates", "make ./templates", "make ./tempest"},
 		{"make /tmp/go-build123456789,exec /tmp/go-build123456789/main", "exec /tmp/go-build4000000000/main", "other /tmp/go-build123456789/main,exec /tmp/main"},
 		{"library /lib/a.so", "library /lib/a.so,read /lib/a.so", "library /lib/b.so,exec /lib/a.so"},
@@ -136,6 +142,22 @@ func FuzzARunKeepsToItsOwnProfile(f *testing.F) {
 			}
 		}
 	})
+}
+
+func TestARenameIsDriftAtEachEnd(t *testing.T) {
+	p, _ := profileOf(t, "write /normal/a")
+	engine, err := detect.New(policy.Detections{Rules: []policy.DetectionRule{{
+		ID: policy.Phrase{Text: policy.DriftRule}, Cases: []policy.DetectionCase{{When: policy.Phrase{Text: "true"}, Severity: "medium", Quiet: 1 << 40, Profile: p}},
+	}}})
+	if err != nil {
+		t.Fatal(err)
+	}
+	for _, c := range [][2]string{{"/normal/a", "/from/a"}, {"/other/a", "/other/a"}, {"/other/b", ""}} { // where to; what the finding names
+		hits := engine.Observe(&event.Event{Kind: event.FileRename, Verdict: event.Allow, File: &event.File{Path: "/from/a", To: c[0]}})
+		if (len(hits) == 0) != (c[1] == "") || len(hits) > 0 && !strings.Contains(hits[0].Finding.Message, c[1]) {
+			t.Errorf("to %s: %v", c[0], hits)
+		}
+	}
 }
 
 func TestAFloodOfDriftIsBoundedAndHidesNothing(t *testing.T) {

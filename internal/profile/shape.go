@@ -92,15 +92,18 @@ func madeName(name string, passing bool) string {
 	if passing && !varied && last >= 0 && tokens[len(tokens)-1] != "lock" { // chance may have drawn only small letters
 		tokens[last] = random(tokens[last])
 	}
-	return widenIDs(strings.Join(tokens, ""), name)
+	return widenIDs(strings.Join(tokens, ""), name, "????????-????-????-????-????????????")
 }
 
 // random returns the pattern for a token that differs each time. Numbers vary in length; mkstemp's letters do not.
 func random(token string) string {
 	stem := strings.TrimRight(token, "0123456789")
 	switch {
+	case isHex(token) && len(token) >= 8: // as a bare *, a folder of the workspace would stand for all of them
+		return strings.Repeat("[0-9a-fA-F]", 6) + "*"
+	case isNumber(token):
+		return number
 	case isHex(token):
-		return "*"
 	case len(token)-len(stem) >= 6:
 		return stem + "*"
 	case len(token) == 9 && strings.HasPrefix(token, "sed"):
@@ -113,10 +116,10 @@ var uuid = sync.OnceValue(func() *regexp.Regexp {
 	return regexp.MustCompile(`[[:xdigit:]]{8}(-[[:xdigit:]]{4}){3}-[[:xdigit:]]{12}`)
 })
 
-// widenIDs returns pattern, unless name has a UUID, whose short groups do not look random.
-func widenIDs(pattern, name string) string {
+// widenIDs returns pattern, unless name has a UUID, whose short groups do not look random. That becomes id.
+func widenIDs(pattern, name, id string) string {
 	if at := uuid().FindStringIndex(name); at != nil {
-		return literal(name[:at[0]]) + "*" + literal(name[at[1]:])
+		return literal(name[:at[0]]) + id + literal(name[at[1]:])
 	}
 	return pattern
 }
@@ -138,7 +141,7 @@ func request(p string, depth int) string {
 			}
 		}
 		// A token in base 64 has dashes and underscores.
-		if segments[i] = widenIDs(strings.Join(tokens, ""), segment); len(segment) >= 16 && changes(segment) >= len(segment)/3 && !strings.Contains(segment, ".") {
+		if segments[i] = widenIDs(strings.Join(tokens, ""), segment, "*"); len(segment) >= 16 && changes(segment) >= len(segment)/3 && !strings.Contains(segment, ".") {
 			segments[i] = "*"
 		}
 	}

@@ -207,6 +207,20 @@ func TestDriftIsAFindingThatHoldsBeforeTheNextByte(t *testing.T) {
 	w.sh("cat inside.yaml || echo > inside.yaml || rm inside.yaml", n.policy("profile: project/inside.yaml")).exits(1).prints("")
 }
 
+func TestAProfileHasEachNameOfALibraryAndNoArguments(t *testing.T) {
+	t.Parallel()
+	w := newWorld(t)
+	const script = `cp "$(grep -om1 '/.*/libc.so.6' /proc/self/maps)" one.so; ln one.so two.so
+		LD_PRELOAD=./one.so /bin/true; LD_PRELOAD=./two.so /bin/true; rm one.so two.so # dummy-password`
+	w.sh(script).exits(0)
+	text := w.profile("last") + w.zariba("profile", "last", "--sbom=-").exits(0).stdout
+	if !strings.Contains(text, "./two.so: sha256:") || strings.Contains(text, "dummy-password") {
+		t.Error(text)
+	}
+	w.sh(script, w.policy("profile: normal.yaml")).exits(0)
+	w.drifts()
+}
+
 func TestAProfileIsSetWhileTheSandboxRuns(t *testing.T) {
 	t.Parallel()
 	w := newWorld(t)

@@ -5,6 +5,7 @@ package act
 import (
 	"iter"
 	"path"
+	"slices"
 	"strings"
 
 	"github.com/zariba-sandbox/zariba/internal/event"
@@ -62,7 +63,13 @@ func ofFile(a policy.Act, kind event.Kind, f *event.File, yield func(policy.Act)
 	}
 }
 
+// devices are what a sandbox's /dev starts with. The workload can keep files of its own beside them.
+var devices = []string{"null", "zero", "full", "random", "urandom", "tty", "console", "ptmx", "pts", "fuse", "net", "net/tun", "fd", "stdin", "stdout", "stderr"}
+
 // counts is false for pipes, devices and Zariba's own files, which vary with how a run is started.
 func counts(p string) bool {
-	return path.IsAbs(p) && !strings.HasPrefix(p, plan.OwnDir+"/") && (!strings.HasPrefix(p, "/dev/") || strings.HasPrefix(p, "/dev/shm/"))
+	if name, ok := strings.CutPrefix(p, "/dev/"); ok {
+		return !slices.Contains(devices, name) && !strings.HasPrefix(name, "pts/")
+	}
+	return path.IsAbs(p) && !strings.HasPrefix(p, plan.OwnDir+"/")
 }

@@ -99,7 +99,7 @@ func Write(out io.Writer, runs []*used.Run, version string) error {
 	bom.Metadata = &cdx.Metadata{
 		Timestamp: time.Now().UTC().Format(time.RFC3339), Properties: &about,
 		Tools:     &cdx.ToolsChoice{Components: &[]cdx.Component{{Type: cdx.ComponentTypeApplication, Name: "zariba", Version: version}}},
-		Component: &cdx.Component{Type: cdx.ComponentTypeApplication, Name: fmt.Sprintf("%.200s", plain.Command(runs[0].Start.Command))},
+		Component: &cdx.Component{Type: cdx.ComponentTypeApplication, Name: fmt.Sprintf("%.200s", runs[0].Program())},
 	}
 	return cdx.NewBOMEncoder(out, cdx.BOMFileFormatJSON).SetPretty(true).SetEscapeHTML(false).EncodeVersion(bom, cdx.SpecVersion1_6)
 }

@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/zariba-sandbox/zariba/internal/event"
+	"github.com/zariba-sandbox/zariba/internal/plain"
 	"github.com/zariba-sandbox/zariba/internal/policy"
 	"github.com/zariba-sandbox/zariba/internal/profile/act"
 )
@@ -85,6 +86,11 @@ func (r *Run) Observe(e *event.Event) error {
 		}
 	}
 	return nil
+}
+
+// Program names the run in files that get committed or published. Its arguments may hold a password.
+func (r *Run) Program() string {
+	return plain.Command(r.Start.Command[:min(1, len(r.Start.Command))])
 }
 
 // ErrChanged means that a file is not known to be what the run used.

@@ -54,6 +54,8 @@ type job struct {
 
 func newExecs(first *Command, fd int) *execs {
 	syscall.CloseOnExec(fd)
+	// Pid 1 runs one goroutine at a time. One that waits in a system call holds up the others for a millisecond or so.
+	_ = syscall.SetNonblock(fd, true) // or else it is only slower
 	return &execs{first: first, channel: os.NewFile(uintptr(fd), "execs"), byPID: map[int]*job{}, byID: map[uint32]*job{}}
 }
 

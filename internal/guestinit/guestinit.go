@@ -9,6 +9,7 @@ import (
 	"io"
 	"os"
 	"os/signal"
+	"runtime"
 	"slices"
 	"strings"
 	"sync/atomic"
@@ -248,6 +249,7 @@ func supervise(warden io.Writer, command int, further *execs, reported *atomic.P
 		case pid != command || exit.Value >= 0:
 			if !status.Stopped() {
 				further.reaped(pid, statusOf(status))
+				runtime.Gosched() // its job need not wait for the runtime to notice that Wait4 blocks
 			}
 			continue
 		case status.Stopped():

@@ -99,12 +99,19 @@ func peerOf(conn *net.UnixConn) (peer *unix.Ucred) {
 
 func callerOf(ctx context.Context) string {
 	peer := ctx.Value(callerKey{}).(*unix.Ucred)
-	caller := fmt.Sprintf("uid %d, pid %d", peer.Uid, peer.Pid)
-	if account, err := user.LookupId(strconv.Itoa(int(peer.Uid))); err == nil {
-		caller += ", user " + account.Username
+	name, known := userNames.Load(peer.Uid)
+	if !known {
+		name = ""
+		if account, err := user.LookupId(strconv.Itoa(int(peer.Uid))); err == nil {
+			name = ", user " + account.Username
+		}
+		userNames.Store(peer.Uid, name)
 	}
-	return caller
+	return fmt.Sprintf("uid %d, pid %d%s", peer.Uid, peer.Pid, name)
 }
+
+// userNames has at most two entries, as only the sandbox's user and root may call.
+var userNames sync.Map
 
 // close returns when no call can touch the sandbox any more.
 func (a *api) close() error {

@@ -10,6 +10,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/zariba-sandbox/zariba/internal/event"
+	"github.com/zariba-sandbox/zariba/internal/ocsf"
 	"github.com/zariba-sandbox/zariba/internal/query"
 )
 
@@ -31,7 +32,7 @@ func eventsCommand() *cobra.Command {
 	}
 	where := cmd.Flags().StringArray("where", nil, "print only events that meet this `CEL` condition (repeat to require several)")
 	follow := cmd.Flags().BoolP("follow", "f", false, "keep printing until the sandbox ends")
-	format, key := formatFlag(cmd), keyFlag(cmd)
+	format, key := formatFlag(cmd, string(formatOCSF)), keyFlag(cmd)
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
 		p := eventPrinter{out: bufio.NewWriterSize(cmd.OutOrStdout(), 64<<10), format: *format}
 		for _, expression := range *where {
@@ -82,8 +83,11 @@ func (p *eventPrinter) print(e *event.Event) error {
 			return nil
 		}
 	}
-	if p.format == formatJSON {
+	switch p.format {
+	case formatJSON:
 		return writeJSON(p.out, e)
+	case formatOCSF:
+		return writeJSON(p.out, ocsf.Convert(e, version))
 	}
 	_, err := fmt.Fprintln(p.out, eventText(e))
 	return err

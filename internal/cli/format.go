@@ -6,6 +6,8 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"slices"
+	"strings"
 	"syscall"
 	"unicode"
 	"unicode/utf16"
@@ -17,39 +19,50 @@ func usageError(cmd *cobra.Command, problem string) error {
 	return fmt.Errorf("%s; see '%s --help'", problem, cmd.CommandPath())
 }
 
-// outputFormat is the value of a --format flag.
+// outputFormat is what a --format flag says.
 type outputFormat string
 
 const (
 	formatText outputFormat = "text"
 	formatJSON outputFormat = "json"
+	formatOCSF outputFormat = "ocsf"
 )
 
-// formatFlag adds --format to cmd.
-func formatFlag(cmd *cobra.Command) *outputFormat {
-	format := formatText
-	cmd.Flags().Var(&format, "format", "text, or json for one object a line")
+func (f outputFormat) String() string { return string(f) }
+
+// formatFlag adds --format to cmd, for text, json and any more.
+func formatFlag(cmd *cobra.Command, more ...string) *outputFormat {
+	value := &formatValue{formatText, append([]string{"text", "json"}, more...)}
+	cmd.Flags().Var(value, "format", "text, or "+strings.Join(value.choices[1:], " or ")+" for one object a line")
 	_ = cmd.RegisterFlagCompletionFunc("format", // fails only if there is no such flag
-		cobra.FixedCompletions([]string{"text", "json"}, cobra.ShellCompDirectiveNoFileComp))
-	return &format
+		cobra.FixedCompletions(value.choices, cobra.ShellCompDirectiveNoFileComp))
+	return &value.outputFormat
 }
 
-// Set implements pflag.Value.
-func (f *outputFormat) Set(value string) error {
-	switch *f = outputFormat(value); *f {
-	case formatText, formatJSON:
-		return nil
-	case "ocsf":
-		return errors.New("ocsf is not in this version; use text or json")
+// formatValue implements pflag.Value.
+type formatValue struct {
+	outputFormat
+	choices []string
+}
+
+func (f *formatValue) Set(value string) error {
+	if f.outputFormat = outputFormat(value); !slices.Contains(f.choices, value) {
+		return errors.New("use " + strings.Join(f.choices, " or "))
 	}
-	return errors.New("use text or json")
+	return nil
 }
 
-// String implements pflag.Value.
-func (f *outputFormat) String() string { return string(*f) }
+func (*formatValue) Type() string { return "FORMAT" }
 
-// Type implements pflag.Value.
-func (*outputFormat) Type() string { return "FORMAT" }
+// writeJSONLines writes each of values as a line.
+func writeJSONLines[T any](w io.Writer, values []T) error {
+	for _, value := range values {
+		if err := writeJSON(w, value); err != nil {
+			return ignoreClosedPipe(err)
+		}
+	}
+	return nil
+}
 
 // writeJSON writes v as one line that is safe to show in a terminal. encoding/json
 // leaves DEL, C1 controls and direction marks as they are, so they are escaped here.

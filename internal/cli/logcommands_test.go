@@ -101,7 +101,7 @@ func TestEventsCommand(t *testing.T) {
 	}
 	f.expect(0, "failed on 2 of the events", "events", "job", "--where", `process.argv[1] == "x"`)
 	f.expect(125, "did you mean http.host?", "events", "job", "--where", `http.hots == "x"`)
-	f.expect(125, "ocsf is not in this version", "events", "job", "--format", "ocsf")
+	f.expect(125, "use text or json or ocsf", "events", "job", "--format", "xml")
 	f.expect(125, "no sandbox is called", "events", "other")
 	f.expect(125, "takes one sandbox", "events")
 

@@ -80,7 +80,7 @@ func snapshotsCommand() *cobra.Command {
 			return err
 		}
 		if format.String() == "json" {
-			return ignoreClosedPipe(writeJSON(cmd.OutOrStdout(), entries))
+			return writeJSONLines(cmd.OutOrStdout(), entries)
 		}
 		programs, _ := sandbox.FindPrograms() // without them, no memory can be resumed
 		build, _ := programs.Build()

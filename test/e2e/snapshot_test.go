@@ -29,7 +29,10 @@ func (w *world) snapshot(snap string) {
 
 func (w *world) snapshots() (entries []snapshot.Entry) {
 	w.Helper()
-	w.check(json.Unmarshal([]byte(w.zariba("snapshots", "--format=json").exits(0).stdout), &entries))
+	for line := range strings.Lines(w.zariba("snapshots", "--format=json").exits(0).stdout) {
+		entries = append(entries, snapshot.Entry{})
+		w.check(json.Unmarshal([]byte(line), &entries[len(entries)-1]))
+	}
 	return entries
 }
 

@@ -136,7 +136,11 @@ func (b *Bundle) Copy(w io.Writer, m Member) error {
 	if _, err := io.Copy(io.MultiWriter(w, sum), io.NewSectionReader(b.file, m.Offset, m.Size)); err != nil {
 		return err
 	}
-	if hex.EncodeToString(sum.Sum(nil)) != m.SHA256 {
+	return m.check(hex.EncodeToString(sum.Sum(nil)))
+}
+
+func (m Member) check(sum string) error {
+	if sum != m.SHA256 {
 		return damage("%s was changed", m.Name)
 	}
 	return nil

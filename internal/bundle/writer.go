@@ -48,16 +48,29 @@ func (w *Writer) Add(name string, fill func(io.Writer) error) error {
 	if w.names[name] {
 		return nil
 	}
-	_, err := w.add(func(string) string { return name }, fill)
+	_, err := w.add(func(string) (string, error) { return name, nil }, fill)
+	return err
+}
+
+// AddFrom is Add for a member of another bundle, whose data pass through the writer that via returns.
+// It returns a *Damage if they are not what is signed there.
+func (w *Writer) AddFrom(b *Bundle, m Member, via func(io.Writer) io.Writer) error {
+	if w.names[m.Name] {
+		return nil
+	}
+	_, err := w.add(func(sum string) (string, error) { return m.Name, m.check(sum) }, func(to io.Writer) error {
+		_, err := io.Copy(via(to), io.NewSectionReader(b.file, m.Offset, m.Size))
+		return err
+	})
 	return err
 }
 
 // AddByHash adds what fill writes to a folder, under its SHA-256, which it returns. Equal contents are stored once.
 func (w *Writer) AddByHash(folder string, fill func(io.Writer) error) (string, error) {
-	return w.add(func(sum string) string { return folder + "/" + sum }, fill)
+	return w.add(func(sum string) (string, error) { return folder + "/" + sum, nil }, fill)
 }
 
-func (w *Writer) add(name func(sum string) string, fill func(io.Writer) error) (string, error) {
+func (w *Writer) add(name func(sum string) (string, error), fill func(io.Writer) error) (string, error) {
 	if len(w.Manifest.Members) == MaxMembers {
 		return "", fmt.Errorf("a bundle holds at most %d files", MaxMembers)
 	}
@@ -70,7 +83,10 @@ func (w *Writer) add(name func(sum string) string, fill func(io.Writer) error) (
 	}
 	m.Size, _ = data.Seek(0, io.SeekCurrent) // that cannot fail
 	m.SHA256 = hex.EncodeToString(sum.Sum(nil))
-	if m.Name = name(m.SHA256); err == nil && !w.names[m.Name] {
+	if err == nil {
+		m.Name, err = name(m.SHA256)
+	}
+	if err == nil && !w.names[m.Name] {
 		if err = w.frame(m); err == nil {
 			return m.SHA256, nil
 		}

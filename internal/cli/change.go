@@ -123,14 +123,18 @@ var errNotRunning = errors.New("is not running")
 
 // callWarden makes a call to a running sandbox, waiting for one that is just starting.
 func callWarden(ctx context.Context, store *state.Store, record *state.Record, call func(context.Context, wardenClient) error) error {
-	ctx, cancel := context.WithTimeout(ctx, wardenTimeout)
+	ctx, cancel := withPatience(ctx, store.Dir(record.ID), wardenTimeout)
 	defer cancel()
 	for {
 		if running, err := store.Running(record.ID); err != nil || !running {
 			return errors.Join(err, fmt.Errorf("sandbox %s %w", record.ID, errNotRunning))
 		}
 		err := call(ctx, client.Local(store.Dir(record.ID)))
-		switch connect.CodeOf(err) {
+		code := connect.CodeOf(err)
+		if err != nil && errors.Is(context.Cause(ctx), context.DeadlineExceeded) && (code == connect.CodeCanceled || errors.Is(err, context.DeadlineExceeded)) {
+			code = connect.CodeDeadlineExceeded
+		}
+		switch code {
 		case connect.CodeUnavailable:
 			time.Sleep(10 * time.Millisecond)
 		case connect.CodeDeadlineExceeded:

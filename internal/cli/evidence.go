@@ -11,7 +11,6 @@ import (
 	"slices"
 	"strings"
 
-	"connectrpc.com/connect"
 	"github.com/spf13/cobra"
 	"golang.org/x/term"
 
@@ -67,7 +66,7 @@ func (f *evidenceFlags) run(cmd *cobra.Command, name string) error {
 	var response *zaribav1.TakeEvidenceResponse
 	liveErr := callWarden(cmd.Context(), store, record, func(ctx context.Context, warden wardenClient) (err error) {
 		// Memory can take longer than a call is given, but a suspended warden must not be waited for.
-		if _, err = warden.FlushCapture(ctx, new(zaribav1.FlushCaptureRequest)); connect.CodeOf(err) != connect.CodeDeadlineExceeded {
+		if _, err = warden.FlushCapture(ctx, new(zaribav1.FlushCaptureRequest)); ctx.Err() == nil {
 			response, err = warden.TakeEvidence(cmd.Context(), &zaribav1.TakeEvidenceRequest{Resume: f.resume})
 		}
 		return err

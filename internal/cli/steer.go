@@ -165,11 +165,12 @@ func stopCommand() *cobra.Command {
 		}
 		deadline := time.Now().Add(*grace + wardenTimeout)
 		for _, id := range stopping {
+			ctx, cancel := withPatience(cmd.Context(), store.Dir(id), time.Until(deadline))
 			running, err := store.Running(id)
-			for ; running && time.Now().Before(deadline); running, err = store.Running(id) {
+			for ; running && ctx.Err() == nil; running, err = store.Running(id) {
 				time.Sleep(5 * time.Millisecond)
 			}
-			if running {
+			if cancel(); running {
 				err = fmt.Errorf("sandbox %s has not ended; its output may be blocked", id)
 			} else if err == nil {
 				fmt.Fprintln(cmd.OutOrStdout(), id)

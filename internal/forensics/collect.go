@@ -35,6 +35,8 @@ type Request struct {
 type Result struct {
 	bundle.Manifest
 	Digest string
+	// OutOfRoom means that parts are missing only because the disk was full.
+	OutOfRoom bool
 }
 
 // collector fills one bundle. What it cannot add, it lists as missing.
@@ -45,6 +47,7 @@ type collector struct {
 	file *os.File
 	log  logSurvey
 
+	outOfRoom bool
 	unchecked int64 // bytes that bulk has let through since it last found room on the disk
 }
 
@@ -69,7 +72,7 @@ func (r Request) write(file *os.File, more func(*collector)) (*Result, error) {
 	if err == nil {
 		err = file.Sync()
 	}
-	return &Result{c.Manifest, digest}, err
+	return &Result{c.Manifest, digest, c.outOfRoom}, err
 }
 
 // note lists a part as missing, unless err is nil.
@@ -110,11 +113,14 @@ func (c *collector) bulk(w io.Writer) io.Writer {
 	return writerFunc(func(b []byte) (int, error) {
 		if c.unchecked += int64(len(b)); c.unchecked > spareStep {
 			if !hasRoom(c.file, 0) {
+				c.outOfRoom = true
 				return 0, errNoRoom
 			}
 			c.unchecked = 0
 		}
-		return w.Write(b)
+		n, err := w.Write(b)
+		c.outOfRoom = c.outOfRoom || errors.Is(err, unix.ENOSPC) || errors.Is(err, unix.EDQUOT)
+		return n, err
 	})
 }
 

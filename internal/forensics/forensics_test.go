@@ -143,3 +143,20 @@ func FuzzProcesses(f *testing.F) {
 		}
 	})
 }
+
+func TestASnapshotThatEndsTheKernelLosesNothingElse(t *testing.T) {
+	r, box := newSandbox(t)
+	var ended error
+	data, missing := stored(t, r, box, &Kernel{Ask: func(order byte, to io.Writer) error {
+		if order == plan.Memory {
+			ended = errors.New("it has ended")
+		}
+		if order == plan.Changes && ended == nil {
+			_, _ = io.WriteString(to, tarOf("tmp/x", "layer-file"))
+		}
+		return ended
+	}})
+	if !strings.Contains(data, "layer-file") || strings.Count(missing, "it has ended") != 1 {
+		t.Errorf("missing: %s", missing)
+	}
+}

@@ -24,9 +24,10 @@ func (c *collector) addMoment(folder string, k *Kernel) {
 	c.note(folder+"processes", err)
 	c.note(folder+"cores", c.addCores(folder+"cores/", k, processes))
 	c.addShared(folder + sharedList)
-	c.note(folder+"snapshot", c.addSnapshot(folder+"snapshot/", k))
 	l := &fileList{collector: c}
 	l.finish(folder+"changed-root.jsonl", k.read(plan.Changes, plan.MaxChanges+4<<30, func(r io.Reader) error { return l.readLayer(r, k.Generated) }))
+	// It comes last, since a workload can make it stall or end the kernel, which then answers nothing more.
+	c.note(folder+"snapshot", c.addSnapshot(folder+"snapshot/", k))
 }
 
 // read hands parse an answer of up to limit bytes. The kernel's own error comes before the parser's.

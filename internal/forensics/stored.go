@@ -5,7 +5,6 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"io"
 	"io/fs"
 	"os"
 	"path/filepath"
@@ -49,6 +48,17 @@ func Stored(dir string) (paths []string, _ error) {
 		}
 	}
 	return paths, err
+}
+
+// Unfinished returns the path of a bundle that a warden is storing, or was storing when it died, or "".
+func Unfinished(dir string) string {
+	entries, _ := os.ReadDir(filepath.Join(dir, storedDir)) // then there is none
+	for _, entry := range entries {
+		if strings.HasPrefix(entry.Name(), tempPrefix) {
+			return filepath.Join(dir, storedDir, entry.Name())
+		}
+	}
+	return ""
 }
 
 // Announce returns the reason for the sandbox.evidence that precedes a call of StoreMoment.
@@ -113,7 +123,9 @@ func (r Request) Export(file *os.File, refusal error) (*Result, error) {
 // addStored vouches only for what this machine's key has signed for this sandbox.
 func (c *collector) addStored(path string, key ed25519.PublicKey) error {
 	b, file, err := bundle.Open(path)
-	if err != nil {
+	if part := Unfinished(c.dir); errors.Is(err, fs.ErrNotExist) && part != "" {
+		return fmt.Errorf("its warden has not finished it; what it has written is in %s, unsigned", part)
+	} else if err != nil {
 		return err
 	}
 	defer file.Close()
@@ -123,7 +135,7 @@ func (c *collector) addStored(path string, key ed25519.PublicKey) error {
 	var failed tally
 	for _, m := range b.Members {
 		if strings.HasPrefix(m.Name, momentsDir) || strings.HasPrefix(m.Name, "files/") {
-			failed.add(c.Add(m.Name, func(w io.Writer) error { return b.Copy(c.bulk(w), m) }))
+			failed.add(c.AddFrom(b, m, c.bulk))
 		}
 	}
 	for _, m := range b.Missing {

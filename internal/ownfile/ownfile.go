@@ -13,11 +13,13 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// File is a new file of mode 0600, which has a temporary name until Publish.
+// File is a new file of mode 0600, which has no name until Publish, so that a killed
+// program leaves nothing behind. Where the file system cannot do that, it has a temporary one.
 type File struct {
 	*os.File
 	dir        *os.File
 	temp, name string
+	unnamed    bool
 }
 
 // Create starts a file that is to take the place of path. It refuses a path that names
@@ -36,7 +38,10 @@ func Create(path string) (*File, error) {
 	var fd int
 	switch kind(dir, name) {
 	case 0, unix.S_IFREG:
-		fd, err = unix.Openat(int(dir.Fd()), f.temp, unix.O_WRONLY|unix.O_CREAT|unix.O_EXCL|unix.O_CLOEXEC, 0o600)
+		fd, err = unix.Openat(int(dir.Fd()), ".", unix.O_WRONLY|unix.O_TMPFILE|unix.O_CLOEXEC, 0o600)
+		if f.unnamed = err == nil; !f.unnamed {
+			fd, err = unix.Openat(int(dir.Fd()), f.temp, unix.O_WRONLY|unix.O_CREAT|unix.O_EXCL|unix.O_CLOEXEC, 0o600)
+		}
 	case unix.S_IFLNK:
 		err = linkError(name)
 	default:
@@ -95,6 +100,12 @@ func openFolder(path string) (*os.File, error) {
 
 // Publish gives the file its name, replacing whatever had it. The file stays open.
 func (f *File) Publish() error {
+	if f.unnamed {
+		if err := unix.Linkat(unix.AT_FDCWD, fmt.Sprint("/proc/self/fd/", f.Fd()), int(f.dir.Fd()), f.temp, unix.AT_SYMLINK_FOLLOW); err != nil {
+			return fmt.Errorf("cannot create %s: %w", f.Name(), err)
+		}
+		f.unnamed = false
+	}
 	if err := unix.Renameat(int(f.dir.Fd()), f.temp, int(f.dir.Fd()), f.name); err != nil {
 		return fmt.Errorf("cannot create %s: %w", f.Name(), err)
 	}
@@ -105,7 +116,7 @@ func (f *File) Publish() error {
 // Close closes the file, and removes it unless it was published.
 func (f *File) Close() error {
 	var err error
-	if f.temp != "" {
+	if f.temp != "" && !f.unnamed {
 		err = unix.Unlinkat(int(f.dir.Fd()), f.temp, 0)
 		f.temp = ""
 	}

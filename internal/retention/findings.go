@@ -21,7 +21,7 @@ func Evidence(store *state.Store, id string) string {
 	switch err = errors.Join(err, keptErr, storedErr); {
 	case found || len(kept) > 0:
 		return "has a finding"
-	case len(bundles) > 0:
+	case len(bundles) > 0 || forensics.Unfinished(store.Dir(id)) != "":
 		return "holds an evidence bundle"
 	case err != nil:
 		return fmt.Sprintf("may have a finding, since its log cannot be read (%v)", err)

@@ -20,7 +20,8 @@ const clockTick = 20 * time.Millisecond
 // custody is what the supervisor, and then finish, know of the bundles in the sandbox's folder.
 type custody struct {
 	moments int
-	// current means that the newest bundle is of the present pause, and ofFreeze that one was tried for the present freeze.
+	// current means that the newest bundle is of the present pause and did not run out of room,
+	// and ofFreeze that one was tried for the present freeze.
 	current, ofFreeze bool
 	newest            string
 }
@@ -91,8 +92,8 @@ func (w *warden) storeMoment(reason string, kernel *forensics.Kernel) error {
 	_, _ = w.kernel.Barrier(), w.capture.Flush()
 	_ = w.emit(&event.Event{Time: time.Now(), Kind: event.SandboxEvidence, Reason: request.Announce(w.custody.moments), Run: new(event.Run)})
 	_ = w.record.Log.Flush()
-	_, err := request.StoreMoment(w.custody.moments, kernel)
-	if w.custody.current = err == nil; err != nil {
+	result, err := request.StoreMoment(w.custody.moments, kernel)
+	if w.custody.current = err == nil && !result.OutOfRoom; err != nil {
 		err = fmt.Errorf("no evidence could be stored: %w", err)
 		w.reportLoss("evidence")(err.Error(), 0)
 		return err

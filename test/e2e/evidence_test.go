@@ -242,3 +242,30 @@ func TestNoFileKeepsAnotherOutOfABundle(t *testing.T) {
 	w.zariba("evidence", "last", "-o", w.dir+"/e.tar").exits(0).says("/tmp/a: there is no room", "too long")
 	w.hostSh("cat "+w.unpack(w.dir+"/e.tar")+"/moments/1/changed-root.jsonl").says(`"size":107374182400`, sumOf("odd\n"), sumOf("last\n"), `/usr/bin/yes","type":"deleted"`)
 }
+
+func TestAnUnfinishedBundleStaysAndIsNamed(t *testing.T) {
+	w := newWorld(t)
+	id := w.detach("--", "sleep", "60")
+	w.zariba("evidence", id, "-o", w.dir+"/e.tar").exits(0)
+	w.zariba("stop", id).exits(0)
+	folder := w.state + "/sandboxes/" + id + "/evidence/"
+	w.check(os.Rename(folder+"1.tar", folder+".new-1")) // as a warden leaves it that is killed meanwhile
+	w.zariba("evidence", id, "-o", w.dir+"/e.tar").exits(0).says(folder + ".new-1, unsigned")
+	w.zariba("rm", id).exits(125).says("--findings")
+	w.zariba("rm", id, "--findings").exits(0)
+}
+
+func TestAMomentThatDidNotFitIsTakenAgain(t *testing.T) {
+	w := newWorld(t)
+	w.python("pass")
+	w.hostSh(`exec unshare -m sh -ec '
+		export ZARIBA_HOME=`+w.dir+`/small; mkdir $ZARIBA_HOME; mount -t tmpfs -o size=40m,mode=700 small $ZARIBA_HOME
+		zariba run --detach -- python3 -c "import os, time; b = os.urandom(8 << 20); open(\"ready\", \"w\"); time.sleep(60)"
+		trap "zariba stop last" EXIT
+		for i in $(seq 300); do test -e ready || sleep 0.1; done
+		zariba evidence last -o ../first.tar
+		mount -o remount,size=400m $ZARIBA_HOME
+		zariba evidence last -o ../second.tar
+		zariba evidence last -o ../third.tar
+		tar -tf ../third.tar'`).says("of the disk are free", "moments/2/cores/core.", "moments/2/snapshot/memory").neverSays("moments/3")
+}

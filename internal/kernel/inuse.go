@@ -24,6 +24,7 @@ type use struct {
 	how   byte
 	path  string
 	inode uint64
+	size  uint64 // of a file that is open
 }
 
 // writeInUse answers plan.InUse.
@@ -36,11 +37,11 @@ func (m *machine) writeInUse(k *gvisor.Kernel, w io.Writer) error {
 	defer root.DecRef(ctx)
 	uses, creds := filesInUse(k), auth.NewRootCredentials(k.RootUserNamespace())
 	for _, u := range uses {
-		if !strings.HasPrefix(u.path, "/") || strings.HasSuffix(u.path, " (deleted)") {
+		if !strings.HasPrefix(u.path, "/") || strings.HasSuffix(u.path, deletedSuffix) {
 			continue
 		}
 		// A restore opens each file by its name, and only the host can have given that to another.
-		if slices.ContainsFunc(m.plan.View.Shares, func(s plan.Share) bool { return within(u.path, s.Path) }) {
+		if m.shares(u.path) {
 			now, err := k.VFS().StatAt(ctx, creds, &vfs.PathOperation{Root: root, Start: root, Path: fspath.Parse(u.path)}, &vfs.StatOptions{Mask: linux.STATX_INO})
 			if linuxerr.Equals(linuxerr.ENOENT, err) || err == nil && now.Ino != u.inode {
 				u.how = plan.UseLost
@@ -48,6 +49,28 @@ func (m *machine) writeInUse(k *gvisor.Kernel, w io.Writer) error {
 		}
 		if _, err := fmt.Fprintf(w, "%c%s\x00", u.how, u.path); err != nil {
 			return err
+		}
+	}
+	return nil
+}
+
+func (m *machine) shares(p string) bool {
+	return slices.ContainsFunc(m.plan.View.Shares, func(s plan.Share) bool { return within(p, s.Path) })
+}
+
+const deletedSuffix = " (deleted)"
+
+// maxDeleted bounds the deleted files of shares that a snapshot holds. gVisor reads each into its
+// own memory whole, holes too, and needs many times that to encode it.
+const maxDeleted = 32 << 20
+
+func (m *machine) checkDeleted(k *gvisor.Kernel) error {
+	var total uint64
+	for _, u := range filesInUse(k) {
+		if name, deleted := strings.CutSuffix(u.path, deletedSuffix); deleted && m.shares(name) {
+			if total += min(u.size, maxDeleted+1); total > maxDeleted {
+				return fmt.Errorf("processes hold more than 32 MiB of deleted files in shared folders open, such as %s", name)
+			}
 		}
 	}
 	return nil
@@ -62,16 +85,17 @@ func filesInUse(k *gvisor.Kernel) []use {
 		if memory != nil && !seen[memory] {
 			memory.ReadMapsDataInto(ctx, func(_, _ hostarch.Addr, _ hostarch.AccessType, sharing string, _ uint64, _, _ uint32, inode uint64, name string) {
 				if sharing == "s" {
-					uses[use{plan.UseShared, name, inode}] = true
+					uses[use{how: plan.UseShared, path: name, inode: inode}] = true
 				} else {
-					uses[use{plan.UseMapped, name, inode}] = true
+					uses[use{how: plan.UseMapped, path: name, inode: inode}] = true
 				}
 			})
 		}
 		if files != nil && !seen[files] {
 			for _, fd := range files.GetFDs(ctx) {
 				if f, _ := files.Get(fd); f != nil {
-					uses[use{plan.UseOpen, f.MappedName(ctx), f.InodeID()}] = true
+					st, _ := f.Stat(ctx, vfs.StatOptions{Mask: linux.STATX_INO | linux.STATX_SIZE}) // without it, the file counts as lost
+					uses[use{plan.UseOpen, f.MappedName(ctx), st.Ino, st.Size}] = true
 					f.DecRef(ctx)
 				}
 			}

@@ -58,6 +58,9 @@ func (w *wire) StateLoad(context.Context, state.Source) { w.Init(restoring.wire.
 
 // writeMemory saves all of the paused kernel, which can then run on.
 func (m *machine) writeMemory(k *gvisor.Kernel, w io.Writer) error {
+	if err := m.checkDeleted(k); err != nil {
+		return err
+	}
 	described, err := specutils.ConvertSpecsToString(map[string]*specs.Spec{containerName: containerSpec(m.plan)})
 	if err != nil {
 		return err

@@ -187,11 +187,11 @@ func TestASnapshotHasWhatWasStoredThroughAMapping(t *testing.T) {
 	w := newWorld(t)
 	w.write("count.py", `import mmap, os, tempfile
 f = open("counter", "r+b"); m = mmap.mmap(f.fileno(), 8); n = 0
-gone = tempfile.TemporaryFile(dir="."); gone.write(b"deleted"); gone.flush()
+gone = tempfile.TemporaryFile(dir="."); gone.write(b"deleted"); gone.flush(); gone.truncate(8 << 20)
 open("ready", "w").close()
 while not os.path.exists("/tmp/stop"):
     n += 1; m[:] = (int.from_bytes(m[:], "big") + 1).to_bytes(8, "big")
-gone.seek(0); print(n == int.from_bytes(open("counter", "rb").read(), "big"), gone.read().decode())`)
+gone.seek(0); print(n == int.from_bytes(open("counter", "rb").read(), "big"), gone.read(7).decode())`)
 	w.write("counter", strings.Repeat("\x00", 8))
 	w.detach("--name=box", "--", "python3", "count.py")
 	w.eventually("it counts", func() bool { return exists(w.path("ready")) })
@@ -386,6 +386,8 @@ func TestASnapshotIsNotTakenOfFilesThatTheHostHasReplaced(t *testing.T) {
 	w.check(os.Rename(w.write("new", "new\n"), w.path("held")))
 	w.zariba("snapshot", "box", "stale").exits(125).says(w.path("held"), "removed or replaced")
 	w.zariba("snapshot", "box", "stale").exits(125).says("held", "removed or replaced") // now that the kernel knows
+	w.exec("kill $(cat /tmp/holder); truncate -s 100G huge; exec 3< huge; rm huge; sleep 1000 >/dev/null 2>&1 & echo $! > /tmp/holder; sleep 0.3").exits(0)
+	w.zariba("snapshot", "box", "stale").exits(125).says(w.path("huge"), "32 MiB of deleted files")
 	w.exec("kill $(cat /tmp/holder); sleep 0.3").exits(0)
 	w.snapshot("stale")
 	w.check(os.Remove(w.dir+"/corpus/book"), os.RemoveAll(w.workspace), os.Mkdir(w.dir+"/elsewhere", 0o755))

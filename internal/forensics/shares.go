@@ -20,7 +20,7 @@ import (
 )
 
 const (
-	sharesFile    = "shares"
+	sharesFile    = "shared-folders"
 	sharesVersion = 1
 )
 

@@ -395,3 +395,14 @@ func TestASnapshotIsNotTakenOfFilesThatTheHostHasReplaced(t *testing.T) {
 	w.zariba("run", "--from=fine").exits(125).says("corpus/book has changed", "its files still open")
 	w.sh("cat held; echo $KEPT", "--from=fine").prints("old\n1\n")
 }
+
+func TestEvidenceOfARestoredSandboxHasItsSharedFiles(t *testing.T) {
+	w := newWorld(t)
+	w.write(w.dir+"/out/old", "old\n")
+	w.box(w.policy("files: {write: [../out]}"))
+	w.snapshot("first")
+	w.fork("first")
+	w.exec("echo near > here; echo far > ../out/there").exits(0)
+	w.zariba("evidence", "box", "-o", w.dir+"/e.tar").exits(0)
+	w.hostSh("cat "+w.unpack(w.dir+"/e.tar")+"/moments/1/changed-shared.jsonl").says(sumOf("near\n"), sumOf("far\n"))
+}

@@ -73,6 +73,8 @@ type Event struct {
 	Process *Process  `json:"process,omitempty"`
 	Task    string    `json:"task,omitempty"`
 	TraceID string    `json:"trace_id,omitempty"`
+	Session string    `json:"session,omitempty"` // this and Owner are set under a hub
+	Owner   string    `json:"owner,omitempty"`
 
 	// Run details sandbox.* events; the name "sandbox" is taken by the id.
 	Run    *Run     `json:"run,omitempty"`
@@ -126,9 +128,10 @@ type Run struct {
 	Command   []string          `json:"command,omitempty"`
 	Workspace string            `json:"workspace,omitempty"`
 	Labels    map[string]string `json:"labels,omitempty"`
-	Policy    string            `json:"policy,omitempty"`  // digest of the policy in force
-	Version   string            `json:"version,omitempty"` // of Zariba
-	Image     *Image            `json:"image,omitempty"`   // sandbox.start
+	Policy    string            `json:"policy,omitempty"`   // digest of the policy in force
+	Version   string            `json:"version,omitempty"`  // of Zariba
+	Image     *Image            `json:"image,omitempty"`    // sandbox.start
+	Identity  string            `json:"identity,omitempty"` // sandbox.start, under a hub
 	// Snapshot is the one that was taken, in sandbox.snapshot. Parent is the one that it starts from, in sandbox.start.
 	Snapshot *Snapshot `json:"snapshot,omitempty"`
 	Parent   *Snapshot `json:"parent,omitempty"`

@@ -78,6 +78,10 @@ func (d *decoder) eventFields() *event.Event {
 			e.Approval = readListed(d, approvalFields)
 		case 22:
 			e.Exec = readListed(d, execFields)
+		case 23:
+			e.Session = d.text()
+		case 24:
+			e.Owner = d.text()
 		default:
 			d.skip()
 		}
@@ -177,6 +181,8 @@ func (d *decoder) run() *event.Run {
 			r.Snapshot = readListed(d, snapshotFields)
 		case 12:
 			r.Parent = readListed(d, snapshotFields)
+		case 13:
+			r.Identity = d.text()
 		default:
 			d.skip()
 		}

@@ -80,6 +80,8 @@ func (c *encoder) add(e *event.Event) {
 		b = appendHTTP(appendTag(b, 12, wireObject), e.HTTP)
 	}
 	b = c.word(b, 16, e.TraceID)
+	b = c.word(b, 23, e.Session)
+	b = c.word(b, 24, e.Owner)
 	if e.Secret != nil || e.Gap != nil || e.Policy != nil || e.Model != nil || e.Tool != nil || e.Finding != nil || e.Response != nil || e.Approval != nil || e.Exec != nil {
 		b = appendRare(b, e)
 	}
@@ -166,6 +168,7 @@ func appendRun(b []byte, r *event.Run) []byte {
 	}
 	b = appendListed(b, 11, r.Snapshot, snapshotFields)
 	b = appendListed(b, 12, r.Parent, snapshotFields)
+	b = appendText(b, 13, r.Identity)
 	return append(b, 0)
 }
 

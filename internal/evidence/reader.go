@@ -10,6 +10,7 @@ import (
 	"io/fs"
 	"os"
 	"slices"
+	"sync"
 
 	"github.com/klauspost/compress/zstd"
 
@@ -33,7 +34,6 @@ type Reader struct {
 	ending Ending
 	buf    []byte
 
-	zstd  *zstd.Decoder
 	raw   []byte
 	block decoder
 	start position // of block
@@ -162,16 +162,18 @@ func (r *Reader) short() error {
 	return ErrUnfinished
 }
 
+// unpacker serves all readers, since a hub has thousands.
+var unpacker = sync.OnceValues(func() (*zstd.Decoder, error) {
+	return zstd.NewReader(nil, zstd.WithDecoderMaxMemory(maxBlockBytes))
+})
+
 // unpack returns a decoder for a block that has been checked.
 func (r *Reader) unpack(f frame, packed []byte) (decoder, error) {
-	var err error
-	if r.zstd == nil {
-		r.zstd, err = zstd.NewReader(nil, zstd.WithDecoderConcurrency(1), zstd.WithDecoderMaxMemory(maxBlockBytes))
-		if err != nil {
-			return decoder{}, err
-		}
+	unpacker, err := unpacker()
+	if err != nil {
+		return decoder{}, err
 	}
-	if r.raw, err = r.zstd.DecodeAll(packed, r.raw[:0]); err != nil {
+	if r.raw, err = unpacker.DecodeAll(packed, r.raw[:0]); err != nil {
 		return decoder{}, err
 	}
 	if len(r.raw) != int(f.raw) {
@@ -217,9 +219,6 @@ func (r *Reader) Chain() string { return fmt.Sprintf("sha256:%x", r.end.chain) }
 
 // Close releases the log.
 func (r *Reader) Close() error {
-	if r.zstd != nil {
-		r.zstd.Close()
-	}
 	if r.file == nil {
 		return nil
 	}

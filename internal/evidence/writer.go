@@ -38,6 +38,8 @@ type Writer struct {
 	drained chan struct{} // closed by drain; until then chain is its alone
 	chain   chain
 	written atomic.Pointer[position]
+	durable atomic.Int64
+	grown   chan struct{}
 
 	err    atomic.Pointer[error] // the first failure
 	failed chan struct{}         // closed by whoever sets err
@@ -118,6 +120,7 @@ func create(l Log, wrap func(*os.File) storage) (_ *Writer, err error) {
 		free:    make(chan []byte, queuedBlocks+2),
 		drained: make(chan struct{}),
 		failed:  make(chan struct{}),
+		grown:   make(chan struct{}, 1),
 		chain:   chain{file: wrap(files[0]), key: key, end: start},
 		head:    files[1],
 	}
@@ -246,7 +249,18 @@ func (w *Writer) sync() {
 		return
 	}
 	w.synced = written
+	w.durable.Store(written.size)
+	select {
+	case w.grown <- struct{}{}:
+	default:
+	}
 }
+
+// Durable returns how many bytes of the log are on the disk, and will stay as they are. Close does not move it.
+func (w *Writer) Durable() int64 { return w.durable.Load() }
+
+// Grown signals, to one receiver, that Durable has moved.
+func (w *Writer) Grown() <-chan struct{} { return w.grown }
 
 // Flush returns once every event appended before it is on disk.
 func (w *Writer) Flush() error {

@@ -44,3 +44,14 @@ func Command(argv []string) string {
 	}
 	return strings.Join(words, " ")
 }
+
+// Valid replaces what is not UTF-8 in s, as protobuf demands of a string. It does not make s safe to show.
+func Valid(s string) string { return strings.ToValidUTF8(s, "\ufffd") }
+
+// Cut is Valid for at most limit bytes of s, and marks a cut.
+func Cut(s string, limit int) string {
+	if len(s) > limit {
+		s = strings.ToValidUTF8(s[:limit], "") + "…"
+	}
+	return Valid(s)
+}

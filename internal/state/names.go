@@ -20,7 +20,8 @@ const (
 	maxLabelValueBytes = 256
 )
 
-func newID() string {
+// NewID returns a random id for a sandbox.
+func NewID() string {
 	b := make([]byte, idDigits/2)
 	_, _ = rand.Read(b) // never fails
 	return hex.EncodeToString(b)
@@ -70,10 +71,11 @@ func ParseLabels(pairs []string) (map[string]string, error) {
 		}
 		labels[key] = value
 	}
-	return labels, checkLabels(labels)
+	return labels, CheckLabels(labels)
 }
 
-func checkLabels(labels map[string]string) error {
+// CheckLabels reports whether a sandbox may have these labels.
+func CheckLabels(labels map[string]string) error {
 	if len(labels) > maxLabels {
 		return fmt.Errorf("%d labels are more than the limit of %d", len(labels), maxLabels)
 	}
@@ -93,3 +95,6 @@ func checkLabels(labels map[string]string) error {
 
 // IsID reports whether s is shaped like a sandbox's id.
 func IsID(s string) bool { return isID(s) }
+
+// IsWord reports whether s has up to 63 letters, digits, '.', '_' and '-', and starts with a letter or digit.
+func IsWord(s string) bool { return isWord(s, "._-", maxNameBytes) }

@@ -1,6 +1,7 @@
 package state
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -91,8 +92,8 @@ func (s *Store) checkNameFree(name string) error {
 	return nil
 }
 
-// claim takes a new id, and name if that is set. They are held until the marker is released.
-func (s *Store) claim(name string) (id string, marker *os.File, _ error) {
+// claim takes the wanted id or a new one, and name if that is set. They are held until the marker is released.
+func (s *Store) claim(wanted, name string) (id string, marker *os.File, _ error) {
 	unlock, err := s.lock()
 	if err != nil {
 		return "", nil, err
@@ -103,7 +104,9 @@ func (s *Store) claim(name string) (id string, marker *os.File, _ error) {
 			return "", nil, err
 		}
 	}
-	id = newID()
+	if id = cmp.Or(wanted, NewID()); !isID(id) {
+		return "", nil, fmt.Errorf("%q is no sandbox id", id)
+	}
 	// Like all of Go's files, it is closed on exec, so no child keeps the sandbox alive.
 	marker, err = os.OpenFile(s.markerPath(id), os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600)
 	if err != nil {

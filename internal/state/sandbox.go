@@ -24,17 +24,17 @@ type Sandbox struct {
 }
 
 // Create starts a sandbox, with an empty log, from the Name, Labels, Command and
-// Workspace of r. It refuses a name that a running sandbox has.
+// Workspace of r, and its ID if a hub has given one. It refuses a name that a running sandbox has.
 func (s *Store) Create(r Record) (*Sandbox, error) {
 	if r.Name != "" {
 		if err := CheckName(r.Name); err != nil {
 			return nil, err
 		}
 	}
-	if err := checkLabels(r.Labels); err != nil {
+	if err := CheckLabels(r.Labels); err != nil {
 		return nil, err
 	}
-	id, marker, err := s.claim(r.Name)
+	id, marker, err := s.claim(r.ID, r.Name)
 	if err != nil {
 		return nil, fmt.Errorf("create the sandbox: %w", err)
 	}

@@ -2345,7 +2345,7 @@ var File_zariba_v1_warden_proto protoreflect.FileDescriptor
 
 const file_zariba_v1_warden_proto_rawDesc = "" +
 	"\n" +
-	"\x16zariba/v1/warden.proto\x12\tzariba.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"0\n" +
+	"\x16zariba/v1/warden.proto\x12\tzariba.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x16zariba/v1/access.proto\"0\n" +
 	"\fAllowRequest\x12 \n" +
 	"\vdestination\x18\x01 \x01(\tR\vdestination\"@\n" +
 	"\rAllowResponse\x12/\n" +
@@ -2475,25 +2475,25 @@ const file_zariba_v1_warden_proto_rawDesc = "" +
 	"\x06signal\x18\x02 \x01(\rH\x00R\x06signal\x121\n" +
 	"\x06resize\x18\x03 \x01(\v2\x17.zariba.v1.TerminalSizeH\x00R\x06resizeB\t\n" +
 	"\amessage\"\x14\n" +
-	"\x12SignalExecResponse2\xfe\b\n" +
-	"\rWardenService\x12:\n" +
-	"\x05Allow\x12\x17.zariba.v1.AllowRequest\x1a\x18.zariba.v1.AllowResponse\x12F\n" +
-	"\tSetPolicy\x12\x1b.zariba.v1.SetPolicyRequest\x1a\x1c.zariba.v1.SetPolicyResponse\x12O\n" +
-	"\fFlushCapture\x12\x1e.zariba.v1.FlushCaptureRequest\x1a\x1f.zariba.v1.FlushCaptureResponse\x12R\n" +
-	"\rSubmitFinding\x12\x1f.zariba.v1.SubmitFindingRequest\x1a .zariba.v1.SubmitFindingResponse\x12@\n" +
-	"\aIsolate\x12\x19.zariba.v1.IsolateRequest\x1a\x1a.zariba.v1.IsolateResponse\x12@\n" +
-	"\aRelease\x12\x19.zariba.v1.ReleaseRequest\x1a\x1a.zariba.v1.ReleaseResponse\x12:\n" +
-	"\x05Pause\x12\x17.zariba.v1.PauseRequest\x1a\x18.zariba.v1.PauseResponse\x12=\n" +
-	"\x06Resume\x12\x18.zariba.v1.ResumeRequest\x1a\x19.zariba.v1.ResumeResponse\x12C\n" +
-	"\bSnapshot\x12\x1a.zariba.v1.SnapshotRequest\x1a\x1b.zariba.v1.SnapshotResponse\x127\n" +
-	"\x04Stop\x12\x16.zariba.v1.StopRequest\x1a\x17.zariba.v1.StopResponse\x12R\n" +
-	"\rListApprovals\x12\x1f.zariba.v1.ListApprovalsRequest\x1a .zariba.v1.ListApprovalsResponse\x12U\n" +
-	"\x0eAnswerApproval\x12 .zariba.v1.AnswerApprovalRequest\x1a!.zariba.v1.AnswerApprovalResponse\x12O\n" +
-	"\fTakeEvidence\x12\x1e.zariba.v1.TakeEvidenceRequest\x1a\x1f.zariba.v1.TakeEvidenceResponse\x12C\n" +
-	"\bDescribe\x12\x1a.zariba.v1.DescribeRequest\x1a\x1b.zariba.v1.DescribeResponse\x12;\n" +
-	"\x04Exec\x12\x16.zariba.v1.ExecRequest\x1a\x17.zariba.v1.ExecResponse(\x010\x01\x12I\n" +
+	"\x12SignalExecResponse2\xe1\t\n" +
+	"\rWardenService\x12@\n" +
+	"\x05Allow\x12\x17.zariba.v1.AllowRequest\x1a\x18.zariba.v1.AllowResponse\"\x04\x88\x99\x19\x02\x12L\n" +
+	"\tSetPolicy\x12\x1b.zariba.v1.SetPolicyRequest\x1a\x1c.zariba.v1.SetPolicyResponse\"\x04\x88\x99\x19\x02\x12U\n" +
+	"\fFlushCapture\x12\x1e.zariba.v1.FlushCaptureRequest\x1a\x1f.zariba.v1.FlushCaptureResponse\"\x04\x88\x99\x19\x02\x12X\n" +
+	"\rSubmitFinding\x12\x1f.zariba.v1.SubmitFindingRequest\x1a .zariba.v1.SubmitFindingResponse\"\x04\x88\x99\x19\x02\x12F\n" +
+	"\aIsolate\x12\x19.zariba.v1.IsolateRequest\x1a\x1a.zariba.v1.IsolateResponse\"\x04\x88\x99\x19\x02\x12F\n" +
+	"\aRelease\x12\x19.zariba.v1.ReleaseRequest\x1a\x1a.zariba.v1.ReleaseResponse\"\x04\x88\x99\x19\x02\x12@\n" +
+	"\x05Pause\x12\x17.zariba.v1.PauseRequest\x1a\x18.zariba.v1.PauseResponse\"\x04\x88\x99\x19\x02\x12C\n" +
+	"\x06Resume\x12\x18.zariba.v1.ResumeRequest\x1a\x19.zariba.v1.ResumeResponse\"\x04\x88\x99\x19\x02\x12I\n" +
+	"\bSnapshot\x12\x1a.zariba.v1.SnapshotRequest\x1a\x1b.zariba.v1.SnapshotResponse\"\x04\x88\x99\x19\x02\x12=\n" +
+	"\x04Stop\x12\x16.zariba.v1.StopRequest\x1a\x17.zariba.v1.StopResponse\"\x04\x88\x99\x19\x02\x12X\n" +
+	"\rListApprovals\x12\x1f.zariba.v1.ListApprovalsRequest\x1a .zariba.v1.ListApprovalsResponse\"\x04\x88\x99\x19\x01\x12[\n" +
+	"\x0eAnswerApproval\x12 .zariba.v1.AnswerApprovalRequest\x1a!.zariba.v1.AnswerApprovalResponse\"\x04\x88\x99\x19\x02\x12U\n" +
+	"\fTakeEvidence\x12\x1e.zariba.v1.TakeEvidenceRequest\x1a\x1f.zariba.v1.TakeEvidenceResponse\"\x04\x88\x99\x19\x02\x12L\n" +
+	"\bDescribe\x12\x1a.zariba.v1.DescribeRequest\x1a\x1b.zariba.v1.DescribeResponse\"\a\x88\x99\x19\x02\x90\x02\x01\x12A\n" +
+	"\x04Exec\x12\x16.zariba.v1.ExecRequest\x1a\x17.zariba.v1.ExecResponse\"\x04\x88\x99\x19\x02(\x010\x01\x12O\n" +
 	"\n" +
-	"SignalExec\x12\x1c.zariba.v1.SignalExecRequest\x1a\x1d.zariba.v1.SignalExecResponseB9Z7github.com/zariba-sandbox/zariba/api/zariba/v1;zaribav1b\x06proto3"
+	"SignalExec\x12\x1c.zariba.v1.SignalExecRequest\x1a\x1d.zariba.v1.SignalExecResponse\"\x04\x88\x99\x19\x02B9Z7github.com/zariba-sandbox/zariba/api/zariba/v1;zaribav1b\x06proto3"
 
 var (
 	file_zariba_v1_warden_proto_rawDescOnce sync.Once
@@ -2616,6 +2616,7 @@ func file_zariba_v1_warden_proto_init() {
 	if File_zariba_v1_warden_proto != nil {
 		return
 	}
+	file_zariba_v1_access_proto_init()
 	file_zariba_v1_warden_proto_msgTypes[33].OneofWrappers = []any{
 		(*ExecRequest_Start)(nil),
 		(*ExecRequest_Stdin)(nil),

@@ -203,6 +203,7 @@ func NewWardenServiceClient(httpClient connect.HTTPClient, baseURL string, opts 
 			httpClient,
 			baseURL+WardenServiceDescribeProcedure,
 			connect.WithSchema(wardenServiceMethods.ByName("Describe")),
+			connect.WithIdempotency(connect.IdempotencyNoSideEffects),
 			connect.WithClientOptions(opts...),
 		),
 		exec: connect.NewClient[v1.ExecRequest, v1.ExecResponse](
@@ -506,6 +507,7 @@ func NewWardenServiceHandler(svc WardenServiceHandler, opts ...connect.HandlerOp
 		WardenServiceDescribeProcedure,
 		svc.Describe,
 		connect.WithSchema(wardenServiceMethods.ByName("Describe")),
+		connect.WithIdempotency(connect.IdempotencyNoSideEffects),
 		connect.WithHandlerOptions(opts...),
 	)
 	wardenServiceExecHandler := connect.NewBidiStreamHandler(

@@ -485,6 +485,7 @@ type Order struct {
 	// Types that are valid to be assigned to Order:
 	//
 	//	*Order_Assignment
+	//	*Order_Policy
 	Order         isOrder_Order `protobuf_oneof:"order"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -536,15 +537,30 @@ func (x *Order) GetAssignment() *Assignment {
 	return nil
 }
 
+func (x *Order) GetPolicy() *CentralPolicy {
+	if x != nil {
+		if x, ok := x.Order.(*Order_Policy); ok {
+			return x.Policy
+		}
+	}
+	return nil
+}
+
 type isOrder_Order interface {
 	isOrder_Order()
 }
 
 type Order_Assignment struct {
-	Assignment *Assignment `protobuf:"bytes,1,opt,name=assignment,proto3,oneof"` // 2: the central policy.
+	Assignment *Assignment `protobuf:"bytes,1,opt,name=assignment,proto3,oneof"`
+}
+
+type Order_Policy struct {
+	Policy *CentralPolicy `protobuf:"bytes,2,opt,name=policy,proto3,oneof"`
 }
 
 func (*Order_Assignment) isOrder_Order() {}
+
+func (*Order_Policy) isOrder_Order() {}
 
 // Assignment is what a sandbox is known by. It changes when a pool hands the sandbox out.
 type Assignment struct {
@@ -654,7 +670,9 @@ func (x *ObeyRequest) GetOrder() *Order {
 type ObeyResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Why the order is not in force, or not all of it.
-	Refused       string `protobuf:"bytes,1,opt,name=refused,proto3" json:"refused,omitempty"`
+	Refused string `protobuf:"bytes,1,opt,name=refused,proto3" json:"refused,omitempty"`
+	// The sandbox has no network for as long as it cannot obey.
+	Isolated      bool `protobuf:"varint,2,opt,name=isolated,proto3" json:"isolated,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -696,11 +714,18 @@ func (x *ObeyResponse) GetRefused() string {
 	return ""
 }
 
+func (x *ObeyResponse) GetIsolated() bool {
+	if x != nil {
+		return x.Isolated
+	}
+	return false
+}
+
 var File_zariba_v1_link_proto protoreflect.FileDescriptor
 
 const file_zariba_v1_link_proto_rawDesc = "" +
 	"\n" +
-	"\x14zariba/v1/link.proto\x12\tzariba.v1\x1a\x16zariba/v1/access.proto\x1a\x15zariba/v1/fleet.proto\"\x93\x02\n" +
+	"\x14zariba/v1/link.proto\x12\tzariba.v1\x1a\x16zariba/v1/access.proto\x1a\x15zariba/v1/fleet.proto\x1a\x18zariba/v1/policies.proto\"\x93\x02\n" +
 	"\fEnrolRequest\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12;\n" +
 	"\x06labels\x18\x02 \x03(\v2#.zariba.v1.EnrolRequest.LabelsEntryR\x06labels\x12\x18\n" +
@@ -737,11 +762,12 @@ const file_zariba_v1_link_proto_rawDesc = "" +
 	"\arefused\x18\x03 \x01(\tR\arefusedB\t\n" +
 	"\a_resend\"\x11\n" +
 	"\x0fWithdrawRequest\"\x12\n" +
-	"\x10WithdrawResponse\"I\n" +
+	"\x10WithdrawResponse\"}\n" +
 	"\x05Order\x127\n" +
 	"\n" +
 	"assignment\x18\x01 \x01(\v2\x15.zariba.v1.AssignmentH\x00R\n" +
-	"assignmentB\a\n" +
+	"assignment\x122\n" +
+	"\x06policy\x18\x02 \x01(\v2\x18.zariba.v1.CentralPolicyH\x00R\x06policyB\a\n" +
 	"\x05order\"\xc7\x01\n" +
 	"\n" +
 	"Assignment\x12/\n" +
@@ -752,9 +778,10 @@ const file_zariba_v1_link_proto_rawDesc = "" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"5\n" +
 	"\vObeyRequest\x12&\n" +
-	"\x05order\x18\x01 \x01(\v2\x10.zariba.v1.OrderR\x05order\"(\n" +
+	"\x05order\x18\x01 \x01(\v2\x10.zariba.v1.OrderR\x05order\"D\n" +
 	"\fObeyResponse\x12\x18\n" +
-	"\arefused\x18\x01 \x01(\tR\arefused2\xdf\x01\n" +
+	"\arefused\x18\x01 \x01(\tR\arefused\x12\x1a\n" +
+	"\bisolated\x18\x02 \x01(\bR\bisolated2\xdf\x01\n" +
 	"\vLinkService\x12@\n" +
 	"\x05Enrol\x12\x17.zariba.v1.EnrolRequest\x1a\x18.zariba.v1.EnrolResponse\"\x04\x88\x99\x19\x02\x12C\n" +
 	"\x06Report\x12\x18.zariba.v1.ReportRequest\x1a\x19.zariba.v1.ReportResponse\"\x04\x88\x99\x19\x04\x12I\n" +
@@ -790,7 +817,8 @@ var file_zariba_v1_link_proto_goTypes = []any{
 	nil,                      // 11: zariba.v1.EnrolRequest.LabelsEntry
 	nil,                      // 12: zariba.v1.Assignment.LabelsEntry
 	(*Receipt)(nil),          // 13: zariba.v1.Receipt
-	(*Identity)(nil),         // 14: zariba.v1.Identity
+	(*CentralPolicy)(nil),    // 14: zariba.v1.CentralPolicy
+	(*Identity)(nil),         // 15: zariba.v1.Identity
 }
 var file_zariba_v1_link_proto_depIdxs = []int32{
 	11, // 0: zariba.v1.EnrolRequest.labels:type_name -> zariba.v1.EnrolRequest.LabelsEntry
@@ -798,22 +826,23 @@ var file_zariba_v1_link_proto_depIdxs = []int32{
 	7,  // 2: zariba.v1.EnrolResponse.orders:type_name -> zariba.v1.Order
 	13, // 3: zariba.v1.ReportResponse.receipt:type_name -> zariba.v1.Receipt
 	8,  // 4: zariba.v1.Order.assignment:type_name -> zariba.v1.Assignment
-	14, // 5: zariba.v1.Assignment.identity:type_name -> zariba.v1.Identity
-	12, // 6: zariba.v1.Assignment.labels:type_name -> zariba.v1.Assignment.LabelsEntry
-	7,  // 7: zariba.v1.ObeyRequest.order:type_name -> zariba.v1.Order
-	0,  // 8: zariba.v1.LinkService.Enrol:input_type -> zariba.v1.EnrolRequest
-	3,  // 9: zariba.v1.LinkService.Report:input_type -> zariba.v1.ReportRequest
-	5,  // 10: zariba.v1.LinkService.Withdraw:input_type -> zariba.v1.WithdrawRequest
-	9,  // 11: zariba.v1.OrderService.Obey:input_type -> zariba.v1.ObeyRequest
-	1,  // 12: zariba.v1.LinkService.Enrol:output_type -> zariba.v1.EnrolResponse
-	4,  // 13: zariba.v1.LinkService.Report:output_type -> zariba.v1.ReportResponse
-	6,  // 14: zariba.v1.LinkService.Withdraw:output_type -> zariba.v1.WithdrawResponse
-	10, // 15: zariba.v1.OrderService.Obey:output_type -> zariba.v1.ObeyResponse
-	12, // [12:16] is the sub-list for method output_type
-	8,  // [8:12] is the sub-list for method input_type
-	8,  // [8:8] is the sub-list for extension type_name
-	8,  // [8:8] is the sub-list for extension extendee
-	0,  // [0:8] is the sub-list for field type_name
+	14, // 5: zariba.v1.Order.policy:type_name -> zariba.v1.CentralPolicy
+	15, // 6: zariba.v1.Assignment.identity:type_name -> zariba.v1.Identity
+	12, // 7: zariba.v1.Assignment.labels:type_name -> zariba.v1.Assignment.LabelsEntry
+	7,  // 8: zariba.v1.ObeyRequest.order:type_name -> zariba.v1.Order
+	0,  // 9: zariba.v1.LinkService.Enrol:input_type -> zariba.v1.EnrolRequest
+	3,  // 10: zariba.v1.LinkService.Report:input_type -> zariba.v1.ReportRequest
+	5,  // 11: zariba.v1.LinkService.Withdraw:input_type -> zariba.v1.WithdrawRequest
+	9,  // 12: zariba.v1.OrderService.Obey:input_type -> zariba.v1.ObeyRequest
+	1,  // 13: zariba.v1.LinkService.Enrol:output_type -> zariba.v1.EnrolResponse
+	4,  // 14: zariba.v1.LinkService.Report:output_type -> zariba.v1.ReportResponse
+	6,  // 15: zariba.v1.LinkService.Withdraw:output_type -> zariba.v1.WithdrawResponse
+	10, // 16: zariba.v1.OrderService.Obey:output_type -> zariba.v1.ObeyResponse
+	13, // [13:17] is the sub-list for method output_type
+	9,  // [9:13] is the sub-list for method input_type
+	9,  // [9:9] is the sub-list for extension type_name
+	9,  // [9:9] is the sub-list for extension extendee
+	0,  // [0:9] is the sub-list for field type_name
 }
 
 func init() { file_zariba_v1_link_proto_init() }
@@ -823,9 +852,11 @@ func file_zariba_v1_link_proto_init() {
 	}
 	file_zariba_v1_access_proto_init()
 	file_zariba_v1_fleet_proto_init()
+	file_zariba_v1_policies_proto_init()
 	file_zariba_v1_link_proto_msgTypes[4].OneofWrappers = []any{}
 	file_zariba_v1_link_proto_msgTypes[7].OneofWrappers = []any{
 		(*Order_Assignment)(nil),
+		(*Order_Policy)(nil),
 	}
 	type x struct{}
 	out := protoimpl.TypeBuilder{

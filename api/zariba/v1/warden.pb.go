@@ -117,7 +117,9 @@ type SetPolicyRequest struct {
 	// The text of the policy file.
 	Policy []byte `protobuf:"bytes,1,opt,name=policy,proto3" json:"policy,omitempty"`
 	// The file's absolute path, from which its relative paths start.
-	Path          string `protobuf:"bytes,2,opt,name=path,proto3" json:"path,omitempty"`
+	Path string `protobuf:"bytes,2,opt,name=path,proto3" json:"path,omitempty"`
+	// Through a hub, the files that it names come along as in PolicySource, and path is only for the log.
+	Files         map[string][]byte `protobuf:"bytes,3,rep,name=files,proto3" json:"files,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -164,6 +166,13 @@ func (x *SetPolicyRequest) GetPath() string {
 		return x.Path
 	}
 	return ""
+}
+
+func (x *SetPolicyRequest) GetFiles() map[string][]byte {
+	if x != nil {
+		return x.Files
+	}
+	return nil
 }
 
 type SetPolicyResponse struct {
@@ -2349,10 +2358,15 @@ const file_zariba_v1_warden_proto_rawDesc = "" +
 	"\fAllowRequest\x12 \n" +
 	"\vdestination\x18\x01 \x01(\tR\vdestination\"@\n" +
 	"\rAllowResponse\x12/\n" +
-	"\x06change\x18\x01 \x01(\v2\x17.zariba.v1.PolicyChangeR\x06change\">\n" +
+	"\x06change\x18\x01 \x01(\v2\x17.zariba.v1.PolicyChangeR\x06change\"\xb6\x01\n" +
 	"\x10SetPolicyRequest\x12\x16\n" +
 	"\x06policy\x18\x01 \x01(\fR\x06policy\x12\x12\n" +
-	"\x04path\x18\x02 \x01(\tR\x04path\"D\n" +
+	"\x04path\x18\x02 \x01(\tR\x04path\x12<\n" +
+	"\x05files\x18\x03 \x03(\v2&.zariba.v1.SetPolicyRequest.FilesEntryR\x05files\x1a8\n" +
+	"\n" +
+	"FilesEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\fR\x05value:\x028\x01\"D\n" +
 	"\x11SetPolicyResponse\x12/\n" +
 	"\x06change\x18\x01 \x01(\v2\x17.zariba.v1.PolicyChangeR\x06change\"Z\n" +
 	"\fPolicyChange\x12\x16\n" +
@@ -2507,7 +2521,7 @@ func file_zariba_v1_warden_proto_rawDescGZIP() []byte {
 	return file_zariba_v1_warden_proto_rawDescData
 }
 
-var file_zariba_v1_warden_proto_msgTypes = make([]protoimpl.MessageInfo, 41)
+var file_zariba_v1_warden_proto_msgTypes = make([]protoimpl.MessageInfo, 42)
 var file_zariba_v1_warden_proto_goTypes = []any{
 	(*AllowRequest)(nil),           // 0: zariba.v1.AllowRequest
 	(*AllowResponse)(nil),          // 1: zariba.v1.AllowResponse
@@ -2550,65 +2564,67 @@ var file_zariba_v1_warden_proto_goTypes = []any{
 	(*ExecEnd)(nil),                // 38: zariba.v1.ExecEnd
 	(*SignalExecRequest)(nil),      // 39: zariba.v1.SignalExecRequest
 	(*SignalExecResponse)(nil),     // 40: zariba.v1.SignalExecResponse
-	(*durationpb.Duration)(nil),    // 41: google.protobuf.Duration
-	(*timestamppb.Timestamp)(nil),  // 42: google.protobuf.Timestamp
+	nil,                            // 41: zariba.v1.SetPolicyRequest.FilesEntry
+	(*durationpb.Duration)(nil),    // 42: google.protobuf.Duration
+	(*timestamppb.Timestamp)(nil),  // 43: google.protobuf.Timestamp
 }
 var file_zariba_v1_warden_proto_depIdxs = []int32{
 	4,  // 0: zariba.v1.AllowResponse.change:type_name -> zariba.v1.PolicyChange
-	4,  // 1: zariba.v1.SetPolicyResponse.change:type_name -> zariba.v1.PolicyChange
-	4,  // 2: zariba.v1.IsolateResponse.change:type_name -> zariba.v1.PolicyChange
-	41, // 3: zariba.v1.SnapshotResponse.pause:type_name -> google.protobuf.Duration
-	41, // 4: zariba.v1.StopRequest.grace:type_name -> google.protobuf.Duration
-	42, // 5: zariba.v1.Approval.asked:type_name -> google.protobuf.Timestamp
-	42, // 6: zariba.v1.Approval.expires:type_name -> google.protobuf.Timestamp
-	24, // 7: zariba.v1.ListApprovalsResponse.approvals:type_name -> zariba.v1.Approval
-	24, // 8: zariba.v1.AnswerApprovalResponse.approval:type_name -> zariba.v1.Approval
-	31, // 9: zariba.v1.DescribeResponse.protected:type_name -> zariba.v1.FileRules
-	31, // 10: zariba.v1.DescribeResponse.sensitive:type_name -> zariba.v1.FileRules
-	32, // 11: zariba.v1.FileRules.rules:type_name -> zariba.v1.FileRule
-	34, // 12: zariba.v1.ExecRequest.start:type_name -> zariba.v1.ExecStart
-	41, // 13: zariba.v1.ExecStart.timeout:type_name -> google.protobuf.Duration
-	35, // 14: zariba.v1.ExecStart.terminal:type_name -> zariba.v1.TerminalSize
-	36, // 15: zariba.v1.ExecStart.copy:type_name -> zariba.v1.Copy
-	38, // 16: zariba.v1.ExecResponse.end:type_name -> zariba.v1.ExecEnd
-	35, // 17: zariba.v1.SignalExecRequest.resize:type_name -> zariba.v1.TerminalSize
-	0,  // 18: zariba.v1.WardenService.Allow:input_type -> zariba.v1.AllowRequest
-	2,  // 19: zariba.v1.WardenService.SetPolicy:input_type -> zariba.v1.SetPolicyRequest
-	6,  // 20: zariba.v1.WardenService.FlushCapture:input_type -> zariba.v1.FlushCaptureRequest
-	8,  // 21: zariba.v1.WardenService.SubmitFinding:input_type -> zariba.v1.SubmitFindingRequest
-	10, // 22: zariba.v1.WardenService.Isolate:input_type -> zariba.v1.IsolateRequest
-	12, // 23: zariba.v1.WardenService.Release:input_type -> zariba.v1.ReleaseRequest
-	16, // 24: zariba.v1.WardenService.Pause:input_type -> zariba.v1.PauseRequest
-	18, // 25: zariba.v1.WardenService.Resume:input_type -> zariba.v1.ResumeRequest
-	20, // 26: zariba.v1.WardenService.Snapshot:input_type -> zariba.v1.SnapshotRequest
-	22, // 27: zariba.v1.WardenService.Stop:input_type -> zariba.v1.StopRequest
-	25, // 28: zariba.v1.WardenService.ListApprovals:input_type -> zariba.v1.ListApprovalsRequest
-	27, // 29: zariba.v1.WardenService.AnswerApproval:input_type -> zariba.v1.AnswerApprovalRequest
-	14, // 30: zariba.v1.WardenService.TakeEvidence:input_type -> zariba.v1.TakeEvidenceRequest
-	29, // 31: zariba.v1.WardenService.Describe:input_type -> zariba.v1.DescribeRequest
-	33, // 32: zariba.v1.WardenService.Exec:input_type -> zariba.v1.ExecRequest
-	39, // 33: zariba.v1.WardenService.SignalExec:input_type -> zariba.v1.SignalExecRequest
-	1,  // 34: zariba.v1.WardenService.Allow:output_type -> zariba.v1.AllowResponse
-	3,  // 35: zariba.v1.WardenService.SetPolicy:output_type -> zariba.v1.SetPolicyResponse
-	7,  // 36: zariba.v1.WardenService.FlushCapture:output_type -> zariba.v1.FlushCaptureResponse
-	9,  // 37: zariba.v1.WardenService.SubmitFinding:output_type -> zariba.v1.SubmitFindingResponse
-	11, // 38: zariba.v1.WardenService.Isolate:output_type -> zariba.v1.IsolateResponse
-	13, // 39: zariba.v1.WardenService.Release:output_type -> zariba.v1.ReleaseResponse
-	17, // 40: zariba.v1.WardenService.Pause:output_type -> zariba.v1.PauseResponse
-	19, // 41: zariba.v1.WardenService.Resume:output_type -> zariba.v1.ResumeResponse
-	21, // 42: zariba.v1.WardenService.Snapshot:output_type -> zariba.v1.SnapshotResponse
-	23, // 43: zariba.v1.WardenService.Stop:output_type -> zariba.v1.StopResponse
-	26, // 44: zariba.v1.WardenService.ListApprovals:output_type -> zariba.v1.ListApprovalsResponse
-	28, // 45: zariba.v1.WardenService.AnswerApproval:output_type -> zariba.v1.AnswerApprovalResponse
-	15, // 46: zariba.v1.WardenService.TakeEvidence:output_type -> zariba.v1.TakeEvidenceResponse
-	30, // 47: zariba.v1.WardenService.Describe:output_type -> zariba.v1.DescribeResponse
-	37, // 48: zariba.v1.WardenService.Exec:output_type -> zariba.v1.ExecResponse
-	40, // 49: zariba.v1.WardenService.SignalExec:output_type -> zariba.v1.SignalExecResponse
-	34, // [34:50] is the sub-list for method output_type
-	18, // [18:34] is the sub-list for method input_type
-	18, // [18:18] is the sub-list for extension type_name
-	18, // [18:18] is the sub-list for extension extendee
-	0,  // [0:18] is the sub-list for field type_name
+	41, // 1: zariba.v1.SetPolicyRequest.files:type_name -> zariba.v1.SetPolicyRequest.FilesEntry
+	4,  // 2: zariba.v1.SetPolicyResponse.change:type_name -> zariba.v1.PolicyChange
+	4,  // 3: zariba.v1.IsolateResponse.change:type_name -> zariba.v1.PolicyChange
+	42, // 4: zariba.v1.SnapshotResponse.pause:type_name -> google.protobuf.Duration
+	42, // 5: zariba.v1.StopRequest.grace:type_name -> google.protobuf.Duration
+	43, // 6: zariba.v1.Approval.asked:type_name -> google.protobuf.Timestamp
+	43, // 7: zariba.v1.Approval.expires:type_name -> google.protobuf.Timestamp
+	24, // 8: zariba.v1.ListApprovalsResponse.approvals:type_name -> zariba.v1.Approval
+	24, // 9: zariba.v1.AnswerApprovalResponse.approval:type_name -> zariba.v1.Approval
+	31, // 10: zariba.v1.DescribeResponse.protected:type_name -> zariba.v1.FileRules
+	31, // 11: zariba.v1.DescribeResponse.sensitive:type_name -> zariba.v1.FileRules
+	32, // 12: zariba.v1.FileRules.rules:type_name -> zariba.v1.FileRule
+	34, // 13: zariba.v1.ExecRequest.start:type_name -> zariba.v1.ExecStart
+	42, // 14: zariba.v1.ExecStart.timeout:type_name -> google.protobuf.Duration
+	35, // 15: zariba.v1.ExecStart.terminal:type_name -> zariba.v1.TerminalSize
+	36, // 16: zariba.v1.ExecStart.copy:type_name -> zariba.v1.Copy
+	38, // 17: zariba.v1.ExecResponse.end:type_name -> zariba.v1.ExecEnd
+	35, // 18: zariba.v1.SignalExecRequest.resize:type_name -> zariba.v1.TerminalSize
+	0,  // 19: zariba.v1.WardenService.Allow:input_type -> zariba.v1.AllowRequest
+	2,  // 20: zariba.v1.WardenService.SetPolicy:input_type -> zariba.v1.SetPolicyRequest
+	6,  // 21: zariba.v1.WardenService.FlushCapture:input_type -> zariba.v1.FlushCaptureRequest
+	8,  // 22: zariba.v1.WardenService.SubmitFinding:input_type -> zariba.v1.SubmitFindingRequest
+	10, // 23: zariba.v1.WardenService.Isolate:input_type -> zariba.v1.IsolateRequest
+	12, // 24: zariba.v1.WardenService.Release:input_type -> zariba.v1.ReleaseRequest
+	16, // 25: zariba.v1.WardenService.Pause:input_type -> zariba.v1.PauseRequest
+	18, // 26: zariba.v1.WardenService.Resume:input_type -> zariba.v1.ResumeRequest
+	20, // 27: zariba.v1.WardenService.Snapshot:input_type -> zariba.v1.SnapshotRequest
+	22, // 28: zariba.v1.WardenService.Stop:input_type -> zariba.v1.StopRequest
+	25, // 29: zariba.v1.WardenService.ListApprovals:input_type -> zariba.v1.ListApprovalsRequest
+	27, // 30: zariba.v1.WardenService.AnswerApproval:input_type -> zariba.v1.AnswerApprovalRequest
+	14, // 31: zariba.v1.WardenService.TakeEvidence:input_type -> zariba.v1.TakeEvidenceRequest
+	29, // 32: zariba.v1.WardenService.Describe:input_type -> zariba.v1.DescribeRequest
+	33, // 33: zariba.v1.WardenService.Exec:input_type -> zariba.v1.ExecRequest
+	39, // 34: zariba.v1.WardenService.SignalExec:input_type -> zariba.v1.SignalExecRequest
+	1,  // 35: zariba.v1.WardenService.Allow:output_type -> zariba.v1.AllowResponse
+	3,  // 36: zariba.v1.WardenService.SetPolicy:output_type -> zariba.v1.SetPolicyResponse
+	7,  // 37: zariba.v1.WardenService.FlushCapture:output_type -> zariba.v1.FlushCaptureResponse
+	9,  // 38: zariba.v1.WardenService.SubmitFinding:output_type -> zariba.v1.SubmitFindingResponse
+	11, // 39: zariba.v1.WardenService.Isolate:output_type -> zariba.v1.IsolateResponse
+	13, // 40: zariba.v1.WardenService.Release:output_type -> zariba.v1.ReleaseResponse
+	17, // 41: zariba.v1.WardenService.Pause:output_type -> zariba.v1.PauseResponse
+	19, // 42: zariba.v1.WardenService.Resume:output_type -> zariba.v1.ResumeResponse
+	21, // 43: zariba.v1.WardenService.Snapshot:output_type -> zariba.v1.SnapshotResponse
+	23, // 44: zariba.v1.WardenService.Stop:output_type -> zariba.v1.StopResponse
+	26, // 45: zariba.v1.WardenService.ListApprovals:output_type -> zariba.v1.ListApprovalsResponse
+	28, // 46: zariba.v1.WardenService.AnswerApproval:output_type -> zariba.v1.AnswerApprovalResponse
+	15, // 47: zariba.v1.WardenService.TakeEvidence:output_type -> zariba.v1.TakeEvidenceResponse
+	30, // 48: zariba.v1.WardenService.Describe:output_type -> zariba.v1.DescribeResponse
+	37, // 49: zariba.v1.WardenService.Exec:output_type -> zariba.v1.ExecResponse
+	40, // 50: zariba.v1.WardenService.SignalExec:output_type -> zariba.v1.SignalExecResponse
+	35, // [35:51] is the sub-list for method output_type
+	19, // [19:35] is the sub-list for method input_type
+	19, // [19:19] is the sub-list for extension type_name
+	19, // [19:19] is the sub-list for extension extendee
+	0,  // [0:19] is the sub-list for field type_name
 }
 
 func init() { file_zariba_v1_warden_proto_init() }
@@ -2637,7 +2653,7 @@ func file_zariba_v1_warden_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_zariba_v1_warden_proto_rawDesc), len(file_zariba_v1_warden_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   41,
+			NumMessages:   42,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -189,6 +189,7 @@ var deepFaults = map[string]string{
 	inRule("headers: {A: {regex: '.{999}.{999}.{9}'}}"): "too complex",
 
 	"secrets: {A: {from: 'env:A', hosts: [a.b], refresh: 5m}}":                                  "cannot be refreshed",
+	"secrets: {A: {from: identity, hosts: [a.b], refresh: 5m}}":                                 "neither oauth nor refresh",
 	"secrets: {A: {from: 'cmd:a', hosts: [a.b], refresh: 5ms}}":                                 "too often",
 	inRule("protocol: tls") + "\nsecrets: {A: {from: 'env:A', hosts: [a.test]}}":                "A cannot reach a.test: network.allow[0] … does not inspect",
 	"env: [B]\n" + inOAuth("token_url: 'https://a.test', client_id: a, client_secret: 'env:B'"): "B would carry the real value",

@@ -90,6 +90,8 @@ func (l *loader) readSecret(key, f field) {
 	case len(l.errs) > faults:
 	case !f.has("from") && secret.OAuth == nil || !f.has("hosts"):
 		f.failf(example, "a secret needs both from and hosts")
+	case (secret.Identity || client.Identity) && (secret.OAuth != nil || f.has("refresh")):
+		f.failf("keep only from and hosts", "an identity's tokens are renewed as they are needed, so it goes with neither oauth nor refresh")
 	case secret.Refresh > 0 && secret.RefreshEvery() == 0 && client.RefreshEvery() == 0:
 		f.failf("remove refresh, or use a file: or cmd: source", "a variable does not change while Zariba runs, so it cannot be refreshed")
 	case secret.OAuth != nil && f.fail(checkLogin(secret, client)):
@@ -178,6 +180,8 @@ func (l *loader) readSource(f field, secret *Secret, ruleID string) {
 	s, ok := f.word()
 	switch scheme, rest, _ := strings.Cut(s, ":"); {
 	case !ok:
+	case s == "identity":
+		secret.Identity = true
 	case scheme == "env" && variableName.MatchString(rest):
 		secret.Env = rest
 	case scheme == "file" && rest != "":
@@ -204,7 +208,7 @@ func (l *loader) readSource(f field, secret *Secret, ruleID string) {
 	case scheme == "cmd" && strings.TrimSpace(rest) != "":
 		secret.Command, secret.Dir = strings.TrimSpace(rest), f.doc.dir
 	default:
-		f.failf(`write "env:VARIABLE", "file:PATH" or "cmd:COMMAND"; a policy never holds the value itself`, "unknown source")
+		f.failf(`write "env:VARIABLE", "file:PATH", "cmd:COMMAND" or identity; a policy never holds the value itself`, "unknown source")
 	}
 }
 

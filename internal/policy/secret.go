@@ -13,7 +13,7 @@ import (
 )
 
 // Secret is a value that the gateway adds to requests. One of Env, File and Command is
-// set, except in a login that is to be made inside the sandbox.
+// set, except with Identity and in a login that is to be made inside the sandbox.
 type Secret struct {
 	Name    string   // the variable that holds its placeholder
 	Env     string   // the host variable that holds its value
@@ -30,6 +30,8 @@ type Secret struct {
 	OAuth *OAuth
 	// ClientOf names the earlier Secret whose oauth.client_secret this is. Name is then no variable.
 	ClientOf string
+	// Identity means that the value is a token from the hub, which names the sandbox to the host that gets it.
+	Identity bool
 }
 
 // NoRefresh is the Refresh of a source that is read only once.
@@ -94,6 +96,8 @@ func (s Secret) variables() []string {
 func (s Secret) Describe() string {
 	source := "a login inside the sandbox"
 	switch {
+	case s.Identity:
+		source = "the sandbox's identity"
 	case s.Env != "":
 		source = "env:" + s.Env
 	case s.File != "":

@@ -40,14 +40,17 @@ type secret struct {
 	issued  bool     // it came in a reply to the sandbox
 	source  *source  // nil unless the policy says where it comes from
 	renewer *renewer // nil if nothing refreshes it
+
+	identity *identity // if set, it has no value of its own
 }
 
 // Set is the secrets of one sandbox. The nil Set is empty.
 type Set struct {
-	logins   []*login
-	renewers []*renewer
-	config   Config // set by Start
-	stop     func() // set by Start
+	logins     []*login
+	renewers   []*renewer
+	identities []*identity
+	config     Config // set by Start
+	stop       func() // set by Start
 	// abandoned ends when Close gives up on the token requests in flight.
 	abandoned context.Context
 
@@ -65,6 +68,10 @@ func Load(specs []policy.Secret, getenv func(string) string) (*Set, error) {
 	s := &Set{abandoned: context.Background()}
 	var all []held
 	for _, spec := range specs {
+		if spec.Identity {
+			all = append(all, s.addIdentity(spec))
+			continue
+		}
 		sec := &secret{name: spec.Name, label: spec.Name, variable: spec.Name, hosts: spec.Hosts}
 		if spec.OAuth != nil {
 			l := newLogin(s, spec)
@@ -97,7 +104,7 @@ func Load(specs []policy.Secret, getenv func(string) string) (*Set, error) {
 func LoadStandIns(specs []policy.Secret, getenv func(string) string) (*Set, error) {
 	standIns, values := slices.Clone(specs), map[string]string{}
 	for i, spec := range specs {
-		if spec.HasSource() {
+		if spec.HasSource() || spec.Identity {
 			// A real value that is at hand gives the placeholder its usual shape.
 			values[spec.Name] = cmp.Or(getenv(spec.Env), rand.Text())
 			standIns[i] = policy.Secret{Name: spec.Name, Env: spec.Name, Hosts: spec.Hosts, OAuth: spec.OAuth, ClientOf: spec.ClientOf}
@@ -129,7 +136,7 @@ func (s *Set) open(sec *secret, spec policy.Secret, getenv func(string) string) 
 type Refresh struct {
 	Name   string // of the secret
 	Host   string // the token endpoint's, for a login
-	Where  string // "file", "cmd" or "oauth"
+	Where  string // "file", "cmd", "oauth" or "identity"
 	Reason string
 	Failed bool // the user has something to put right
 }
@@ -171,7 +178,9 @@ func (s *Set) Close() {
 }
 
 // changes reports whether there can ever be another value than those loaded.
-func (s *Set) changes() bool { return len(s.renewers) > 0 || len(s.logins) > 0 }
+func (s *Set) changes() bool {
+	return len(s.renewers) > 0 || len(s.logins) > 0 || len(s.identities) > 0
+}
 
 func (s *Set) report(sec *secret, where string, failed bool, reason string) {
 	r := Refresh{Name: sec.name, Where: where, Failed: failed, Reason: reason}

@@ -32,7 +32,9 @@ type Swapped struct {
 // It waits only for an access token that is missing or has expired.
 func (s *Scope) Swap(ctx context.Context, header http.Header, query string) (Swapped, error) {
 	return s.swap(header, query, func(h held) (string, error) {
-		if h.renewer != nil && (h.value == "" || h.expired()) {
+		if h.identity != nil {
+			return h.identity.tokenFor(ctx, s.host)
+		} else if h.renewer != nil && (h.value == "" || h.expired()) {
 			return h.renewer.await(ctx)
 		}
 		return h.value, nil

@@ -10,6 +10,6 @@ import (
 func main() {
 	if err := guestinit.Main(os.Args[1:]); err != nil {
 		println("zariba-init:", err.Error())
-		os.Exit(1)
+		os.Exit(guestinit.StatusOf(err))
 	}
 }

@@ -4,6 +4,7 @@ import (
 	"bufio"
 	"errors"
 	"os"
+	"syscall"
 
 	"github.com/zariba-sandbox/zariba/internal/tree"
 )
@@ -22,6 +23,14 @@ func copyFiles(args []string) error {
 		return errors.Join(tree.Pack(out, args[1], nil), out.Flush())
 	case len(args) == 3 && args[0] == UnpackArg:
 		return tree.Unpack(bufio.NewReaderSize(os.Stdin, MaxData), args[1], args[2], nil)
+	case len(args) == 5:
+		return fileAct(args)
+	case len(args) == 1 && args[0] == NothingArg:
+		return nil
+	case len(args) == 1 && args[0] == IdleArg:
+		for {
+			_ = syscall.Pause() // it only ever fails
+		}
 	}
 	return errors.New("this program runs only inside a sandbox")
 }

@@ -105,6 +105,9 @@ func (g guestTree) replace(file plan.File) error {
 		}
 	}
 	pop := &vfs.PathOperation{Root: g.root, Start: dir, Path: fspath.Parse(path.Base(file.Path))}
+	if file.Folder {
+		return g.addOwnFolder(pop)
+	}
 	if err := g.UnlinkAt(g.task, g.creds, pop); linuxerr.Equals(linuxerr.EBUSY, err) {
 		return nil
 	} else if err != nil && !linuxerr.Equals(linuxerr.ENOENT, err) {
@@ -120,4 +123,15 @@ func (g guestTree) replace(file plan.File) error {
 	defer f.DecRef(g.task)
 	_, err = f.Write(g.task, usermem.BytesIOSequence(file.Data), vfs.WriteOptions{})
 	return err
+}
+
+func (g guestTree) addOwnFolder(pop *vfs.PathOperation) error {
+	if err := g.MkdirAt(g.task, g.creds, pop, &vfs.MkdirOptions{Mode: 0o755}); linuxerr.Equals(linuxerr.EEXIST, err) {
+		return nil
+	} else if err != nil {
+		return err
+	}
+	user := g.task.Credentials()
+	owner := linux.Statx{Mask: linux.STATX_UID | linux.STATX_GID, UID: uint32(user.EffectiveKUID), GID: uint32(user.EffectiveKGID)}
+	return g.SetStatAt(g.task, g.creds, pop, &vfs.SetStatOptions{Stat: owner})
 }

@@ -64,10 +64,10 @@ func (b *builder) inToolchain(p string) bool { return b.toolchainOf(p) != "" }
 func (b *builder) addDev() error {
 	dev := b.Policy.Dev
 	var errs []error
-	if dev.Toolchains && b.Image == nil {
+	if dev.Toolchains && b.Image == nil && b.Hosted == nil {
 		b.addToolchains()
 	}
-	if dev.GitIdentity {
+	if dev.GitIdentity && b.Hosted == nil {
 		errs = append(errs, b.addGitIdentity())
 	}
 	if dev.Caches {

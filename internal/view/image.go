@@ -31,12 +31,12 @@ func (b *builder) imageEnv() {
 
 // enterImage chooses where the command starts. It comes after the shares.
 func (b *builder) enterImage() {
-	if b.shareOf(b.Workspace) != nil {
+	if b.hasWorkspace() {
 		b.env["ZARIBA_WORKSPACE"] = b.Workspace
 	}
 	if dir := b.Image.Config.WorkingDir; dir != "" {
 		b.Dir = path.Join("/", dir)
-	} else if b.shareOf(b.Workspace) == nil {
+	} else if !b.hasWorkspace() {
 		b.Dir = "/"
 	}
 	b.env["PWD"] = b.Dir

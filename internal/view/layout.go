@@ -15,7 +15,9 @@ func (v *View) Layout(account image.Account, img *image.Image) *trace.Layout {
 		Home: v.userHome, Dir: v.Dir, UID: account.UID, GID: account.GID,
 	}
 	for _, file := range v.Generated {
-		if file.Path != "/etc/passwd" && file.Path != "/etc/nsswitch.conf" {
+		if file.Folder {
+			continue
+		} else if file.Path != "/etc/passwd" && file.Path != "/etc/nsswitch.conf" {
 			file.Data = nil
 		}
 		l.Generated = append(l.Generated, file)

@@ -46,6 +46,9 @@ func (b *builder) hidePrivate(dir string) {
 // hideOwn takes the state folder, the policy and the secrets' files out of the view.
 func (b *builder) hideOwn() error {
 	own := append([]string{b.State, path.Join(b.home, ".local/state/zariba")}, b.Policy.Sources...)
+	if b.Hosted != nil {
+		own = append(own, b.Hosted.Hide...)
+	}
 	for _, secret := range b.Policy.Secrets {
 		if secret.File != "" {
 			own = append(own, secret.File)

@@ -50,6 +50,7 @@ type Request struct {
 	// Image, unless it is nil, takes the place of the host's system. Account is its user.
 	Image   *image.Image
 	Account image.Account
+	Hosted  *Hosted // or nil
 
 	Hostname     string
 	Resolver     netip.Addr
@@ -110,7 +111,7 @@ func Build(r *Request) (*View, error) {
 		}
 	}
 	b.policyEnv()
-	if b.SearchPath = b.searchPath(); r.Image == nil {
+	if b.SearchPath = b.searchPath(); r.Image == nil && r.Hosted == nil {
 		b.addCommand()
 	}
 	b.protect()
@@ -278,6 +279,8 @@ func (b *builder) addShares() error {
 		if isProjectIn(b.Workspace) && b.fromHost(b.Workspace) {
 			b.Hidden = append(b.Hidden, b.Workspace)
 		}
+	} else if b.Hosted != nil {
+		b.addOwnWorkspace()
 	} else if err := b.share(b.Workspace, files.Workspace != policy.WorkspaceRead); err != nil {
 		return hinted{fmt.Errorf("the workspace: %w", err), "run zariba in a project's folder, or set files.workspace to none"}
 	}
@@ -287,7 +290,7 @@ func (b *builder) addShares() error {
 			return fmt.Errorf("the policy's files: %w", err)
 		}
 	}
-	if s := b.shareOf(b.Workspace); files.Workspace == policy.WorkspaceReview && s.Writable {
+	if s := b.shareOf(b.Workspace); files.Workspace == policy.WorkspaceReview && b.Hosted == nil && s.Writable {
 		s.Changes, s.Scratch = review.Folders(b.Own)
 	}
 	for written := range files.Links {

@@ -26,7 +26,7 @@ func (w *warden) buildView() (*view.View, error) {
 	return view.Build(&view.Request{
 		Policy: w.Policy, Command: w.Command[0], Workspace: w.Workspace, Home: w.Home, Environ: os.Environ(),
 		State: w.Store.Home(), Own: w.record.Dir, Programs: []string{w.programs.Warden, w.programs.Kernel, w.programs.Init},
-		Tape: cmp.Or(w.Record, w.Replay), Image: w.Image, Account: w.account,
+		Tape: cmp.Or(w.Record, w.Replay), Image: w.Image, Account: w.account, Hosted: w.Hosted,
 		Hostname: hostname, Resolver: wire.GatewayAddr, CA: w.gateway.CACertPEM(), Placeholders: w.gateway.Placeholders(), Decoys: w.decoys,
 	})
 }
@@ -34,7 +34,7 @@ func (w *warden) buildView() (*view.View, error) {
 // boot gives the kernel its plan.
 func (w *warden) boot() error {
 	v, err := w.buildView()
-	if w.view = v; err == nil && w.From == nil && w.Policy.Files.Workspace == policy.WorkspaceReview {
+	if w.view = v; err == nil && w.From == nil && w.Hosted == nil && w.Policy.Files.Workspace == policy.WorkspaceReview {
 		err = review.Begin(w.record.Dir, w.Workspace)
 	}
 	if err != nil {

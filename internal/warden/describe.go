@@ -25,7 +25,7 @@ func (a *api) Describe(context.Context, *zaribav1.DescribeRequest) (*zaribav1.De
 }
 
 func (w *warden) writableFolders() []string {
-	if w.Policy.Files.Workspace == policy.WorkspaceWrite {
+	if w.Policy.Files.Workspace == policy.WorkspaceWrite && w.Hosted == nil {
 		return append(slices.Clone(w.Policy.Files.Write), w.Workspace)
 	}
 	return w.Policy.Files.Write

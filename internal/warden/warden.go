@@ -64,6 +64,7 @@ type Run struct {
 	Publish   []Port
 	Image     *image.Image // or nil for the host's system
 	From      *Parent      // set by Restore
+	Hosted    *view.Hosted // unless the sandbox is its host's own
 	// Record or Replay is the absolute path of a tape.
 	Record, Replay string
 	Store          *state.Store

@@ -10,7 +10,7 @@ import (
 )
 
 // Revision changes whenever the warden, the kernel and pid 1 must be upgraded together.
-const Revision = "5"
+const Revision = "6"
 
 // The descriptors that the gofer inherits from the warden and hands on to the kernel.
 const (
@@ -150,6 +150,8 @@ type File struct {
 	Path string
 	Data []byte
 	Link string // or the target of a symbolic link
+	// Folder makes it a folder of the sandbox's user instead, unless there is something at Path.
+	Folder bool
 }
 
 // Guard holds the rules and limits that the guard enforces.

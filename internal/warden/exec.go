@@ -141,6 +141,12 @@ func (a *api) execOf(start *zaribav1.ExecStart) (encoded []byte, details *event.
 		return nil, nil, fmt.Errorf("the id of the task or the trace is longer than %d bytes", MaxTask)
 	case max(len(spec.Dir), len(spec.User)) > maxMessage:
 		return nil, nil, fmt.Errorf("the folder or the user is longer than %d bytes", maxMessage)
+	case start.GetFile() != nil && (c != nil || len(spec.Argv) > 0 || spec.Size != 0 || len(spec.Env) > 0):
+		return nil, nil, errors.New("an act on a file has no command, copy, variables or terminal")
+	case start.GetFile() != nil:
+		f := start.GetFile()
+		spec.Own, spec.Argv = true, []string{text([]byte(f.GetAct())), text(f.GetPath()), fmt.Sprint(f.GetFlag()), fmt.Sprint(f.GetNumber()), fmt.Sprint(f.GetOffset())}
+		details.Copy = map[string]string{guestinit.ReadArg: "out", guestinit.WriteArg: "in"}[f.GetAct()]
 	case c == nil:
 	case len(spec.Argv) > 0 || spec.Size != 0 || len(spec.Env) > 0:
 		return nil, nil, errors.New("a copy has no command, variables or terminal")

@@ -58,7 +58,12 @@ type Sandbox struct {
 	// What is wrong with its log, if the hub has noticed anything.
 	Alarm string `protobuf:"bytes,24,opt,name=alarm,proto3" json:"alarm,omitempty"`
 	// The hub has started it.
-	Hosted        bool `protobuf:"varint,25,opt,name=hosted,proto3" json:"hosted,omitempty"`
+	Hosted bool `protobuf:"varint,25,opt,name=hosted,proto3" json:"hosted,omitempty"`
+	// When its warden will end it, if ever.
+	Expires *timestamppb.Timestamp `protobuf:"bytes,30,opt,name=expires,proto3" json:"expires,omitempty"`
+	// The pool that it waits in, or has come from.
+	Pool          string `protobuf:"bytes,31,opt,name=pool,proto3" json:"pool,omitempty"`
+	Waiting       bool   `protobuf:"varint,32,opt,name=waiting,proto3" json:"waiting,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -264,6 +269,27 @@ func (x *Sandbox) GetAlarm() string {
 func (x *Sandbox) GetHosted() bool {
 	if x != nil {
 		return x.Hosted
+	}
+	return false
+}
+
+func (x *Sandbox) GetExpires() *timestamppb.Timestamp {
+	if x != nil {
+		return x.Expires
+	}
+	return nil
+}
+
+func (x *Sandbox) GetPool() string {
+	if x != nil {
+		return x.Pool
+	}
+	return ""
+}
+
+func (x *Sandbox) GetWaiting() bool {
+	if x != nil {
+		return x.Waiting
 	}
 	return false
 }
@@ -864,7 +890,7 @@ var File_zariba_v1_fleet_proto protoreflect.FileDescriptor
 
 const file_zariba_v1_fleet_proto_rawDesc = "" +
 	"\n" +
-	"\x15zariba/v1/fleet.proto\x12\tzariba.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x16zariba/v1/access.proto\"\xc8\x06\n" +
+	"\x15zariba/v1/fleet.proto\x12\tzariba.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x16zariba/v1/access.proto\"\xac\a\n" +
 	"\aSandbox\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x16\n" +
 	"\x06tenant\x18\x02 \x01(\tR\x06tenant\x12\x12\n" +
@@ -892,7 +918,10 @@ const file_zariba_v1_fleet_proto_rawDesc = "" +
 	"\alog_key\x18\x16 \x01(\fR\x06logKey\x12\x1b\n" +
 	"\tlog_bytes\x18\x17 \x01(\x04R\blogBytes\x12\x14\n" +
 	"\x05alarm\x18\x18 \x01(\tR\x05alarm\x12\x16\n" +
-	"\x06hosted\x18\x19 \x01(\bR\x06hosted\x1a9\n" +
+	"\x06hosted\x18\x19 \x01(\bR\x06hosted\x124\n" +
+	"\aexpires\x18\x1e \x01(\v2\x1a.google.protobuf.TimestampR\aexpires\x12\x12\n" +
+	"\x04pool\x18\x1f \x01(\tR\x04pool\x12\x18\n" +
+	"\awaiting\x18  \x01(\bR\awaiting\x1a9\n" +
 	"\vLabelsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01B\t\n" +
@@ -983,25 +1012,26 @@ var file_zariba_v1_fleet_proto_depIdxs = []int32{
 	14, // 2: zariba.v1.Sandbox.started:type_name -> google.protobuf.Timestamp
 	14, // 3: zariba.v1.Sandbox.last_event:type_name -> google.protobuf.Timestamp
 	14, // 4: zariba.v1.Sandbox.ended:type_name -> google.protobuf.Timestamp
-	12, // 5: zariba.v1.ListSandboxesRequest.selector:type_name -> zariba.v1.ListSandboxesRequest.SelectorEntry
-	0,  // 6: zariba.v1.ListSandboxesResponse.sandboxes:type_name -> zariba.v1.Sandbox
-	13, // 7: zariba.v1.ListSandboxesResponse.states:type_name -> zariba.v1.ListSandboxesResponse.StatesEntry
-	0,  // 8: zariba.v1.GetSandboxResponse.sandbox:type_name -> zariba.v1.Sandbox
-	2,  // 9: zariba.v1.GetSandboxResponse.receipt:type_name -> zariba.v1.Receipt
-	2,  // 10: zariba.v1.ReadLogResponse.receipt:type_name -> zariba.v1.Receipt
-	3,  // 11: zariba.v1.FleetService.ListSandboxes:input_type -> zariba.v1.ListSandboxesRequest
-	5,  // 12: zariba.v1.FleetService.GetSandbox:input_type -> zariba.v1.GetSandboxRequest
-	7,  // 13: zariba.v1.FleetService.ReadLog:input_type -> zariba.v1.ReadLogRequest
-	9,  // 14: zariba.v1.FleetService.RemoveSandbox:input_type -> zariba.v1.RemoveSandboxRequest
-	4,  // 15: zariba.v1.FleetService.ListSandboxes:output_type -> zariba.v1.ListSandboxesResponse
-	6,  // 16: zariba.v1.FleetService.GetSandbox:output_type -> zariba.v1.GetSandboxResponse
-	8,  // 17: zariba.v1.FleetService.ReadLog:output_type -> zariba.v1.ReadLogResponse
-	10, // 18: zariba.v1.FleetService.RemoveSandbox:output_type -> zariba.v1.RemoveSandboxResponse
-	15, // [15:19] is the sub-list for method output_type
-	11, // [11:15] is the sub-list for method input_type
-	11, // [11:11] is the sub-list for extension type_name
-	11, // [11:11] is the sub-list for extension extendee
-	0,  // [0:11] is the sub-list for field type_name
+	14, // 5: zariba.v1.Sandbox.expires:type_name -> google.protobuf.Timestamp
+	12, // 6: zariba.v1.ListSandboxesRequest.selector:type_name -> zariba.v1.ListSandboxesRequest.SelectorEntry
+	0,  // 7: zariba.v1.ListSandboxesResponse.sandboxes:type_name -> zariba.v1.Sandbox
+	13, // 8: zariba.v1.ListSandboxesResponse.states:type_name -> zariba.v1.ListSandboxesResponse.StatesEntry
+	0,  // 9: zariba.v1.GetSandboxResponse.sandbox:type_name -> zariba.v1.Sandbox
+	2,  // 10: zariba.v1.GetSandboxResponse.receipt:type_name -> zariba.v1.Receipt
+	2,  // 11: zariba.v1.ReadLogResponse.receipt:type_name -> zariba.v1.Receipt
+	3,  // 12: zariba.v1.FleetService.ListSandboxes:input_type -> zariba.v1.ListSandboxesRequest
+	5,  // 13: zariba.v1.FleetService.GetSandbox:input_type -> zariba.v1.GetSandboxRequest
+	7,  // 14: zariba.v1.FleetService.ReadLog:input_type -> zariba.v1.ReadLogRequest
+	9,  // 15: zariba.v1.FleetService.RemoveSandbox:input_type -> zariba.v1.RemoveSandboxRequest
+	4,  // 16: zariba.v1.FleetService.ListSandboxes:output_type -> zariba.v1.ListSandboxesResponse
+	6,  // 17: zariba.v1.FleetService.GetSandbox:output_type -> zariba.v1.GetSandboxResponse
+	8,  // 18: zariba.v1.FleetService.ReadLog:output_type -> zariba.v1.ReadLogResponse
+	10, // 19: zariba.v1.FleetService.RemoveSandbox:output_type -> zariba.v1.RemoveSandboxResponse
+	16, // [16:20] is the sub-list for method output_type
+	12, // [12:16] is the sub-list for method input_type
+	12, // [12:12] is the sub-list for extension type_name
+	12, // [12:12] is the sub-list for extension extendee
+	0,  // [0:12] is the sub-list for field type_name
 }
 
 func init() { file_zariba_v1_fleet_proto_init() }

@@ -9,6 +9,8 @@ package zaribav1
 import (
 	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
 	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
+	durationpb "google.golang.org/protobuf/types/known/durationpb"
+	timestamppb "google.golang.org/protobuf/types/known/timestamppb"
 	reflect "reflect"
 	sync "sync"
 	unsafe "unsafe"
@@ -480,12 +482,109 @@ func (*WithdrawResponse) Descriptor() ([]byte, []int) {
 	return file_zariba_v1_link_proto_rawDescGZIP(), []int{6}
 }
 
+type IssueTokenRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Audience      string                 `protobuf:"bytes,1,opt,name=audience,proto3" json:"audience,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *IssueTokenRequest) Reset() {
+	*x = IssueTokenRequest{}
+	mi := &file_zariba_v1_link_proto_msgTypes[7]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *IssueTokenRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*IssueTokenRequest) ProtoMessage() {}
+
+func (x *IssueTokenRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_zariba_v1_link_proto_msgTypes[7]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use IssueTokenRequest.ProtoReflect.Descriptor instead.
+func (*IssueTokenRequest) Descriptor() ([]byte, []int) {
+	return file_zariba_v1_link_proto_rawDescGZIP(), []int{7}
+}
+
+func (x *IssueTokenRequest) GetAudience() string {
+	if x != nil {
+		return x.Audience
+	}
+	return ""
+}
+
+type IssueTokenResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Token         string                 `protobuf:"bytes,1,opt,name=token,proto3" json:"token,omitempty"`
+	Life          *durationpb.Duration   `protobuf:"bytes,2,opt,name=life,proto3" json:"life,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *IssueTokenResponse) Reset() {
+	*x = IssueTokenResponse{}
+	mi := &file_zariba_v1_link_proto_msgTypes[8]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *IssueTokenResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*IssueTokenResponse) ProtoMessage() {}
+
+func (x *IssueTokenResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_zariba_v1_link_proto_msgTypes[8]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use IssueTokenResponse.ProtoReflect.Descriptor instead.
+func (*IssueTokenResponse) Descriptor() ([]byte, []int) {
+	return file_zariba_v1_link_proto_rawDescGZIP(), []int{8}
+}
+
+func (x *IssueTokenResponse) GetToken() string {
+	if x != nil {
+		return x.Token
+	}
+	return ""
+}
+
+func (x *IssueTokenResponse) GetLife() *durationpb.Duration {
+	if x != nil {
+		return x.Life
+	}
+	return nil
+}
+
 type Order struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Types that are valid to be assigned to Order:
 	//
 	//	*Order_Assignment
 	//	*Order_Policy
+	//	*Order_Lease
 	Order         isOrder_Order `protobuf_oneof:"order"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -493,7 +592,7 @@ type Order struct {
 
 func (x *Order) Reset() {
 	*x = Order{}
-	mi := &file_zariba_v1_link_proto_msgTypes[7]
+	mi := &file_zariba_v1_link_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -505,7 +604,7 @@ func (x *Order) String() string {
 func (*Order) ProtoMessage() {}
 
 func (x *Order) ProtoReflect() protoreflect.Message {
-	mi := &file_zariba_v1_link_proto_msgTypes[7]
+	mi := &file_zariba_v1_link_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -518,7 +617,7 @@ func (x *Order) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Order.ProtoReflect.Descriptor instead.
 func (*Order) Descriptor() ([]byte, []int) {
-	return file_zariba_v1_link_proto_rawDescGZIP(), []int{7}
+	return file_zariba_v1_link_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *Order) GetOrder() isOrder_Order {
@@ -546,6 +645,15 @@ func (x *Order) GetPolicy() *CentralPolicy {
 	return nil
 }
 
+func (x *Order) GetLease() *Lease {
+	if x != nil {
+		if x, ok := x.Order.(*Order_Lease); ok {
+			return x.Lease
+		}
+	}
+	return nil
+}
+
 type isOrder_Order interface {
 	isOrder_Order()
 }
@@ -558,9 +666,15 @@ type Order_Policy struct {
 	Policy *CentralPolicy `protobuf:"bytes,2,opt,name=policy,proto3,oneof"`
 }
 
+type Order_Lease struct {
+	Lease *Lease `protobuf:"bytes,6,opt,name=lease,proto3,oneof"`
+}
+
 func (*Order_Assignment) isOrder_Order() {}
 
 func (*Order_Policy) isOrder_Order() {}
+
+func (*Order_Lease) isOrder_Order() {}
 
 // Assignment is what a sandbox is known by. It changes when a pool hands the sandbox out.
 type Assignment struct {
@@ -574,7 +688,7 @@ type Assignment struct {
 
 func (x *Assignment) Reset() {
 	*x = Assignment{}
-	mi := &file_zariba_v1_link_proto_msgTypes[8]
+	mi := &file_zariba_v1_link_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -586,7 +700,7 @@ func (x *Assignment) String() string {
 func (*Assignment) ProtoMessage() {}
 
 func (x *Assignment) ProtoReflect() protoreflect.Message {
-	mi := &file_zariba_v1_link_proto_msgTypes[8]
+	mi := &file_zariba_v1_link_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -599,7 +713,7 @@ func (x *Assignment) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Assignment.ProtoReflect.Descriptor instead.
 func (*Assignment) Descriptor() ([]byte, []int) {
-	return file_zariba_v1_link_proto_rawDescGZIP(), []int{8}
+	return file_zariba_v1_link_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *Assignment) GetIdentity() *Identity {
@@ -623,6 +737,95 @@ func (x *Assignment) GetLabels() map[string]string {
 	return nil
 }
 
+// Lease says how long a sandbox may run, and with how much.
+type Lease struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The warden ends the sandbox then, with or without its hub.
+	Expires *timestamppb.Timestamp `protobuf:"bytes,1,opt,name=expires,proto3" json:"expires,omitempty"`
+	// Cores and bytes, which hold where the policy's limits are looser. Only those of the enrolment count.
+	Cpu    float64 `protobuf:"fixed64,2,opt,name=cpu,proto3" json:"cpu,omitempty"`
+	Memory int64   `protobuf:"varint,3,opt,name=memory,proto3" json:"memory,omitempty"`
+	// It waits in a pool, and takes no command and no policy of a caller's. Only an enrolment can say so.
+	Waiting bool     `protobuf:"varint,4,opt,name=waiting,proto3" json:"waiting,omitempty"`
+	WarmUp  []string `protobuf:"bytes,5,rep,name=warm_up,json=warmUp,proto3" json:"warm_up,omitempty"`
+	// Its task from when it is handed out.
+	Task          string `protobuf:"bytes,6,opt,name=task,proto3" json:"task,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Lease) Reset() {
+	*x = Lease{}
+	mi := &file_zariba_v1_link_proto_msgTypes[11]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Lease) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Lease) ProtoMessage() {}
+
+func (x *Lease) ProtoReflect() protoreflect.Message {
+	mi := &file_zariba_v1_link_proto_msgTypes[11]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Lease.ProtoReflect.Descriptor instead.
+func (*Lease) Descriptor() ([]byte, []int) {
+	return file_zariba_v1_link_proto_rawDescGZIP(), []int{11}
+}
+
+func (x *Lease) GetExpires() *timestamppb.Timestamp {
+	if x != nil {
+		return x.Expires
+	}
+	return nil
+}
+
+func (x *Lease) GetCpu() float64 {
+	if x != nil {
+		return x.Cpu
+	}
+	return 0
+}
+
+func (x *Lease) GetMemory() int64 {
+	if x != nil {
+		return x.Memory
+	}
+	return 0
+}
+
+func (x *Lease) GetWaiting() bool {
+	if x != nil {
+		return x.Waiting
+	}
+	return false
+}
+
+func (x *Lease) GetWarmUp() []string {
+	if x != nil {
+		return x.WarmUp
+	}
+	return nil
+}
+
+func (x *Lease) GetTask() string {
+	if x != nil {
+		return x.Task
+	}
+	return ""
+}
+
 type ObeyRequest struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Order         *Order                 `protobuf:"bytes,1,opt,name=order,proto3" json:"order,omitempty"`
@@ -632,7 +835,7 @@ type ObeyRequest struct {
 
 func (x *ObeyRequest) Reset() {
 	*x = ObeyRequest{}
-	mi := &file_zariba_v1_link_proto_msgTypes[9]
+	mi := &file_zariba_v1_link_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -644,7 +847,7 @@ func (x *ObeyRequest) String() string {
 func (*ObeyRequest) ProtoMessage() {}
 
 func (x *ObeyRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_zariba_v1_link_proto_msgTypes[9]
+	mi := &file_zariba_v1_link_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -657,7 +860,7 @@ func (x *ObeyRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ObeyRequest.ProtoReflect.Descriptor instead.
 func (*ObeyRequest) Descriptor() ([]byte, []int) {
-	return file_zariba_v1_link_proto_rawDescGZIP(), []int{9}
+	return file_zariba_v1_link_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *ObeyRequest) GetOrder() *Order {
@@ -679,7 +882,7 @@ type ObeyResponse struct {
 
 func (x *ObeyResponse) Reset() {
 	*x = ObeyResponse{}
-	mi := &file_zariba_v1_link_proto_msgTypes[10]
+	mi := &file_zariba_v1_link_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -691,7 +894,7 @@ func (x *ObeyResponse) String() string {
 func (*ObeyResponse) ProtoMessage() {}
 
 func (x *ObeyResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_zariba_v1_link_proto_msgTypes[10]
+	mi := &file_zariba_v1_link_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -704,7 +907,7 @@ func (x *ObeyResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ObeyResponse.ProtoReflect.Descriptor instead.
 func (*ObeyResponse) Descriptor() ([]byte, []int) {
-	return file_zariba_v1_link_proto_rawDescGZIP(), []int{10}
+	return file_zariba_v1_link_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *ObeyResponse) GetRefused() string {
@@ -725,7 +928,7 @@ var File_zariba_v1_link_proto protoreflect.FileDescriptor
 
 const file_zariba_v1_link_proto_rawDesc = "" +
 	"\n" +
-	"\x14zariba/v1/link.proto\x12\tzariba.v1\x1a\x16zariba/v1/access.proto\x1a\x15zariba/v1/fleet.proto\x1a\x18zariba/v1/policies.proto\"\x93\x02\n" +
+	"\x14zariba/v1/link.proto\x12\tzariba.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x16zariba/v1/access.proto\x1a\x15zariba/v1/fleet.proto\x1a\x18zariba/v1/policies.proto\"\x93\x02\n" +
 	"\fEnrolRequest\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12;\n" +
 	"\x06labels\x18\x02 \x03(\v2#.zariba.v1.EnrolRequest.LabelsEntryR\x06labels\x12\x18\n" +
@@ -762,12 +965,18 @@ const file_zariba_v1_link_proto_rawDesc = "" +
 	"\arefused\x18\x03 \x01(\tR\arefusedB\t\n" +
 	"\a_resend\"\x11\n" +
 	"\x0fWithdrawRequest\"\x12\n" +
-	"\x10WithdrawResponse\"}\n" +
+	"\x10WithdrawResponse\"/\n" +
+	"\x11IssueTokenRequest\x12\x1a\n" +
+	"\baudience\x18\x01 \x01(\tR\baudience\"Y\n" +
+	"\x12IssueTokenResponse\x12\x14\n" +
+	"\x05token\x18\x01 \x01(\tR\x05token\x12-\n" +
+	"\x04life\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\x04life\"\xa7\x01\n" +
 	"\x05Order\x127\n" +
 	"\n" +
 	"assignment\x18\x01 \x01(\v2\x15.zariba.v1.AssignmentH\x00R\n" +
 	"assignment\x122\n" +
-	"\x06policy\x18\x02 \x01(\v2\x18.zariba.v1.CentralPolicyH\x00R\x06policyB\a\n" +
+	"\x06policy\x18\x02 \x01(\v2\x18.zariba.v1.CentralPolicyH\x00R\x06policy\x12(\n" +
+	"\x05lease\x18\x06 \x01(\v2\x10.zariba.v1.LeaseH\x00R\x05leaseB\a\n" +
 	"\x05order\"\xc7\x01\n" +
 	"\n" +
 	"Assignment\x12/\n" +
@@ -776,16 +985,25 @@ const file_zariba_v1_link_proto_rawDesc = "" +
 	"\x06labels\x18\x03 \x03(\v2!.zariba.v1.Assignment.LabelsEntryR\x06labels\x1a9\n" +
 	"\vLabelsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"5\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xae\x01\n" +
+	"\x05Lease\x124\n" +
+	"\aexpires\x18\x01 \x01(\v2\x1a.google.protobuf.TimestampR\aexpires\x12\x10\n" +
+	"\x03cpu\x18\x02 \x01(\x01R\x03cpu\x12\x16\n" +
+	"\x06memory\x18\x03 \x01(\x03R\x06memory\x12\x18\n" +
+	"\awaiting\x18\x04 \x01(\bR\awaiting\x12\x17\n" +
+	"\awarm_up\x18\x05 \x03(\tR\x06warmUp\x12\x12\n" +
+	"\x04task\x18\x06 \x01(\tR\x04task\"5\n" +
 	"\vObeyRequest\x12&\n" +
 	"\x05order\x18\x01 \x01(\v2\x10.zariba.v1.OrderR\x05order\"D\n" +
 	"\fObeyResponse\x12\x18\n" +
 	"\arefused\x18\x01 \x01(\tR\arefused\x12\x1a\n" +
-	"\bisolated\x18\x02 \x01(\bR\bisolated2\xdf\x01\n" +
+	"\bisolated\x18\x02 \x01(\bR\bisolated2\xb0\x02\n" +
 	"\vLinkService\x12@\n" +
 	"\x05Enrol\x12\x17.zariba.v1.EnrolRequest\x1a\x18.zariba.v1.EnrolResponse\"\x04\x88\x99\x19\x02\x12C\n" +
 	"\x06Report\x12\x18.zariba.v1.ReportRequest\x1a\x19.zariba.v1.ReportResponse\"\x04\x88\x99\x19\x04\x12I\n" +
-	"\bWithdraw\x12\x1a.zariba.v1.WithdrawRequest\x1a\x1b.zariba.v1.WithdrawResponse\"\x04\x88\x99\x19\x042G\n" +
+	"\bWithdraw\x12\x1a.zariba.v1.WithdrawRequest\x1a\x1b.zariba.v1.WithdrawResponse\"\x04\x88\x99\x19\x04\x12O\n" +
+	"\n" +
+	"IssueToken\x12\x1c.zariba.v1.IssueTokenRequest\x1a\x1d.zariba.v1.IssueTokenResponse\"\x04\x88\x99\x19\x042G\n" +
 	"\fOrderService\x127\n" +
 	"\x04Obey\x12\x16.zariba.v1.ObeyRequest\x1a\x17.zariba.v1.ObeyResponseB9Z7github.com/zariba-sandbox/zariba/api/zariba/v1;zaribav1b\x06proto3"
 
@@ -801,48 +1019,58 @@ func file_zariba_v1_link_proto_rawDescGZIP() []byte {
 	return file_zariba_v1_link_proto_rawDescData
 }
 
-var file_zariba_v1_link_proto_msgTypes = make([]protoimpl.MessageInfo, 13)
+var file_zariba_v1_link_proto_msgTypes = make([]protoimpl.MessageInfo, 16)
 var file_zariba_v1_link_proto_goTypes = []any{
-	(*EnrolRequest)(nil),     // 0: zariba.v1.EnrolRequest
-	(*EnrolResponse)(nil),    // 1: zariba.v1.EnrolResponse
-	(*Transport)(nil),        // 2: zariba.v1.Transport
-	(*ReportRequest)(nil),    // 3: zariba.v1.ReportRequest
-	(*ReportResponse)(nil),   // 4: zariba.v1.ReportResponse
-	(*WithdrawRequest)(nil),  // 5: zariba.v1.WithdrawRequest
-	(*WithdrawResponse)(nil), // 6: zariba.v1.WithdrawResponse
-	(*Order)(nil),            // 7: zariba.v1.Order
-	(*Assignment)(nil),       // 8: zariba.v1.Assignment
-	(*ObeyRequest)(nil),      // 9: zariba.v1.ObeyRequest
-	(*ObeyResponse)(nil),     // 10: zariba.v1.ObeyResponse
-	nil,                      // 11: zariba.v1.EnrolRequest.LabelsEntry
-	nil,                      // 12: zariba.v1.Assignment.LabelsEntry
-	(*Receipt)(nil),          // 13: zariba.v1.Receipt
-	(*CentralPolicy)(nil),    // 14: zariba.v1.CentralPolicy
-	(*Identity)(nil),         // 15: zariba.v1.Identity
+	(*EnrolRequest)(nil),          // 0: zariba.v1.EnrolRequest
+	(*EnrolResponse)(nil),         // 1: zariba.v1.EnrolResponse
+	(*Transport)(nil),             // 2: zariba.v1.Transport
+	(*ReportRequest)(nil),         // 3: zariba.v1.ReportRequest
+	(*ReportResponse)(nil),        // 4: zariba.v1.ReportResponse
+	(*WithdrawRequest)(nil),       // 5: zariba.v1.WithdrawRequest
+	(*WithdrawResponse)(nil),      // 6: zariba.v1.WithdrawResponse
+	(*IssueTokenRequest)(nil),     // 7: zariba.v1.IssueTokenRequest
+	(*IssueTokenResponse)(nil),    // 8: zariba.v1.IssueTokenResponse
+	(*Order)(nil),                 // 9: zariba.v1.Order
+	(*Assignment)(nil),            // 10: zariba.v1.Assignment
+	(*Lease)(nil),                 // 11: zariba.v1.Lease
+	(*ObeyRequest)(nil),           // 12: zariba.v1.ObeyRequest
+	(*ObeyResponse)(nil),          // 13: zariba.v1.ObeyResponse
+	nil,                           // 14: zariba.v1.EnrolRequest.LabelsEntry
+	nil,                           // 15: zariba.v1.Assignment.LabelsEntry
+	(*Receipt)(nil),               // 16: zariba.v1.Receipt
+	(*durationpb.Duration)(nil),   // 17: google.protobuf.Duration
+	(*CentralPolicy)(nil),         // 18: zariba.v1.CentralPolicy
+	(*Identity)(nil),              // 19: zariba.v1.Identity
+	(*timestamppb.Timestamp)(nil), // 20: google.protobuf.Timestamp
 }
 var file_zariba_v1_link_proto_depIdxs = []int32{
-	11, // 0: zariba.v1.EnrolRequest.labels:type_name -> zariba.v1.EnrolRequest.LabelsEntry
+	14, // 0: zariba.v1.EnrolRequest.labels:type_name -> zariba.v1.EnrolRequest.LabelsEntry
 	2,  // 1: zariba.v1.EnrolResponse.transport:type_name -> zariba.v1.Transport
-	7,  // 2: zariba.v1.EnrolResponse.orders:type_name -> zariba.v1.Order
-	13, // 3: zariba.v1.ReportResponse.receipt:type_name -> zariba.v1.Receipt
-	8,  // 4: zariba.v1.Order.assignment:type_name -> zariba.v1.Assignment
-	14, // 5: zariba.v1.Order.policy:type_name -> zariba.v1.CentralPolicy
-	15, // 6: zariba.v1.Assignment.identity:type_name -> zariba.v1.Identity
-	12, // 7: zariba.v1.Assignment.labels:type_name -> zariba.v1.Assignment.LabelsEntry
-	7,  // 8: zariba.v1.ObeyRequest.order:type_name -> zariba.v1.Order
-	0,  // 9: zariba.v1.LinkService.Enrol:input_type -> zariba.v1.EnrolRequest
-	3,  // 10: zariba.v1.LinkService.Report:input_type -> zariba.v1.ReportRequest
-	5,  // 11: zariba.v1.LinkService.Withdraw:input_type -> zariba.v1.WithdrawRequest
-	9,  // 12: zariba.v1.OrderService.Obey:input_type -> zariba.v1.ObeyRequest
-	1,  // 13: zariba.v1.LinkService.Enrol:output_type -> zariba.v1.EnrolResponse
-	4,  // 14: zariba.v1.LinkService.Report:output_type -> zariba.v1.ReportResponse
-	6,  // 15: zariba.v1.LinkService.Withdraw:output_type -> zariba.v1.WithdrawResponse
-	10, // 16: zariba.v1.OrderService.Obey:output_type -> zariba.v1.ObeyResponse
-	13, // [13:17] is the sub-list for method output_type
-	9,  // [9:13] is the sub-list for method input_type
-	9,  // [9:9] is the sub-list for extension type_name
-	9,  // [9:9] is the sub-list for extension extendee
-	0,  // [0:9] is the sub-list for field type_name
+	9,  // 2: zariba.v1.EnrolResponse.orders:type_name -> zariba.v1.Order
+	16, // 3: zariba.v1.ReportResponse.receipt:type_name -> zariba.v1.Receipt
+	17, // 4: zariba.v1.IssueTokenResponse.life:type_name -> google.protobuf.Duration
+	10, // 5: zariba.v1.Order.assignment:type_name -> zariba.v1.Assignment
+	18, // 6: zariba.v1.Order.policy:type_name -> zariba.v1.CentralPolicy
+	11, // 7: zariba.v1.Order.lease:type_name -> zariba.v1.Lease
+	19, // 8: zariba.v1.Assignment.identity:type_name -> zariba.v1.Identity
+	15, // 9: zariba.v1.Assignment.labels:type_name -> zariba.v1.Assignment.LabelsEntry
+	20, // 10: zariba.v1.Lease.expires:type_name -> google.protobuf.Timestamp
+	9,  // 11: zariba.v1.ObeyRequest.order:type_name -> zariba.v1.Order
+	0,  // 12: zariba.v1.LinkService.Enrol:input_type -> zariba.v1.EnrolRequest
+	3,  // 13: zariba.v1.LinkService.Report:input_type -> zariba.v1.ReportRequest
+	5,  // 14: zariba.v1.LinkService.Withdraw:input_type -> zariba.v1.WithdrawRequest
+	7,  // 15: zariba.v1.LinkService.IssueToken:input_type -> zariba.v1.IssueTokenRequest
+	12, // 16: zariba.v1.OrderService.Obey:input_type -> zariba.v1.ObeyRequest
+	1,  // 17: zariba.v1.LinkService.Enrol:output_type -> zariba.v1.EnrolResponse
+	4,  // 18: zariba.v1.LinkService.Report:output_type -> zariba.v1.ReportResponse
+	6,  // 19: zariba.v1.LinkService.Withdraw:output_type -> zariba.v1.WithdrawResponse
+	8,  // 20: zariba.v1.LinkService.IssueToken:output_type -> zariba.v1.IssueTokenResponse
+	13, // 21: zariba.v1.OrderService.Obey:output_type -> zariba.v1.ObeyResponse
+	17, // [17:22] is the sub-list for method output_type
+	12, // [12:17] is the sub-list for method input_type
+	12, // [12:12] is the sub-list for extension type_name
+	12, // [12:12] is the sub-list for extension extendee
+	0,  // [0:12] is the sub-list for field type_name
 }
 
 func init() { file_zariba_v1_link_proto_init() }
@@ -854,9 +1082,10 @@ func file_zariba_v1_link_proto_init() {
 	file_zariba_v1_fleet_proto_init()
 	file_zariba_v1_policies_proto_init()
 	file_zariba_v1_link_proto_msgTypes[4].OneofWrappers = []any{}
-	file_zariba_v1_link_proto_msgTypes[7].OneofWrappers = []any{
+	file_zariba_v1_link_proto_msgTypes[9].OneofWrappers = []any{
 		(*Order_Assignment)(nil),
 		(*Order_Policy)(nil),
+		(*Order_Lease)(nil),
 	}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
@@ -864,7 +1093,7 @@ func file_zariba_v1_link_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_zariba_v1_link_proto_rawDesc), len(file_zariba_v1_link_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   13,
+			NumMessages:   16,
 			NumExtensions: 0,
 			NumServices:   2,
 		},

@@ -1833,7 +1833,9 @@ type ExecStart struct {
 	// If set, the command has a terminal, and all its output is stdout.
 	Terminal *TerminalSize `protobuf:"bytes,8,opt,name=terminal,proto3" json:"terminal,omitempty"`
 	// In place of argv.
-	Copy          *Copy `protobuf:"bytes,9,opt,name=copy,proto3" json:"copy,omitempty"`
+	Copy *Copy `protobuf:"bytes,9,opt,name=copy,proto3" json:"copy,omitempty"`
+	// Likewise.
+	File          *FileAct `protobuf:"bytes,10,opt,name=file,proto3" json:"file,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1927,6 +1929,13 @@ func (x *ExecStart) GetTerminal() *TerminalSize {
 func (x *ExecStart) GetCopy() *Copy {
 	if x != nil {
 		return x.Copy
+	}
+	return nil
+}
+
+func (x *ExecStart) GetFile() *FileAct {
+	if x != nil {
+		return x.File
 	}
 	return nil
 }
@@ -2046,6 +2055,87 @@ func (x *Copy) GetName() []byte {
 	return nil
 }
 
+// FileAct is what SandboxService's calls on files come to. The status of one that fails is 64 plus the errno, or 1.
+type FileAct struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// read, write, list or remove.
+	Act  string `protobuf:"bytes,1,opt,name=act,proto3" json:"act,omitempty"`
+	Path []byte `protobuf:"bytes,2,opt,name=path,proto3" json:"path,omitempty"`
+	// Append, list the path itself, or remove recursively.
+	Flag bool `protobuf:"varint,3,opt,name=flag,proto3" json:"flag,omitempty"`
+	// The permissions to write with, or the most bytes or entries to return.
+	Number uint32 `protobuf:"varint,4,opt,name=number,proto3" json:"number,omitempty"`
+	// Where to read from.
+	Offset        uint64 `protobuf:"varint,5,opt,name=offset,proto3" json:"offset,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *FileAct) Reset() {
+	*x = FileAct{}
+	mi := &file_zariba_v1_warden_proto_msgTypes[37]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *FileAct) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*FileAct) ProtoMessage() {}
+
+func (x *FileAct) ProtoReflect() protoreflect.Message {
+	mi := &file_zariba_v1_warden_proto_msgTypes[37]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use FileAct.ProtoReflect.Descriptor instead.
+func (*FileAct) Descriptor() ([]byte, []int) {
+	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{37}
+}
+
+func (x *FileAct) GetAct() string {
+	if x != nil {
+		return x.Act
+	}
+	return ""
+}
+
+func (x *FileAct) GetPath() []byte {
+	if x != nil {
+		return x.Path
+	}
+	return nil
+}
+
+func (x *FileAct) GetFlag() bool {
+	if x != nil {
+		return x.Flag
+	}
+	return false
+}
+
+func (x *FileAct) GetNumber() uint32 {
+	if x != nil {
+		return x.Number
+	}
+	return 0
+}
+
+func (x *FileAct) GetOffset() uint64 {
+	if x != nil {
+		return x.Offset
+	}
+	return 0
+}
+
 type ExecResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Types that are valid to be assigned to Message:
@@ -2061,7 +2151,7 @@ type ExecResponse struct {
 
 func (x *ExecResponse) Reset() {
 	*x = ExecResponse{}
-	mi := &file_zariba_v1_warden_proto_msgTypes[37]
+	mi := &file_zariba_v1_warden_proto_msgTypes[38]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2073,7 +2163,7 @@ func (x *ExecResponse) String() string {
 func (*ExecResponse) ProtoMessage() {}
 
 func (x *ExecResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_zariba_v1_warden_proto_msgTypes[37]
+	mi := &file_zariba_v1_warden_proto_msgTypes[38]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2086,7 +2176,7 @@ func (x *ExecResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExecResponse.ProtoReflect.Descriptor instead.
 func (*ExecResponse) Descriptor() ([]byte, []int) {
-	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{37}
+	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{38}
 }
 
 func (x *ExecResponse) GetMessage() isExecResponse_Message {
@@ -2174,7 +2264,7 @@ type ExecEnd struct {
 
 func (x *ExecEnd) Reset() {
 	*x = ExecEnd{}
-	mi := &file_zariba_v1_warden_proto_msgTypes[38]
+	mi := &file_zariba_v1_warden_proto_msgTypes[39]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2186,7 +2276,7 @@ func (x *ExecEnd) String() string {
 func (*ExecEnd) ProtoMessage() {}
 
 func (x *ExecEnd) ProtoReflect() protoreflect.Message {
-	mi := &file_zariba_v1_warden_proto_msgTypes[38]
+	mi := &file_zariba_v1_warden_proto_msgTypes[39]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2199,7 +2289,7 @@ func (x *ExecEnd) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExecEnd.ProtoReflect.Descriptor instead.
 func (*ExecEnd) Descriptor() ([]byte, []int) {
-	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{38}
+	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{39}
 }
 
 func (x *ExecEnd) GetStatus() uint32 {
@@ -2237,7 +2327,7 @@ type SignalExecRequest struct {
 
 func (x *SignalExecRequest) Reset() {
 	*x = SignalExecRequest{}
-	mi := &file_zariba_v1_warden_proto_msgTypes[39]
+	mi := &file_zariba_v1_warden_proto_msgTypes[40]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2249,7 +2339,7 @@ func (x *SignalExecRequest) String() string {
 func (*SignalExecRequest) ProtoMessage() {}
 
 func (x *SignalExecRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_zariba_v1_warden_proto_msgTypes[39]
+	mi := &file_zariba_v1_warden_proto_msgTypes[40]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2262,7 +2352,7 @@ func (x *SignalExecRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SignalExecRequest.ProtoReflect.Descriptor instead.
 func (*SignalExecRequest) Descriptor() ([]byte, []int) {
-	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{39}
+	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{40}
 }
 
 func (x *SignalExecRequest) GetId() uint32 {
@@ -2322,7 +2412,7 @@ type SignalExecResponse struct {
 
 func (x *SignalExecResponse) Reset() {
 	*x = SignalExecResponse{}
-	mi := &file_zariba_v1_warden_proto_msgTypes[40]
+	mi := &file_zariba_v1_warden_proto_msgTypes[41]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2334,7 +2424,7 @@ func (x *SignalExecResponse) String() string {
 func (*SignalExecResponse) ProtoMessage() {}
 
 func (x *SignalExecResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_zariba_v1_warden_proto_msgTypes[40]
+	mi := &file_zariba_v1_warden_proto_msgTypes[41]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2347,7 +2437,7 @@ func (x *SignalExecResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SignalExecResponse.ProtoReflect.Descriptor instead.
 func (*SignalExecResponse) Descriptor() ([]byte, []int) {
-	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{40}
+	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{41}
 }
 
 var File_zariba_v1_warden_proto protoreflect.FileDescriptor
@@ -2456,7 +2546,7 @@ const file_zariba_v1_warden_proto_rawDesc = "" +
 	"\vExecRequest\x12,\n" +
 	"\x05start\x18\x01 \x01(\v2\x14.zariba.v1.ExecStartH\x00R\x05start\x12\x16\n" +
 	"\x05stdin\x18\x02 \x01(\fH\x00R\x05stdinB\t\n" +
-	"\amessage\"\x95\x02\n" +
+	"\amessage\"\xbd\x02\n" +
 	"\tExecStart\x12\x12\n" +
 	"\x04argv\x18\x01 \x03(\fR\x04argv\x12\x10\n" +
 	"\x03env\x18\x02 \x03(\fR\x03env\x12\x10\n" +
@@ -2466,14 +2556,22 @@ const file_zariba_v1_warden_proto_rawDesc = "" +
 	"\btrace_id\x18\x06 \x01(\tR\atraceId\x123\n" +
 	"\atimeout\x18\a \x01(\v2\x19.google.protobuf.DurationR\atimeout\x123\n" +
 	"\bterminal\x18\b \x01(\v2\x17.zariba.v1.TerminalSizeR\bterminal\x12#\n" +
-	"\x04copy\x18\t \x01(\v2\x0f.zariba.v1.CopyR\x04copy\"<\n" +
+	"\x04copy\x18\t \x01(\v2\x0f.zariba.v1.CopyR\x04copy\x12&\n" +
+	"\x04file\x18\n" +
+	" \x01(\v2\x12.zariba.v1.FileActR\x04file\"<\n" +
 	"\fTerminalSize\x12\x12\n" +
 	"\x04rows\x18\x01 \x01(\rR\x04rows\x12\x18\n" +
 	"\acolumns\x18\x02 \x01(\rR\acolumns\"F\n" +
 	"\x04Copy\x12\x16\n" +
 	"\x06inward\x18\x01 \x01(\bR\x06inward\x12\x12\n" +
 	"\x04path\x18\x02 \x01(\fR\x04path\x12\x12\n" +
-	"\x04name\x18\x03 \x01(\fR\x04name\"\x87\x01\n" +
+	"\x04name\x18\x03 \x01(\fR\x04name\"s\n" +
+	"\aFileAct\x12\x10\n" +
+	"\x03act\x18\x01 \x01(\tR\x03act\x12\x12\n" +
+	"\x04path\x18\x02 \x01(\fR\x04path\x12\x12\n" +
+	"\x04flag\x18\x03 \x01(\bR\x04flag\x12\x16\n" +
+	"\x06number\x18\x04 \x01(\rR\x06number\x12\x16\n" +
+	"\x06offset\x18\x05 \x01(\x04R\x06offset\"\x87\x01\n" +
 	"\fExecResponse\x12\x18\n" +
 	"\x06stdout\x18\x01 \x01(\fH\x00R\x06stdout\x12\x18\n" +
 	"\x06stderr\x18\x02 \x01(\fH\x00R\x06stderr\x12&\n" +
@@ -2521,7 +2619,7 @@ func file_zariba_v1_warden_proto_rawDescGZIP() []byte {
 	return file_zariba_v1_warden_proto_rawDescData
 }
 
-var file_zariba_v1_warden_proto_msgTypes = make([]protoimpl.MessageInfo, 42)
+var file_zariba_v1_warden_proto_msgTypes = make([]protoimpl.MessageInfo, 43)
 var file_zariba_v1_warden_proto_goTypes = []any{
 	(*AllowRequest)(nil),           // 0: zariba.v1.AllowRequest
 	(*AllowResponse)(nil),          // 1: zariba.v1.AllowResponse
@@ -2560,71 +2658,73 @@ var file_zariba_v1_warden_proto_goTypes = []any{
 	(*ExecStart)(nil),              // 34: zariba.v1.ExecStart
 	(*TerminalSize)(nil),           // 35: zariba.v1.TerminalSize
 	(*Copy)(nil),                   // 36: zariba.v1.Copy
-	(*ExecResponse)(nil),           // 37: zariba.v1.ExecResponse
-	(*ExecEnd)(nil),                // 38: zariba.v1.ExecEnd
-	(*SignalExecRequest)(nil),      // 39: zariba.v1.SignalExecRequest
-	(*SignalExecResponse)(nil),     // 40: zariba.v1.SignalExecResponse
-	nil,                            // 41: zariba.v1.SetPolicyRequest.FilesEntry
-	(*durationpb.Duration)(nil),    // 42: google.protobuf.Duration
-	(*timestamppb.Timestamp)(nil),  // 43: google.protobuf.Timestamp
+	(*FileAct)(nil),                // 37: zariba.v1.FileAct
+	(*ExecResponse)(nil),           // 38: zariba.v1.ExecResponse
+	(*ExecEnd)(nil),                // 39: zariba.v1.ExecEnd
+	(*SignalExecRequest)(nil),      // 40: zariba.v1.SignalExecRequest
+	(*SignalExecResponse)(nil),     // 41: zariba.v1.SignalExecResponse
+	nil,                            // 42: zariba.v1.SetPolicyRequest.FilesEntry
+	(*durationpb.Duration)(nil),    // 43: google.protobuf.Duration
+	(*timestamppb.Timestamp)(nil),  // 44: google.protobuf.Timestamp
 }
 var file_zariba_v1_warden_proto_depIdxs = []int32{
 	4,  // 0: zariba.v1.AllowResponse.change:type_name -> zariba.v1.PolicyChange
-	41, // 1: zariba.v1.SetPolicyRequest.files:type_name -> zariba.v1.SetPolicyRequest.FilesEntry
+	42, // 1: zariba.v1.SetPolicyRequest.files:type_name -> zariba.v1.SetPolicyRequest.FilesEntry
 	4,  // 2: zariba.v1.SetPolicyResponse.change:type_name -> zariba.v1.PolicyChange
 	4,  // 3: zariba.v1.IsolateResponse.change:type_name -> zariba.v1.PolicyChange
-	42, // 4: zariba.v1.SnapshotResponse.pause:type_name -> google.protobuf.Duration
-	42, // 5: zariba.v1.StopRequest.grace:type_name -> google.protobuf.Duration
-	43, // 6: zariba.v1.Approval.asked:type_name -> google.protobuf.Timestamp
-	43, // 7: zariba.v1.Approval.expires:type_name -> google.protobuf.Timestamp
+	43, // 4: zariba.v1.SnapshotResponse.pause:type_name -> google.protobuf.Duration
+	43, // 5: zariba.v1.StopRequest.grace:type_name -> google.protobuf.Duration
+	44, // 6: zariba.v1.Approval.asked:type_name -> google.protobuf.Timestamp
+	44, // 7: zariba.v1.Approval.expires:type_name -> google.protobuf.Timestamp
 	24, // 8: zariba.v1.ListApprovalsResponse.approvals:type_name -> zariba.v1.Approval
 	24, // 9: zariba.v1.AnswerApprovalResponse.approval:type_name -> zariba.v1.Approval
 	31, // 10: zariba.v1.DescribeResponse.protected:type_name -> zariba.v1.FileRules
 	31, // 11: zariba.v1.DescribeResponse.sensitive:type_name -> zariba.v1.FileRules
 	32, // 12: zariba.v1.FileRules.rules:type_name -> zariba.v1.FileRule
 	34, // 13: zariba.v1.ExecRequest.start:type_name -> zariba.v1.ExecStart
-	42, // 14: zariba.v1.ExecStart.timeout:type_name -> google.protobuf.Duration
+	43, // 14: zariba.v1.ExecStart.timeout:type_name -> google.protobuf.Duration
 	35, // 15: zariba.v1.ExecStart.terminal:type_name -> zariba.v1.TerminalSize
 	36, // 16: zariba.v1.ExecStart.copy:type_name -> zariba.v1.Copy
-	38, // 17: zariba.v1.ExecResponse.end:type_name -> zariba.v1.ExecEnd
-	35, // 18: zariba.v1.SignalExecRequest.resize:type_name -> zariba.v1.TerminalSize
-	0,  // 19: zariba.v1.WardenService.Allow:input_type -> zariba.v1.AllowRequest
-	2,  // 20: zariba.v1.WardenService.SetPolicy:input_type -> zariba.v1.SetPolicyRequest
-	6,  // 21: zariba.v1.WardenService.FlushCapture:input_type -> zariba.v1.FlushCaptureRequest
-	8,  // 22: zariba.v1.WardenService.SubmitFinding:input_type -> zariba.v1.SubmitFindingRequest
-	10, // 23: zariba.v1.WardenService.Isolate:input_type -> zariba.v1.IsolateRequest
-	12, // 24: zariba.v1.WardenService.Release:input_type -> zariba.v1.ReleaseRequest
-	16, // 25: zariba.v1.WardenService.Pause:input_type -> zariba.v1.PauseRequest
-	18, // 26: zariba.v1.WardenService.Resume:input_type -> zariba.v1.ResumeRequest
-	20, // 27: zariba.v1.WardenService.Snapshot:input_type -> zariba.v1.SnapshotRequest
-	22, // 28: zariba.v1.WardenService.Stop:input_type -> zariba.v1.StopRequest
-	25, // 29: zariba.v1.WardenService.ListApprovals:input_type -> zariba.v1.ListApprovalsRequest
-	27, // 30: zariba.v1.WardenService.AnswerApproval:input_type -> zariba.v1.AnswerApprovalRequest
-	14, // 31: zariba.v1.WardenService.TakeEvidence:input_type -> zariba.v1.TakeEvidenceRequest
-	29, // 32: zariba.v1.WardenService.Describe:input_type -> zariba.v1.DescribeRequest
-	33, // 33: zariba.v1.WardenService.Exec:input_type -> zariba.v1.ExecRequest
-	39, // 34: zariba.v1.WardenService.SignalExec:input_type -> zariba.v1.SignalExecRequest
-	1,  // 35: zariba.v1.WardenService.Allow:output_type -> zariba.v1.AllowResponse
-	3,  // 36: zariba.v1.WardenService.SetPolicy:output_type -> zariba.v1.SetPolicyResponse
-	7,  // 37: zariba.v1.WardenService.FlushCapture:output_type -> zariba.v1.FlushCaptureResponse
-	9,  // 38: zariba.v1.WardenService.SubmitFinding:output_type -> zariba.v1.SubmitFindingResponse
-	11, // 39: zariba.v1.WardenService.Isolate:output_type -> zariba.v1.IsolateResponse
-	13, // 40: zariba.v1.WardenService.Release:output_type -> zariba.v1.ReleaseResponse
-	17, // 41: zariba.v1.WardenService.Pause:output_type -> zariba.v1.PauseResponse
-	19, // 42: zariba.v1.WardenService.Resume:output_type -> zariba.v1.ResumeResponse
-	21, // 43: zariba.v1.WardenService.Snapshot:output_type -> zariba.v1.SnapshotResponse
-	23, // 44: zariba.v1.WardenService.Stop:output_type -> zariba.v1.StopResponse
-	26, // 45: zariba.v1.WardenService.ListApprovals:output_type -> zariba.v1.ListApprovalsResponse
-	28, // 46: zariba.v1.WardenService.AnswerApproval:output_type -> zariba.v1.AnswerApprovalResponse
-	15, // 47: zariba.v1.WardenService.TakeEvidence:output_type -> zariba.v1.TakeEvidenceResponse
-	30, // 48: zariba.v1.WardenService.Describe:output_type -> zariba.v1.DescribeResponse
-	37, // 49: zariba.v1.WardenService.Exec:output_type -> zariba.v1.ExecResponse
-	40, // 50: zariba.v1.WardenService.SignalExec:output_type -> zariba.v1.SignalExecResponse
-	35, // [35:51] is the sub-list for method output_type
-	19, // [19:35] is the sub-list for method input_type
-	19, // [19:19] is the sub-list for extension type_name
-	19, // [19:19] is the sub-list for extension extendee
-	0,  // [0:19] is the sub-list for field type_name
+	37, // 17: zariba.v1.ExecStart.file:type_name -> zariba.v1.FileAct
+	39, // 18: zariba.v1.ExecResponse.end:type_name -> zariba.v1.ExecEnd
+	35, // 19: zariba.v1.SignalExecRequest.resize:type_name -> zariba.v1.TerminalSize
+	0,  // 20: zariba.v1.WardenService.Allow:input_type -> zariba.v1.AllowRequest
+	2,  // 21: zariba.v1.WardenService.SetPolicy:input_type -> zariba.v1.SetPolicyRequest
+	6,  // 22: zariba.v1.WardenService.FlushCapture:input_type -> zariba.v1.FlushCaptureRequest
+	8,  // 23: zariba.v1.WardenService.SubmitFinding:input_type -> zariba.v1.SubmitFindingRequest
+	10, // 24: zariba.v1.WardenService.Isolate:input_type -> zariba.v1.IsolateRequest
+	12, // 25: zariba.v1.WardenService.Release:input_type -> zariba.v1.ReleaseRequest
+	16, // 26: zariba.v1.WardenService.Pause:input_type -> zariba.v1.PauseRequest
+	18, // 27: zariba.v1.WardenService.Resume:input_type -> zariba.v1.ResumeRequest
+	20, // 28: zariba.v1.WardenService.Snapshot:input_type -> zariba.v1.SnapshotRequest
+	22, // 29: zariba.v1.WardenService.Stop:input_type -> zariba.v1.StopRequest
+	25, // 30: zariba.v1.WardenService.ListApprovals:input_type -> zariba.v1.ListApprovalsRequest
+	27, // 31: zariba.v1.WardenService.AnswerApproval:input_type -> zariba.v1.AnswerApprovalRequest
+	14, // 32: zariba.v1.WardenService.TakeEvidence:input_type -> zariba.v1.TakeEvidenceRequest
+	29, // 33: zariba.v1.WardenService.Describe:input_type -> zariba.v1.DescribeRequest
+	33, // 34: zariba.v1.WardenService.Exec:input_type -> zariba.v1.ExecRequest
+	40, // 35: zariba.v1.WardenService.SignalExec:input_type -> zariba.v1.SignalExecRequest
+	1,  // 36: zariba.v1.WardenService.Allow:output_type -> zariba.v1.AllowResponse
+	3,  // 37: zariba.v1.WardenService.SetPolicy:output_type -> zariba.v1.SetPolicyResponse
+	7,  // 38: zariba.v1.WardenService.FlushCapture:output_type -> zariba.v1.FlushCaptureResponse
+	9,  // 39: zariba.v1.WardenService.SubmitFinding:output_type -> zariba.v1.SubmitFindingResponse
+	11, // 40: zariba.v1.WardenService.Isolate:output_type -> zariba.v1.IsolateResponse
+	13, // 41: zariba.v1.WardenService.Release:output_type -> zariba.v1.ReleaseResponse
+	17, // 42: zariba.v1.WardenService.Pause:output_type -> zariba.v1.PauseResponse
+	19, // 43: zariba.v1.WardenService.Resume:output_type -> zariba.v1.ResumeResponse
+	21, // 44: zariba.v1.WardenService.Snapshot:output_type -> zariba.v1.SnapshotResponse
+	23, // 45: zariba.v1.WardenService.Stop:output_type -> zariba.v1.StopResponse
+	26, // 46: zariba.v1.WardenService.ListApprovals:output_type -> zariba.v1.ListApprovalsResponse
+	28, // 47: zariba.v1.WardenService.AnswerApproval:output_type -> zariba.v1.AnswerApprovalResponse
+	15, // 48: zariba.v1.WardenService.TakeEvidence:output_type -> zariba.v1.TakeEvidenceResponse
+	30, // 49: zariba.v1.WardenService.Describe:output_type -> zariba.v1.DescribeResponse
+	38, // 50: zariba.v1.WardenService.Exec:output_type -> zariba.v1.ExecResponse
+	41, // 51: zariba.v1.WardenService.SignalExec:output_type -> zariba.v1.SignalExecResponse
+	36, // [36:52] is the sub-list for method output_type
+	20, // [20:36] is the sub-list for method input_type
+	20, // [20:20] is the sub-list for extension type_name
+	20, // [20:20] is the sub-list for extension extendee
+	0,  // [0:20] is the sub-list for field type_name
 }
 
 func init() { file_zariba_v1_warden_proto_init() }
@@ -2637,13 +2737,13 @@ func file_zariba_v1_warden_proto_init() {
 		(*ExecRequest_Start)(nil),
 		(*ExecRequest_Stdin)(nil),
 	}
-	file_zariba_v1_warden_proto_msgTypes[37].OneofWrappers = []any{
+	file_zariba_v1_warden_proto_msgTypes[38].OneofWrappers = []any{
 		(*ExecResponse_Stdout)(nil),
 		(*ExecResponse_Stderr)(nil),
 		(*ExecResponse_End)(nil),
 		(*ExecResponse_Id)(nil),
 	}
-	file_zariba_v1_warden_proto_msgTypes[39].OneofWrappers = []any{
+	file_zariba_v1_warden_proto_msgTypes[40].OneofWrappers = []any{
 		(*SignalExecRequest_Signal)(nil),
 		(*SignalExecRequest_Resize)(nil),
 	}
@@ -2653,7 +2753,7 @@ func file_zariba_v1_warden_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_zariba_v1_warden_proto_rawDesc), len(file_zariba_v1_warden_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   42,
+			NumMessages:   43,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -41,6 +41,8 @@ const (
 	LinkServiceReportProcedure = "/zariba.v1.LinkService/Report"
 	// LinkServiceWithdrawProcedure is the fully-qualified name of the LinkService's Withdraw RPC.
 	LinkServiceWithdrawProcedure = "/zariba.v1.LinkService/Withdraw"
+	// LinkServiceIssueTokenProcedure is the fully-qualified name of the LinkService's IssueToken RPC.
+	LinkServiceIssueTokenProcedure = "/zariba.v1.LinkService/IssueToken"
 	// OrderServiceObeyProcedure is the fully-qualified name of the OrderService's Obey RPC.
 	OrderServiceObeyProcedure = "/zariba.v1.OrderService/Obey"
 )
@@ -53,6 +55,8 @@ type LinkServiceClient interface {
 	Report(context.Context, *v1.ReportRequest) (*v1.ReportResponse, error)
 	// Withdraw takes back the enrolment of a sandbox that never began its log.
 	Withdraw(context.Context, *v1.WithdrawRequest) (*v1.WithdrawResponse, error)
+	// IssueToken returns a JSON Web Token that names the sandbox to one host.
+	IssueToken(context.Context, *v1.IssueTokenRequest) (*v1.IssueTokenResponse, error)
 }
 
 // NewLinkServiceClient constructs a client for the zariba.v1.LinkService service. By default, it
@@ -84,14 +88,21 @@ func NewLinkServiceClient(httpClient connect.HTTPClient, baseURL string, opts ..
 			connect.WithSchema(linkServiceMethods.ByName("Withdraw")),
 			connect.WithClientOptions(opts...),
 		),
+		issueToken: connect.NewClient[v1.IssueTokenRequest, v1.IssueTokenResponse](
+			httpClient,
+			baseURL+LinkServiceIssueTokenProcedure,
+			connect.WithSchema(linkServiceMethods.ByName("IssueToken")),
+			connect.WithClientOptions(opts...),
+		),
 	}
 }
 
 // linkServiceClient implements LinkServiceClient.
 type linkServiceClient struct {
-	enrol    *connect.Client[v1.EnrolRequest, v1.EnrolResponse]
-	report   *connect.Client[v1.ReportRequest, v1.ReportResponse]
-	withdraw *connect.Client[v1.WithdrawRequest, v1.WithdrawResponse]
+	enrol      *connect.Client[v1.EnrolRequest, v1.EnrolResponse]
+	report     *connect.Client[v1.ReportRequest, v1.ReportResponse]
+	withdraw   *connect.Client[v1.WithdrawRequest, v1.WithdrawResponse]
+	issueToken *connect.Client[v1.IssueTokenRequest, v1.IssueTokenResponse]
 }
 
 // Enrol calls zariba.v1.LinkService.Enrol.
@@ -121,6 +132,15 @@ func (c *linkServiceClient) Withdraw(ctx context.Context, req *v1.WithdrawReques
 	return nil, err
 }
 
+// IssueToken calls zariba.v1.LinkService.IssueToken.
+func (c *linkServiceClient) IssueToken(ctx context.Context, req *v1.IssueTokenRequest) (*v1.IssueTokenResponse, error) {
+	response, err := c.issueToken.CallUnary(ctx, connect.NewRequest(req))
+	if response != nil {
+		return response.Msg, err
+	}
+	return nil, err
+}
+
 // LinkServiceHandler is an implementation of the zariba.v1.LinkService service.
 type LinkServiceHandler interface {
 	// Enrol admits a sandbox that is about to start.
@@ -129,6 +149,8 @@ type LinkServiceHandler interface {
 	Report(context.Context, *v1.ReportRequest) (*v1.ReportResponse, error)
 	// Withdraw takes back the enrolment of a sandbox that never began its log.
 	Withdraw(context.Context, *v1.WithdrawRequest) (*v1.WithdrawResponse, error)
+	// IssueToken returns a JSON Web Token that names the sandbox to one host.
+	IssueToken(context.Context, *v1.IssueTokenRequest) (*v1.IssueTokenResponse, error)
 }
 
 // NewLinkServiceHandler builds an HTTP handler from the service implementation. It returns the path
@@ -156,6 +178,12 @@ func NewLinkServiceHandler(svc LinkServiceHandler, opts ...connect.HandlerOption
 		connect.WithSchema(linkServiceMethods.ByName("Withdraw")),
 		connect.WithHandlerOptions(opts...),
 	)
+	linkServiceIssueTokenHandler := connect.NewUnaryHandlerSimple(
+		LinkServiceIssueTokenProcedure,
+		svc.IssueToken,
+		connect.WithSchema(linkServiceMethods.ByName("IssueToken")),
+		connect.WithHandlerOptions(opts...),
+	)
 	return "/zariba.v1.LinkService/", http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		switch r.URL.Path {
 		case LinkServiceEnrolProcedure:
@@ -164,6 +192,8 @@ func NewLinkServiceHandler(svc LinkServiceHandler, opts ...connect.HandlerOption
 			linkServiceReportHandler.ServeHTTP(w, r)
 		case LinkServiceWithdrawProcedure:
 			linkServiceWithdrawHandler.ServeHTTP(w, r)
+		case LinkServiceIssueTokenProcedure:
+			linkServiceIssueTokenHandler.ServeHTTP(w, r)
 		default:
 			http.NotFound(w, r)
 		}
@@ -183,6 +213,10 @@ func (UnimplementedLinkServiceHandler) Report(context.Context, *v1.ReportRequest
 
 func (UnimplementedLinkServiceHandler) Withdraw(context.Context, *v1.WithdrawRequest) (*v1.WithdrawResponse, error) {
 	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("zariba.v1.LinkService.Withdraw is not implemented"))
+}
+
+func (UnimplementedLinkServiceHandler) IssueToken(context.Context, *v1.IssueTokenRequest) (*v1.IssueTokenResponse, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("zariba.v1.LinkService.IssueToken is not implemented"))
 }
 
 // OrderServiceClient is a client for the zariba.v1.OrderService service.

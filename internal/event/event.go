@@ -277,7 +277,7 @@ type Policy struct {
 	File  string `json:"file,omitempty"`
 	By    string `json:"by"` // who asked
 	// Restrict or Lift names what is laid over the policy or taken off it: sensitive,
-	// block, isolate, freeze or kill. Target is what a block is about.
+	// block, isolate, freeze, kill, fleet-block or blocklist. Target is what a block is about, or a list's name.
 	Restrict string `json:"restrict,omitempty"`
 	Lift     string `json:"lift,omitempty"`
 	Target   string `json:"target,omitempty"`

@@ -72,6 +72,12 @@ func (n *Network) DecideRemote(host string, subdomains bool) Decision {
 			return r.decision()
 		}
 	}
+	if d, denied := n.fleet.denies(host, addr); denied {
+		return d
+	}
+	if d, denied := n.fleet.deniesBelow(host); denied && subdomains {
+		return d
+	}
 	return Decision{Allowed: true}
 }
 
@@ -83,6 +89,9 @@ func (n *Network) DecideAnyHost(fetches bool, except []string) Decision {
 		if applies && !slices.ContainsFunc(except, func(domain string) bool { return inDomain(r.host, domain) }) {
 			return r.decision()
 		}
+	}
+	if d, denied := n.fleet.deniesSomeName(except); denied && fetches {
+		return d
 	}
 	return Decision{Allowed: true}
 }

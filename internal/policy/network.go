@@ -32,6 +32,7 @@ type Network struct {
 	unmarked            *Network // the rules but for the sensitive mark, if there is one
 	marked, unpublished Decision
 	unanswered          Decision // of a block that a published port could get round
+	fleet               *Fleet
 }
 
 // Decision is a verdict with its grounds. The zero value denies.
@@ -127,6 +128,9 @@ func (n *Network) enforceName(host string) Decision {
 			return r.decision()
 		}
 	}
+	if d, denied := n.fleet.denies(host, addr); denied {
+		return d
+	}
 	for _, r := range n.allow {
 		if r.coversHost(host, addr) {
 			return r.decision()
@@ -160,6 +164,9 @@ func (n *Network) enforceConnect(t Target) Decision {
 		if !r.conditional() && r.reaches(t) && r.coversHost(host, addr) {
 			return r.decision()
 		}
+	}
+	if d, denied := n.fleet.denies(host, addr); denied {
+		return d
 	}
 	var nearest *netRule
 	for _, r := range n.allow {
@@ -207,6 +214,9 @@ func (n *Network) enforceRequest(req Request) Decision {
 			}
 			return d
 		}
+	}
+	if d, denied := n.fleet.denies(host, known); denied {
+		return d
 	}
 	var nearest *netRule
 	var nearestMiss miss
@@ -313,6 +323,9 @@ func (n *Network) DecideAddress(t Target, addr netip.Addr, pinned bool) Decision
 		if rangeForbids(r.cidr, addr) && r.reaches(t) && (!known || !r.conditional()) {
 			return r.decisionOn(host, addr)
 		}
+	}
+	if d, denied := n.fleet.denies(host, addr); denied {
+		return d
 	}
 	d := n.DecideConnect(t)
 	class, special := classify(addr)

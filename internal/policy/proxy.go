@@ -37,6 +37,10 @@ func (n *Network) DecideUnresolved(t Target, verified bool) Decision {
 			return d
 		}
 	}
+	if d, denied := n.fleet.deniesSomeAddress(); denied {
+		d.Reason += "; that cannot be checked without the address"
+		return d
+	}
 	for _, r := range n.allow {
 		narrow := r.host == host || verified && strings.Count(r.host, ".") >= 2
 		if narrow && r.coversHost(host, literalAddr(host)) && r.reaches(t) {

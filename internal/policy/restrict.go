@@ -19,6 +19,7 @@ type Restrictions struct {
 	Sensitive string // only trusted rules stay open
 	Isolated  string // nothing stays open
 	Blocks    []Block
+	Fleet     *Fleet
 }
 
 // Block closes one host, or the network to one binary and what that starts.
@@ -31,6 +32,7 @@ type Block struct {
 func (n *Network) Restricted(r Restrictions) *Network {
 	var denials []*netRule
 	next := *n
+	next.fleet = r.Fleet
 	if r.Isolated != "" {
 		denials = append(denials, &netRule{id: IsolateRule, denies: true, why: r.Isolated})
 		next.unpublished = denials[0].decision()
@@ -89,8 +91,12 @@ func (n *Network) DecideAnswer() Decision {
 
 // DigestWith identifies the policy with r laid over it.
 func (p *Policy) DigestWith(r Restrictions) string {
-	if r.Sensitive == "" && r.Isolated == "" && len(r.Blocks) == 0 {
+	if r.Sensitive == "" && r.Isolated == "" && len(r.Blocks) == 0 && r.Fleet == nil {
 		return p.Digest
 	}
-	return fmt.Sprintf("sha256:%x", sha256.Sum256(fmt.Appendf(nil, "%s %q", p.Digest, r)))
+	text := fmt.Appendf(nil, "%s {%q %q %q}", p.Digest, r.Sensitive, r.Isolated, r.Blocks)
+	if r.Fleet != nil {
+		text = append(text, r.Fleet.digest...)
+	}
+	return fmt.Sprintf("sha256:%x", sha256.Sum256(text))
 }

@@ -98,6 +98,9 @@ func (n *Network) enforceStream(t Target, protocol string) Decision {
 			return d
 		}
 	}
+	if d, denied := n.fleet.denies(host, known); denied {
+		return d
+	}
 	var nearest, blocker *netRule
 	for _, r := range n.allow {
 		if !r.coversHost(host, addr) || !r.reaches(t) {

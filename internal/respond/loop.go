@@ -37,6 +37,7 @@ type Loop struct {
 
 	mark   *restriction // nil until the sandbox has opened a sensitive file
 	active []restriction
+	fleet  fleet
 	state  State
 }
 

@@ -56,7 +56,7 @@ type State struct {
 func (l *Loop) State() State { return l.state }
 
 func (l *Loop) derive() State {
-	var r policy.Restrictions
+	r := policy.Restrictions{Fleet: l.fleet.rules}
 	s := State{MayBlock: l.Rules.mayBlock(), Profiled: l.Rules.Policy.Detections.Profiled()}
 	if l.mark != nil {
 		r.Sensitive, s.Words = l.mark.reason, []string{"sensitive"}
@@ -85,7 +85,7 @@ func (l *Loop) derive() State {
 	if r.Isolated != "" {
 		s.Words = append(s.Words, "isolated")
 	}
-	if s.Network, s.Digest = l.Rules.Policy.Network, l.Rules.Policy.DigestWith(r); len(s.Words) > 0 {
+	if s.Network, s.Digest = l.Rules.Policy.Network, l.Rules.Policy.DigestWith(r); len(s.Words) > 0 || r.Fleet != nil {
 		s.Network = s.Network.Restricted(r)
 	}
 	return s

@@ -74,6 +74,10 @@ func (r restriction) denies(e *event.Event) bool {
 		return action == "sensitive"
 	case policy.IsolateRule:
 		return action == policy.Isolate || action == policy.Freeze || action == policy.Kill
+	case policy.FleetBlockRule: // its reason names the target, also for a name that leads into a range
+		return action == "fleet-block" && strings.Contains(" "+e.Reason, " "+r.target+" is blocked for the fleet")
+	case policy.FleetListRule:
+		return action == "blocklist" && strings.HasSuffix(e.Reason, " "+r.target)
 	case policy.BlockRule:
 		if action != policy.BlockIt || r.target == "" {
 			return false

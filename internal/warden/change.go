@@ -26,6 +26,9 @@ func (a *api) Allow(ctx context.Context, r *zaribav1.AllowRequest) (*zaribav1.Al
 		for _, denial := range now.StillDenied(r.GetDestination()) {
 			warnings = append(warnings, denial.Origin+" still holds: "+denial.Text)
 		}
+		if reason := a.state().Network.FleetDenial(r.GetDestination()); reason != "" {
+			warnings = append(warnings, "it stays closed, since "+reason)
+		}
 		return next, warnings, err
 	})
 	return &zaribav1.AllowResponse{Change: change}, err

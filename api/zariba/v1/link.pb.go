@@ -584,6 +584,9 @@ type Order struct {
 	//
 	//	*Order_Assignment
 	//	*Order_Policy
+	//	*Order_Blocks
+	//	*Order_Blocklists
+	//	*Order_Restraints
 	//	*Order_Lease
 	Order         isOrder_Order `protobuf_oneof:"order"`
 	unknownFields protoimpl.UnknownFields
@@ -645,6 +648,33 @@ func (x *Order) GetPolicy() *CentralPolicy {
 	return nil
 }
 
+func (x *Order) GetBlocks() *Blocks {
+	if x != nil {
+		if x, ok := x.Order.(*Order_Blocks); ok {
+			return x.Blocks
+		}
+	}
+	return nil
+}
+
+func (x *Order) GetBlocklists() *Blocklists {
+	if x != nil {
+		if x, ok := x.Order.(*Order_Blocklists); ok {
+			return x.Blocklists
+		}
+	}
+	return nil
+}
+
+func (x *Order) GetRestraints() *Restraints {
+	if x != nil {
+		if x, ok := x.Order.(*Order_Restraints); ok {
+			return x.Restraints
+		}
+	}
+	return nil
+}
+
 func (x *Order) GetLease() *Lease {
 	if x != nil {
 		if x, ok := x.Order.(*Order_Lease); ok {
@@ -666,6 +696,18 @@ type Order_Policy struct {
 	Policy *CentralPolicy `protobuf:"bytes,2,opt,name=policy,proto3,oneof"`
 }
 
+type Order_Blocks struct {
+	Blocks *Blocks `protobuf:"bytes,3,opt,name=blocks,proto3,oneof"`
+}
+
+type Order_Blocklists struct {
+	Blocklists *Blocklists `protobuf:"bytes,4,opt,name=blocklists,proto3,oneof"`
+}
+
+type Order_Restraints struct {
+	Restraints *Restraints `protobuf:"bytes,5,opt,name=restraints,proto3,oneof"`
+}
+
 type Order_Lease struct {
 	Lease *Lease `protobuf:"bytes,6,opt,name=lease,proto3,oneof"`
 }
@@ -673,6 +715,12 @@ type Order_Lease struct {
 func (*Order_Assignment) isOrder_Order() {}
 
 func (*Order_Policy) isOrder_Order() {}
+
+func (*Order_Blocks) isOrder_Order() {}
+
+func (*Order_Blocklists) isOrder_Order() {}
+
+func (*Order_Restraints) isOrder_Order() {}
 
 func (*Order_Lease) isOrder_Order() {}
 
@@ -928,7 +976,7 @@ var File_zariba_v1_link_proto protoreflect.FileDescriptor
 
 const file_zariba_v1_link_proto_rawDesc = "" +
 	"\n" +
-	"\x14zariba/v1/link.proto\x12\tzariba.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x16zariba/v1/access.proto\x1a\x15zariba/v1/fleet.proto\x1a\x18zariba/v1/policies.proto\"\x93\x02\n" +
+	"\x14zariba/v1/link.proto\x12\tzariba.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x16zariba/v1/access.proto\x1a\x15zariba/v1/fleet.proto\x1a\x18zariba/v1/policies.proto\x1a\x1bzariba/v1/loop_orders.proto\"\x93\x02\n" +
 	"\fEnrolRequest\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12;\n" +
 	"\x06labels\x18\x02 \x03(\v2#.zariba.v1.EnrolRequest.LabelsEntryR\x06labels\x12\x18\n" +
@@ -970,12 +1018,19 @@ const file_zariba_v1_link_proto_rawDesc = "" +
 	"\baudience\x18\x01 \x01(\tR\baudience\"Y\n" +
 	"\x12IssueTokenResponse\x12\x14\n" +
 	"\x05token\x18\x01 \x01(\tR\x05token\x12-\n" +
-	"\x04life\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\x04life\"\xa7\x01\n" +
+	"\x04life\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\x04life\"\xc6\x02\n" +
 	"\x05Order\x127\n" +
 	"\n" +
 	"assignment\x18\x01 \x01(\v2\x15.zariba.v1.AssignmentH\x00R\n" +
 	"assignment\x122\n" +
-	"\x06policy\x18\x02 \x01(\v2\x18.zariba.v1.CentralPolicyH\x00R\x06policy\x12(\n" +
+	"\x06policy\x18\x02 \x01(\v2\x18.zariba.v1.CentralPolicyH\x00R\x06policy\x12+\n" +
+	"\x06blocks\x18\x03 \x01(\v2\x11.zariba.v1.BlocksH\x00R\x06blocks\x127\n" +
+	"\n" +
+	"blocklists\x18\x04 \x01(\v2\x15.zariba.v1.BlocklistsH\x00R\n" +
+	"blocklists\x127\n" +
+	"\n" +
+	"restraints\x18\x05 \x01(\v2\x15.zariba.v1.RestraintsH\x00R\n" +
+	"restraints\x12(\n" +
 	"\x05lease\x18\x06 \x01(\v2\x10.zariba.v1.LeaseH\x00R\x05leaseB\a\n" +
 	"\x05order\"\xc7\x01\n" +
 	"\n" +
@@ -1040,8 +1095,11 @@ var file_zariba_v1_link_proto_goTypes = []any{
 	(*Receipt)(nil),               // 16: zariba.v1.Receipt
 	(*durationpb.Duration)(nil),   // 17: google.protobuf.Duration
 	(*CentralPolicy)(nil),         // 18: zariba.v1.CentralPolicy
-	(*Identity)(nil),              // 19: zariba.v1.Identity
-	(*timestamppb.Timestamp)(nil), // 20: google.protobuf.Timestamp
+	(*Blocks)(nil),                // 19: zariba.v1.Blocks
+	(*Blocklists)(nil),            // 20: zariba.v1.Blocklists
+	(*Restraints)(nil),            // 21: zariba.v1.Restraints
+	(*Identity)(nil),              // 22: zariba.v1.Identity
+	(*timestamppb.Timestamp)(nil), // 23: google.protobuf.Timestamp
 }
 var file_zariba_v1_link_proto_depIdxs = []int32{
 	14, // 0: zariba.v1.EnrolRequest.labels:type_name -> zariba.v1.EnrolRequest.LabelsEntry
@@ -1051,26 +1109,29 @@ var file_zariba_v1_link_proto_depIdxs = []int32{
 	17, // 4: zariba.v1.IssueTokenResponse.life:type_name -> google.protobuf.Duration
 	10, // 5: zariba.v1.Order.assignment:type_name -> zariba.v1.Assignment
 	18, // 6: zariba.v1.Order.policy:type_name -> zariba.v1.CentralPolicy
-	11, // 7: zariba.v1.Order.lease:type_name -> zariba.v1.Lease
-	19, // 8: zariba.v1.Assignment.identity:type_name -> zariba.v1.Identity
-	15, // 9: zariba.v1.Assignment.labels:type_name -> zariba.v1.Assignment.LabelsEntry
-	20, // 10: zariba.v1.Lease.expires:type_name -> google.protobuf.Timestamp
-	9,  // 11: zariba.v1.ObeyRequest.order:type_name -> zariba.v1.Order
-	0,  // 12: zariba.v1.LinkService.Enrol:input_type -> zariba.v1.EnrolRequest
-	3,  // 13: zariba.v1.LinkService.Report:input_type -> zariba.v1.ReportRequest
-	5,  // 14: zariba.v1.LinkService.Withdraw:input_type -> zariba.v1.WithdrawRequest
-	7,  // 15: zariba.v1.LinkService.IssueToken:input_type -> zariba.v1.IssueTokenRequest
-	12, // 16: zariba.v1.OrderService.Obey:input_type -> zariba.v1.ObeyRequest
-	1,  // 17: zariba.v1.LinkService.Enrol:output_type -> zariba.v1.EnrolResponse
-	4,  // 18: zariba.v1.LinkService.Report:output_type -> zariba.v1.ReportResponse
-	6,  // 19: zariba.v1.LinkService.Withdraw:output_type -> zariba.v1.WithdrawResponse
-	8,  // 20: zariba.v1.LinkService.IssueToken:output_type -> zariba.v1.IssueTokenResponse
-	13, // 21: zariba.v1.OrderService.Obey:output_type -> zariba.v1.ObeyResponse
-	17, // [17:22] is the sub-list for method output_type
-	12, // [12:17] is the sub-list for method input_type
-	12, // [12:12] is the sub-list for extension type_name
-	12, // [12:12] is the sub-list for extension extendee
-	0,  // [0:12] is the sub-list for field type_name
+	19, // 7: zariba.v1.Order.blocks:type_name -> zariba.v1.Blocks
+	20, // 8: zariba.v1.Order.blocklists:type_name -> zariba.v1.Blocklists
+	21, // 9: zariba.v1.Order.restraints:type_name -> zariba.v1.Restraints
+	11, // 10: zariba.v1.Order.lease:type_name -> zariba.v1.Lease
+	22, // 11: zariba.v1.Assignment.identity:type_name -> zariba.v1.Identity
+	15, // 12: zariba.v1.Assignment.labels:type_name -> zariba.v1.Assignment.LabelsEntry
+	23, // 13: zariba.v1.Lease.expires:type_name -> google.protobuf.Timestamp
+	9,  // 14: zariba.v1.ObeyRequest.order:type_name -> zariba.v1.Order
+	0,  // 15: zariba.v1.LinkService.Enrol:input_type -> zariba.v1.EnrolRequest
+	3,  // 16: zariba.v1.LinkService.Report:input_type -> zariba.v1.ReportRequest
+	5,  // 17: zariba.v1.LinkService.Withdraw:input_type -> zariba.v1.WithdrawRequest
+	7,  // 18: zariba.v1.LinkService.IssueToken:input_type -> zariba.v1.IssueTokenRequest
+	12, // 19: zariba.v1.OrderService.Obey:input_type -> zariba.v1.ObeyRequest
+	1,  // 20: zariba.v1.LinkService.Enrol:output_type -> zariba.v1.EnrolResponse
+	4,  // 21: zariba.v1.LinkService.Report:output_type -> zariba.v1.ReportResponse
+	6,  // 22: zariba.v1.LinkService.Withdraw:output_type -> zariba.v1.WithdrawResponse
+	8,  // 23: zariba.v1.LinkService.IssueToken:output_type -> zariba.v1.IssueTokenResponse
+	13, // 24: zariba.v1.OrderService.Obey:output_type -> zariba.v1.ObeyResponse
+	20, // [20:25] is the sub-list for method output_type
+	15, // [15:20] is the sub-list for method input_type
+	15, // [15:15] is the sub-list for extension type_name
+	15, // [15:15] is the sub-list for extension extendee
+	0,  // [0:15] is the sub-list for field type_name
 }
 
 func init() { file_zariba_v1_link_proto_init() }
@@ -1081,10 +1142,14 @@ func file_zariba_v1_link_proto_init() {
 	file_zariba_v1_access_proto_init()
 	file_zariba_v1_fleet_proto_init()
 	file_zariba_v1_policies_proto_init()
+	file_zariba_v1_loop_orders_proto_init()
 	file_zariba_v1_link_proto_msgTypes[4].OneofWrappers = []any{}
 	file_zariba_v1_link_proto_msgTypes[9].OneofWrappers = []any{
 		(*Order_Assignment)(nil),
 		(*Order_Policy)(nil),
+		(*Order_Blocks)(nil),
+		(*Order_Blocklists)(nil),
+		(*Order_Restraints)(nil),
 		(*Order_Lease)(nil),
 	}
 	type x struct{}

@@ -14,7 +14,7 @@ import (
 
 // takenBack returns the reason of a denial that takes a permission back. A restriction's own says what has changed.
 func takenBack(d policy.Decision) string {
-	if d.Rule == policy.SensitiveRule || d.Rule == policy.IsolateRule || d.Rule == policy.BlockRule {
+	if d.Rule == policy.SensitiveRule || d.Rule == policy.IsolateRule || d.Rule == policy.BlockRule || d.Rule == policy.FleetBlockRule || d.Rule == policy.FleetListRule {
 		return d.Reason
 	}
 	return "the policy has changed, and " + d.Reason

@@ -7,7 +7,6 @@ import (
 	"io"
 	"slices"
 	"strings"
-	"sync"
 	"time"
 
 	"connectrpc.com/connect"
@@ -15,7 +14,6 @@ import (
 
 	zaribav1 "github.com/zariba-sandbox/zariba/api/zariba/v1"
 	"github.com/zariba-sandbox/zariba/internal/plain"
-	"github.com/zariba-sandbox/zariba/internal/state"
 )
 
 func init() { commands = append(commands, approvalsCommand, approveCommand, rejectCommand) }
@@ -23,7 +21,6 @@ func init() { commands = append(commands, approvalsCommand, approveCommand, reje
 const (
 	// listTimeout keeps one suspended warden from holding up the questions of all the others.
 	listTimeout = 5 * time.Second
-	maxAsking   = 32 // wardens at once
 	shownRunes  = 300
 )
 
@@ -68,51 +65,42 @@ func approvalsCommand() *cobra.Command {
 }
 
 func listQuestions(ctx context.Context, names []string) (questions []question, _ error) {
-	store, err := openStore()
+	s, err := openSite()
 	if err != nil {
 		return nil, err
 	}
-	records := make([]*state.Record, 1)
+	var t target
 	if len(names) == 0 {
-		records, err = store.List()
-	} else {
-		records[0], err = store.Find(names[0])
+		questions, err = s.questions(ctx)
+	} else if t, err = s.find(ctx, names[0]); err == nil {
+		questions, err = questionsOf(ctx, t)
 	}
-	if err != nil {
-		return nil, err
-	}
-	records = slices.DeleteFunc(records, func(r *state.Record) bool { return r.Outcome != "" })
-	found, errs := make([][]question, len(records)), make([]error, len(records))
-	var asking sync.WaitGroup
-	turns := make(chan struct{}, maxAsking)
-	for i, r := range records {
-		turns <- struct{}{}
-		asking.Go(func() {
-			defer func() { <-turns }()
-			if found[i], errs[i] = questionsOf(ctx, store, r); errors.Is(errs[i], errNotRunning) {
-				errs[i] = nil
-			}
-		})
-	}
-	asking.Wait()
-	questions = slices.Concat(found...)
 	slices.SortStableFunc(questions, func(a, b question) int { return a.Asked.Compare(b.Asked) })
-	return questions, errors.Join(errs...)
+	return questions, err
 }
 
-func questionsOf(ctx context.Context, store *state.Store, r *state.Record) (questions []question, _ error) {
+func questionsOf(ctx context.Context, t target) (questions []question, _ error) {
+	r := t.row()
+	if r.ended() {
+		return nil, nil
+	}
 	ctx, cancel := context.WithTimeout(ctx, listTimeout)
 	defer cancel()
-	err := callWarden(ctx, store, r, func(ctx context.Context, warden wardenClient) error {
+	err := t.call(ctx, func(ctx context.Context, warden wardenClient) error {
 		response, err := warden.ListApprovals(ctx, new(zaribav1.ListApprovalsRequest))
 		for _, a := range response.GetApprovals() {
-			questions = append(questions, question{
-				a.GetId(), r.ID, r.Name, a.GetWhat(), a.GetDetail(), a.GetRule(), a.GetReason(), a.GetCommand(), a.GetAsked().AsTime(), a.GetExpires().AsTime(),
-			})
+			questions = append(questions, newQuestion(r.ID, r.Name, a))
 		}
 		return err
 	})
+	if errors.Is(err, errNotRunning) {
+		return nil, nil
+	}
 	return questions, err
+}
+
+func newQuestion(sandbox, name string, a *zaribav1.Approval) question {
+	return question{a.GetId(), sandbox, name, a.GetWhat(), a.GetDetail(), a.GetRule(), a.GetReason(), a.GetCommand(), a.GetAsked().AsTime(), a.GetExpires().AsTime()}
 }
 
 func (q question) write(w io.Writer) {

@@ -13,9 +13,7 @@ import (
 	"github.com/spf13/cobra"
 
 	zaribav1 "github.com/zariba-sandbox/zariba/api/zariba/v1"
-	"github.com/zariba-sandbox/zariba/client"
 	"github.com/zariba-sandbox/zariba/internal/plain"
-	"github.com/zariba-sandbox/zariba/internal/state"
 )
 
 func init() { commands = append(commands, allowCommand) }
@@ -121,24 +119,25 @@ func warn(warning string) { fmt.Fprintln(os.Stderr, "zariba: warning:", plain.Te
 
 var errNotRunning = errors.New("is not running")
 
-// callWarden makes a call to a running sandbox, waiting for one that is just starting.
-func callWarden(ctx context.Context, store *state.Store, record *state.Record, call func(context.Context, wardenClient) error) error {
-	ctx, cancel := withPatience(ctx, store.Dir(record.ID), wardenTimeout)
-	defer cancel()
+// callWarden makes a call to the sandbox id, and again after a pause for as long as its warden is unavailable
+// and running says that it runs. That is given the error of the last try, which is nil at first.
+func callWarden(ctx context.Context, id string, warden wardenClient, pause time.Duration, running func(error) (bool, error), call func(context.Context, wardenClient) error) (err error) {
 	for {
-		if running, err := store.Running(record.ID); err != nil || !running {
-			return errors.Join(err, fmt.Errorf("sandbox %s %w", record.ID, errNotRunning))
+		if running, err := running(err); err != nil {
+			return err
+		} else if !running {
+			return fmt.Errorf("sandbox %s %w", id, errNotRunning)
 		}
-		err := call(ctx, client.Local(store.Dir(record.ID)))
+		err = call(ctx, warden)
 		code := connect.CodeOf(err)
 		if err != nil && errors.Is(context.Cause(ctx), context.DeadlineExceeded) && (code == connect.CodeCanceled || errors.Is(err, context.DeadlineExceeded)) {
 			code = connect.CodeDeadlineExceeded
 		}
 		switch code {
 		case connect.CodeUnavailable:
-			time.Sleep(10 * time.Millisecond)
+			time.Sleep(pause)
 		case connect.CodeDeadlineExceeded:
-			return fmt.Errorf("sandbox %s does not answer; if it is suspended, the call may still take effect when it continues", record.ID)
+			return fmt.Errorf("sandbox %s does not answer; if it is suspended, the call may still take effect when it continues", id)
 		case connect.CodeInvalidArgument:
 			return errors.Join(faultsOf(err)...)
 		default:
@@ -166,16 +165,4 @@ func faultsOf(err error) (faults []error) {
 		return []error{err}
 	}
 	return faults
-}
-
-// flushCapture has a running sandbox store its capture. One that has ended has done so.
-func flushCapture(ctx context.Context, store *state.Store, record *state.Record) error {
-	err := callWarden(ctx, store, record, func(ctx context.Context, warden wardenClient) error {
-		_, err := warden.FlushCapture(ctx, new(zaribav1.FlushCaptureRequest))
-		return err
-	})
-	if errors.Is(err, errNotRunning) {
-		return nil
-	}
-	return err
 }

@@ -4,21 +4,18 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"io/fs"
 	"os"
 	"os/exec"
-	"path"
 	"slices"
 	"strconv"
 	"strings"
 	"syscall"
-	"time"
 
 	"github.com/spf13/cobra"
 	"golang.org/x/sys/unix"
 	"golang.org/x/term"
 
-	"github.com/zariba-sandbox/zariba/internal/output"
+	zaribav1 "github.com/zariba-sandbox/zariba/api/zariba/v1"
 	"github.com/zariba-sandbox/zariba/internal/plain"
 )
 
@@ -83,32 +80,23 @@ func outputCommand() *cobra.Command {
 		ValidArgsFunction: completeName,
 	}
 	follow := cmd.Flags().BoolP("follow", "f", false, "keep printing until the sandbox ends")
-	cmd.RunE = func(_ *cobra.Command, args []string) error {
-		store, record, err := findSandbox(args[0])
+	cmd.RunE = func(cmd *cobra.Command, args []string) error {
+		t, err := findTarget(cmd.Context(), args[0])
 		if err != nil {
 			return err
 		}
-		readers, err := output.Open(store.Dir(record.ID))
-		if errors.Is(err, fs.ErrNotExist) {
-			return fmt.Errorf("sandbox %s was not run with --detach, so its output was not kept", record.ID)
-		} else if err != nil {
+		stdout, stderr := inertIfTerminal(os.Stdout), inertIfTerminal(os.Stderr)
+		return ignoreClosedPipe(t.output(cmd.Context(), *follow, func(part *zaribav1.OutputPart) error {
+			to, name := stdout, "stdout"
+			if part.GetStderr() {
+				to, name = stderr, "stderr"
+			}
+			if part.GetSkipped() > 0 {
+				warn(fmt.Sprintf("%d earlier bytes of %s are no longer kept", part.GetSkipped(), name))
+			}
+			_, err := to.Write(part.GetData())
 			return err
-		}
-		defer readers[0].Close()
-		defer readers[1].Close()
-		for {
-			running, err := store.Running(record.ID)
-			for i, to := range []*os.File{os.Stdout, os.Stderr} {
-				skipped, copyErr := readers[i].CopyNew(inertIfTerminal(to))
-				if err = errors.Join(err, copyErr); skipped > 0 {
-					warn(fmt.Sprintf("%d earlier bytes of %s are no longer kept", skipped, path.Base(to.Name())))
-				}
-			}
-			if err != nil || !running || !*follow {
-				return ignoreClosedPipe(err)
-			}
-			time.Sleep(followInterval)
-		}
+		}))
 	}
 	return cmd
 }

@@ -160,11 +160,11 @@ func forwardSignals(ctx context.Context, caught <-chan os.Signal, warden wardenC
 
 // runningWarden waits until a sandbox's warden answers.
 func runningWarden(ctx context.Context, name string) (found wardenClient, described *zaribav1.DescribeResponse, _ error) {
-	store, record, err := findSandbox(name)
+	t, err := findTarget(ctx, name)
 	if err != nil {
 		return nil, nil, err
 	}
-	err = callWarden(ctx, store, record, func(ctx context.Context, warden wardenClient) (err error) {
+	err = t.call(ctx, func(ctx context.Context, warden wardenClient) (err error) {
 		found = warden
 		described, err = warden.Describe(ctx, new(zaribav1.DescribeRequest))
 		return err

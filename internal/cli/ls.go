@@ -38,23 +38,14 @@ func lsCommand() *cobra.Command {
 	format := formatFlag(cmd)
 	selector := cmd.Flags().StringArray("selector", nil, "list only sandboxes with the label `K=V` (repeat to require several)")
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
-		store, err := openStore()
+		targets, err := selectTargets(cmd.Context(), *selector)
 		if err != nil {
 			return err
 		}
-		records, err := selectSandboxes(store, *selector)
-		if err != nil {
-			return err
-		}
-		rows := make([]listing, len(records))
-		for i, r := range records {
-			if rows[i], err = newListing(store, r); err != nil {
-				return err
-			}
-		}
-		for _, row := range rows {
-			if row.State == "frozen" {
-				defer tellOfEvidence(cmd.ErrOrStderr(), store, row.ID)
+		rows := make([]listing, len(targets))
+		for i, t := range targets {
+			if rows[i] = t.row(); rows[i].State == "frozen" {
+				defer tellOfEvidence(cmd.ErrOrStderr(), t)
 			}
 		}
 		if *format == formatText {
@@ -70,26 +61,18 @@ func lsCommand() *cobra.Command {
 	return cmd
 }
 
-func newListing(store *state.Store, r *state.Record) (listing, error) {
-	if r.Err != nil {
-		return listing{r, "unreadable", r.Err.Error()}, nil
-	}
-	if r.Outcome == "" {
-		if running, err := store.Running(r.ID); running || err != nil {
-			row := listing{Record: r, State: "running"}
-			for _, halted := range []string{"paused", "frozen"} {
-				if slices.Contains(r.Restrictions, halted) {
-					row.State = halted
-				}
-			}
-			return row, err
-		}
-		if ended, err := store.Find(r.ID); err == nil { // since it was read
-			r = ended
+func runningListing(r *state.Record) listing {
+	row := listing{Record: r, State: "running"}
+	for _, halted := range []string{"paused", "frozen"} {
+		if slices.Contains(r.Restrictions, halted) {
+			row.State = halted
 		}
 	}
-	return listing{Record: r, State: cmp.Or(string(r.Outcome), "warden-lost")}, nil
+	return row
 }
+
+// ended reports whether the sandbox is known to have ended.
+func (l listing) ended() bool { return l.Outcome != "" || l.State == "warden-lost" }
 
 func writeListings(w io.Writer, rows []listing) error {
 	table := tabwriter.NewWriter(w, 0, 0, 2, ' ', 0)
@@ -101,7 +84,7 @@ func writeListings(w io.Writer, rows []listing) error {
 		if row.Status != nil {
 			status = strconv.Itoa(*row.Status)
 			took = summary.Duration(row.End.Sub(row.Start))
-		} else if row.Outcome == "" && row.State != "warden-lost" && row.Err == nil {
+		} else if !row.ended() && row.Err == nil {
 			for _, restriction := range row.Restrictions {
 				if restriction != "paused" && restriction != "frozen" {
 					row.State += "," + restriction

@@ -73,10 +73,14 @@ func (p *pastRuns) read(sandbox string) error {
 }
 
 func (p *pastRuns) filesOf(l *sandboxLog) (*used.Tree, error) {
-	if l.store == nil {
+	if l.target == nil {
 		return nil, errors.New("a bundle lacks the files that the run used; name the sandbox, on the machine where it ran")
 	}
-	t, err := trace.Read(l.store.Dir(l.record.ID))
+	store, err := l.target.folder()
+	if err != nil {
+		return nil, err
+	}
+	t, err := trace.Read(store.Dir(l.record.ID))
 	if err != nil {
 		return nil, err
 	}

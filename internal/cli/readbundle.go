@@ -61,12 +61,10 @@ func isBundle(name string) bool {
 }
 
 // readBundle is readLog for a bundle. If only files in it are damaged, the log, which has its own signatures, is still read.
-func readBundle(cmd *cobra.Command, path, keyFile string, read func(*sandboxLog) error) (err error) {
-	var trusted ed25519.PublicKey
-	if cmd.Flags().Changed("key") {
-		if trusted, err = evidence.ReadPublicKey(keyFile); err != nil {
-			return err
-		}
+func readBundle(cmd *cobra.Command, path, keyFile string, read func(*sandboxLog) error) error {
+	trusted, err := trustedKey(cmd, keyFile)
+	if err != nil {
+		return err
 	}
 	b := &openedBundle{path: path}
 	var file io.Closer
@@ -98,8 +96,8 @@ func (b *openedBundle) read(cmd *cobra.Command, trusted ed25519.PublicKey, read 
 		printError(cmd.ErrOrStderr(), fmt.Errorf("who signed %s is not proved: %s", plain.Word(b.path), unproved))
 	}
 	b.damage = b.Check()
-	l := &sandboxLog{bundle: b, record: &state.Record{ID: b.Sandbox, Name: b.Name}, key: b.Key}
-	if l.Reader, err = l.open(); err == nil {
+	l := &sandboxLog{source: b, bundle: b, record: &state.Record{ID: b.Sandbox, Name: b.Name}, key: b.Key}
+	if l.Reader, err = b.open(); err == nil {
 		defer l.Close()
 		err = read(l)
 	}
@@ -115,7 +113,11 @@ func (b *openedBundle) isOurs() bool {
 	return err == nil && key.Equal(b.Key)
 }
 
-func (b *openedBundle) openLog() (*evidence.Reader, error) {
+// atEnd knows of no more, since the bundle's signature pins this end.
+func (*openedBundle) atEnd(bool) (logEnd, error) { return logOver, nil }
+func (*openedBundle) close()                     {}
+
+func (b *openedBundle) open() (*evidence.Reader, error) {
 	var pin *evidence.Pin
 	if b.Log.Unfinished {
 		pin = &evidence.Pin{Events: b.Log.Events, Chain: b.Log.Chain}

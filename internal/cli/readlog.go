@@ -19,11 +19,29 @@ const statusDamaged = 1
 
 var errUnsealed = errors.New("its warden is gone, and it has not been sealed")
 
+// logSource is where a log lies: in the state folder, in a hub or in a bundle.
+type logSource interface {
+	// open starts a reading of it.
+	open() (*evidence.Reader, error)
+	// atEnd is asked when a reading has come to an end that is not the signed one; again, if it has just said logChanged.
+	atEnd(again bool) (logEnd, error)
+	close()
+}
+
+type logEnd int
+
+const (
+	logOver    logEnd = iota // no more will come
+	logGrowing               // the sandbox still runs
+	logChanged               // there may be more now
+)
+
 // sandboxLog reads a sandbox's log, knowing whether its warden lives.
 type sandboxLog struct {
 	*evidence.Reader
-	store  *state.Store // nil for a bundle
-	bundle *openedBundle
+	source logSource
+	target target        // nil for a bundle
+	bundle *openedBundle // nil for a sandbox
 	record *state.Record
 	key    ed25519.PublicKey
 }
@@ -38,43 +56,46 @@ func readLog(cmd *cobra.Command, name, keyFile string, read func(*sandboxLog) er
 	if isBundle(name) {
 		return readBundle(cmd, name, keyFile, read)
 	}
-	store, record, err := findSandbox(name)
+	t, err := findTarget(cmd.Context(), name)
 	if err != nil {
 		return err
 	}
-	l := &sandboxLog{store: store, record: record}
-	// An empty --key, as from an unset variable, must not mean "trust the local one".
-	if cmd.Flags().Changed("key") {
-		l.key, err = evidence.ReadPublicKey(keyFile)
-	} else {
-		l.key, err = evidence.HostKey(store.Log(record.ID).Keys)
-	}
+	return readTargetLog(cmd, t, keyFile, read)
+}
+
+// readTargetLog is readLog for a sandbox that has been found.
+func readTargetLog(cmd *cobra.Command, t target, keyFile string, read func(*sandboxLog) error) error {
+	trusted, err := trustedKey(cmd, keyFile)
 	if err != nil {
 		return err
 	}
-	if l.Reader, err = l.open(); err == nil {
-		defer func() { _ = l.Close() }()
-		err = read(l)
+	l := &sandboxLog{target: t, record: t.row().Record}
+	if l.source, l.key, err = t.log(cmd.Context(), trusted); err == nil {
+		defer l.source.close()
+		if l.Reader, err = l.source.open(); err == nil {
+			defer func() { _ = l.Close() }()
+			err = read(l)
+		}
 	}
-	var damage *evidence.Damage
-	if errors.As(err, &damage) || errors.Is(err, errUnsealed) {
-		printError(cmd.ErrOrStderr(), fmt.Errorf("the log of sandbox %s is not intact: %w", record.ID, err))
+	if isDamage(err) {
+		printError(cmd.ErrOrStderr(), fmt.Errorf("the log of sandbox %s is not intact: %w", l.record.ID, err))
 		return exitStatus(statusDamaged)
 	}
 	return ignoreClosedPipe(err)
 }
 
-func (l *sandboxLog) open() (*evidence.Reader, error) {
-	if l.bundle != nil {
-		return l.bundle.openLog()
+// trustedKey returns nil without --key. An empty one, as from an unset variable, must not mean "trust the usual key".
+func trustedKey(cmd *cobra.Command, keyFile string) (ed25519.PublicKey, error) {
+	if !cmd.Flags().Changed("key") {
+		return nil, nil
 	}
-	return evidence.Open(l.store.Log(l.record.ID), l.key)
+	return evidence.ReadPublicKey(keyFile)
 }
 
 // each calls f for the events that have been written so far and that it has not seen yet.
 // It reports whether the sandbox still runs, so that more may come.
 func (l *sandboxLog) each(f func(*event.Event) error) (running bool, _ error) {
-	for swept := false; ; {
+	for again := false; ; {
 		e, err := l.Next()
 		switch {
 		case err == nil:
@@ -85,17 +106,11 @@ func (l *sandboxLog) each(f func(*event.Event) error) (running bool, _ error) {
 			return false, nil
 		case !errors.Is(err, evidence.ErrUnfinished):
 			return false, err
-		case l.bundle != nil: // whose signature pins this end
-			return false, nil
-		case swept:
-			return false, errUnsealed
 		default:
-			if running, err := l.store.Running(l.record.ID); running || err != nil {
-				return running, err
+			end, err := l.source.atEnd(again)
+			if again = end == logChanged; !again || err != nil {
+				return end == logGrowing, err
 			}
-			// The warden has just finished the log, or has died and left that to us.
-			sweep(l.store)
-			swept = true
 		}
 	}
 }

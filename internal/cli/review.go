@@ -37,7 +37,15 @@ func reviewCommand(cmd *cobra.Command, act func(*reviewed) error) *cobra.Command
 		if len(args) == 0 {
 			return oneName(cmd, args)
 		}
-		store, record, err := findSandbox(args[0])
+		t, err := findTarget(cmd.Context(), args[0])
+		if err != nil {
+			return err
+		}
+		store, err := t.folder()
+		if err != nil {
+			return err
+		}
+		record, err := store.Find(t.row().ID)
 		if err != nil {
 			return err
 		}

@@ -3,11 +3,8 @@ package cli
 import (
 	"errors"
 	"fmt"
-	"slices"
 
 	"github.com/spf13/cobra"
-
-	"github.com/zariba-sandbox/zariba/internal/state"
 )
 
 func init() { commands = append(commands, rmCommand) }
@@ -31,37 +28,21 @@ func rmCommand() *cobra.Command {
 		if many == (len(names) > 0) {
 			return usageError(cmd, "rm takes either names, --selector or --all")
 		}
-		store, err := openStore()
-		if err != nil {
-			return err
-		}
-		var records []*state.Record
+		var targets []target
+		var err error
 		if many {
-			records, err = selectSandboxes(store, *selector)
+			targets, err = selectTargets(cmd.Context(), *selector)
+		} else { // names are looked up first: once a sandbox is gone, its name means an older one
+			targets, err = findTargets(cmd.Context(), names)
 		}
 		errs := []error{err}
-		// Names are looked up first: once a sandbox is gone, its name means an older one.
-		for _, name := range names {
-			r, err := store.Find(name)
-			if err == nil && !slices.ContainsFunc(records, func(seen *state.Record) bool { return seen.ID == r.ID }) {
-				records = append(records, r)
-			}
-			errs = append(errs, err)
-		}
-		for _, r := range records {
-			var err error
-			switch running, _ := store.Running(r.ID); {
-			case running && many:
+		for _, t := range targets {
+			r := t.row()
+			if many && !r.ended() && r.Err == nil {
 				printError(cmd.ErrOrStderr(), fmt.Errorf("sandbox %s is still running, and stays", r.ID))
 				continue
-			case running: // it may have ended, with a finding, by the time that Remove looks
-				err = state.StillRunning(r.ID)
-			default:
-				err = allowed.check(store, r)
 			}
-			if err == nil {
-				err = store.Remove(r.ID)
-			}
+			err := t.remove(cmd.Context(), allowed)
 			if err == nil {
 				_, err = fmt.Fprintln(cmd.OutOrStdout(), r.ID)
 			}

@@ -4,8 +4,8 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"slices"
 	"strings"
+	"sync"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -23,30 +23,71 @@ func init() {
 
 type wardenClient = zaribav1connect.WardenServiceClient
 
+// steerCall makes one call to a warden, and says what has come of it.
+type steerCall = func(context.Context, wardenClient) (done string, _ error)
+
 // steering makes cmd a command that takes a NAME, makes one call to its warden and says what has come of it.
-func steering(cmd *cobra.Command, call func(context.Context, wardenClient) (done string, _ error)) *cobra.Command {
+func steering(cmd *cobra.Command, call steerCall) *cobra.Command {
 	cmd.Args, cmd.ValidArgsFunction = oneName, completeName
 	cmd.RunE = func(cmd *cobra.Command, args []string) error { return steer(cmd, args[0], call) }
 	return cmd
 }
 
-func steer(cmd *cobra.Command, name string, call func(context.Context, wardenClient) (done string, _ error)) error {
-	store, record, err := findSandbox(name)
+// steeringMany is steering for a command that takes --selector too. One sandbox that fails holds up no other.
+func steeringMany(cmd *cobra.Command, call steerCall) *cobra.Command {
+	var many labelSelector
+	many.register(cmd, cmd.Name()+" every running sandbox")
+	cmd.Use += " | --selector K=V"
+	cmd.RunE = func(cmd *cobra.Command, args []string) error {
+		if len(many) == 0 {
+			return steer(cmd, args[0], call)
+		}
+		targets, err := many.running(cmd.Context())
+		if err != nil {
+			return err
+		} else if len(targets) == 0 {
+			return fmt.Errorf("no sandbox with the label %s is running", many)
+		}
+		var printing sync.Mutex
+		return forEach(targets, maxCalling, func(_ int, t target) error {
+			done, err := steerTarget(cmd.Context(), t, call)
+			if errors.Is(err, errNotRunning) {
+				done = "has ended"
+			} else if err != nil {
+				return naming(t, err)
+			}
+			printing.Lock()
+			defer printing.Unlock()
+			tellSteered(cmd, t, done)
+			return nil
+		})
+	}
+	return cmd
+}
+
+func steer(cmd *cobra.Command, name string, call steerCall) error {
+	t, err := findTarget(cmd.Context(), name)
 	if err != nil {
 		return err
 	}
-	var done string
-	err = callWarden(cmd.Context(), store, record, func(ctx context.Context, warden wardenClient) (err error) {
+	done, err := steerTarget(cmd.Context(), t, call)
+	if err == nil {
+		tellSteered(cmd, t, done)
+	}
+	return err
+}
+
+func steerTarget(ctx context.Context, t target, call steerCall) (done string, err error) {
+	err = t.call(ctx, func(ctx context.Context, warden wardenClient) (err error) {
 		done, err = call(ctx, warden)
 		return err
 	})
-	if err == nil {
-		fmt.Fprintln(cmd.OutOrStdout(), plain.Text("sandbox "+record.ID+" "+done))
-		if now, err := store.Find(record.ID); err == nil && slices.Contains(now.Restrictions, "frozen") {
-			tellOfEvidence(cmd.ErrOrStderr(), store, record.ID)
-		}
-	}
-	return err
+	return done, err
+}
+
+func tellSteered(cmd *cobra.Command, t target, done string) {
+	fmt.Fprintln(cmd.OutOrStdout(), plain.Text("sandbox "+t.row().ID+" "+done))
+	tellOfEvidence(cmd.ErrOrStderr(), t)
 }
 
 func stillHolds(restrictions []string) string {
@@ -57,7 +98,7 @@ func stillHolds(restrictions []string) string {
 }
 
 func pauseCommand() *cobra.Command {
-	return steering(&cobra.Command{
+	return steeringMany(&cobra.Command{
 		Use: "pause NAME", Short: "Halt every process of a sandbox",
 		Long: "Halt every process of a sandbox until 'zariba resume'. Its time limit stands still meanwhile.",
 	}, func(ctx context.Context, warden wardenClient) (string, error) {
@@ -67,7 +108,7 @@ func pauseCommand() *cobra.Command {
 }
 
 func resumeCommand() *cobra.Command {
-	return steering(&cobra.Command{
+	return steeringMany(&cobra.Command{
 		Use: "resume NAME", Short: "Let a paused or frozen sandbox run",
 		Long: "Let a paused or frozen sandbox run. One that was frozen stays isolated until 'zariba release'.",
 	}, func(ctx context.Context, warden wardenClient) (string, error) {
@@ -77,7 +118,7 @@ func resumeCommand() *cobra.Command {
 }
 
 func isolateCommand() *cobra.Command {
-	return steering(&cobra.Command{
+	return steeringMany(&cobra.Command{
 		Use: "isolate NAME", Short: "Cut a running sandbox off from the network",
 		Long: "Close a running sandbox's network, with all that is open, until 'zariba release'. Its processes run on.",
 	}, func(ctx context.Context, warden wardenClient) (string, error) {
@@ -88,7 +129,7 @@ func isolateCommand() *cobra.Command {
 
 func releaseCommand() *cobra.Command {
 	request := new(zaribav1.ReleaseRequest)
-	cmd := steering(&cobra.Command{
+	cmd := steeringMany(&cobra.Command{
 		Use: "release NAME", Short: "Undo the blocks, isolation and freeze of a sandbox",
 	}, func(ctx context.Context, warden wardenClient) (string, error) {
 		response, err := warden.Release(ctx, request)
@@ -100,6 +141,7 @@ func releaseCommand() *cobra.Command {
 	})
 	cmd.Flags().Uint64Var(&request.Finding, "finding", 0, "undo only the response to the finding `SEQ`")
 	cmd.Flags().BoolVar(&request.Sensitive, "sensitive", false, "only forget that it has opened a sensitive file, whose data it may still hold")
+	cmd.MarkFlagsMutuallyExclusive("finding", "selector")
 	return cmd
 }
 
@@ -132,52 +174,56 @@ func findingCommand() *cobra.Command {
 
 func stopCommand() *cobra.Command {
 	cmd := &cobra.Command{
-		Use:   "stop NAME...",
+		Use:   "stop NAME... | --selector K=V",
 		Short: "End running sandboxes",
 		Long: "Send SIGTERM to every process of each sandbox, and SIGKILL after the timeout. A paused or frozen one is killed\n" +
-			"without running again. Its id is printed once it has ended and its log is complete, also if it had ended before.",
-		ValidArgsFunction: completeNames,
+			"without running again. Its id is printed once it has ended and its log is complete; if it is named, also if it had ended before.",
 	}
 	grace := cmd.Flags().Duration("timeout", 5*time.Second, "kill after `D`; 0 kills at once")
+	var many labelSelector
+	many.register(cmd, "stop every running sandbox")
+	cmd.Args, cmd.ValidArgsFunction = cobra.ArbitraryArgs, completeNames
 	cmd.RunE = func(cmd *cobra.Command, names []string) error {
-		if len(names) == 0 || *grace < 0 {
-			return usageError(cmd, "stop takes sandboxes (an id, a name or 'last'), and a timeout of zero or more")
+		if (len(names) == 0) == (len(many) == 0) || *grace < 0 {
+			return usageError(cmd, "stop takes sandboxes (an id, a name or 'last') or --selector, and a timeout of zero or more")
 		}
-		store, err := openStore()
-		if err != nil {
-			return err
+		var targets []target
+		var err error
+		if len(many) > 0 {
+			targets, err = many.running(cmd.Context())
+		} else {
+			targets, err = findTargets(cmd.Context(), names)
 		}
-		var errs []error
-		var stopping []string
-		for _, name := range names {
-			record, err := store.Find(name)
-			if err == nil {
-				err = callWarden(cmd.Context(), store, record, func(ctx context.Context, warden wardenClient) error {
-					_, err := warden.Stop(ctx, &zaribav1.StopRequest{Grace: durationpb.New(*grace)})
-					return err
-				})
-			}
-			if err == nil || errors.Is(err, errNotRunning) {
-				stopping = append(stopping, record.ID)
-			} else {
-				errs = append(errs, err)
-			}
-		}
-		deadline := time.Now().Add(*grace + wardenTimeout)
-		for _, id := range stopping {
-			ctx, cancel := withPatience(cmd.Context(), store.Dir(id), time.Until(deadline))
-			running, err := store.Running(id)
-			for ; running && ctx.Err() == nil; running, err = store.Running(id) {
-				time.Sleep(5 * time.Millisecond)
-			}
-			if cancel(); running {
-				err = fmt.Errorf("sandbox %s has not ended; its output may be blocked", id)
-			} else if err == nil {
-				fmt.Fprintln(cmd.OutOrStdout(), id)
-			}
-			errs = append(errs, err)
-		}
-		return errors.Join(errs...)
+		return errors.Join(err, stopTargets(cmd, targets, *grace))
 	}
 	return cmd
+}
+
+// stopTargets tells them all before it waits for any.
+func stopTargets(cmd *cobra.Command, targets []target, grace time.Duration) error {
+	stopping := make([]bool, len(targets))
+	errs := []error{forEach(targets, maxCalling, func(i int, t target) error {
+		err := t.call(cmd.Context(), func(ctx context.Context, warden wardenClient) error {
+			_, err := warden.Stop(ctx, &zaribav1.StopRequest{Grace: durationpb.New(grace)})
+			return err
+		})
+		if stopping[i] = err == nil || errors.Is(err, errNotRunning); stopping[i] {
+			return nil
+		}
+		return naming(t, err)
+	})}
+	deadline := time.Now().Add(grace + wardenTimeout)
+	for i, t := range targets {
+		if stopping[i] {
+			err := t.awaitEnd(cmd.Context(), time.Until(deadline))
+			if errs = append(errs, err); err == nil {
+				fmt.Fprintln(cmd.OutOrStdout(), t.row().ID)
+			}
+		}
+	}
+	return errors.Join(errs...)
+}
+
+func notEnded(id string) error {
+	return fmt.Errorf("sandbox %s has not ended; its output may be blocked", id)
 }

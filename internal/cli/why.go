@@ -69,7 +69,7 @@ func isDamage(err error) bool {
 // again reads the log anew from its start. It is a story.Log.
 func (l *sandboxLog) again(visit func(*event.Event) error) (err error) {
 	anew := *l
-	if anew.Reader, err = l.open(); err != nil {
+	if anew.Reader, err = l.source.open(); err != nil {
 		return err
 	}
 	defer func() { _ = anew.Close() }()

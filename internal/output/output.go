@@ -119,5 +119,11 @@ func (r *Reader) CopyNew(w io.Writer) (skipped int64, _ error) {
 	return skipped, err
 }
 
+// Offset returns where in the stream the next byte is. While CopyNew writes, that is the first one that it wrote.
+func (r *Reader) Offset() int64 { return r.at }
+
+// StartAt has the reader go on from an offset.
+func (r *Reader) StartAt(offset int64) { r.at = offset }
+
 // Close releases the file.
 func (r *Reader) Close() { _ = r.file.Close() } // it was only read

@@ -3,6 +3,7 @@
 package ownfile
 
 import (
+	"cmp"
 	"crypto/rand"
 	"errors"
 	"fmt"
@@ -52,6 +53,25 @@ func Create(path string) (*File, error) {
 	}
 	f.File = os.NewFile(uintptr(fd), path)
 	return f, nil
+}
+
+// MakeFolder makes a folder of mode 0700, unless it is there. Its path is checked as in Create.
+func MakeFolder(path string) error {
+	parent, name := filepath.Split(strings.TrimRight(path, "/"))
+	dir, err := openFolder(parent)
+	if err == nil {
+		if err = unix.Mkdirat(int(dir.Fd()), cmp.Or(name, "."), 0o700); errors.Is(err, unix.EEXIST) {
+			err = nil
+		}
+		_ = dir.Close() // only a handle
+	}
+	if err == nil {
+		dir, err = openFolder(path)
+	}
+	if err != nil {
+		return fmt.Errorf("cannot create the folder %s: %w", path, err)
+	}
+	return dir.Close()
 }
 
 func linkError(name string) error {

@@ -8,6 +8,7 @@ import (
 
 	zaribav1 "github.com/zariba-sandbox/zariba/api/zariba/v1"
 	"github.com/zariba-sandbox/zariba/internal/forensics"
+	"github.com/zariba-sandbox/zariba/internal/plain"
 )
 
 // Handover says for whom a bundle is made, and what came of halting the sandbox for it.
@@ -48,7 +49,7 @@ func (f Folder) SendEvidence(h Handover, send func(*zaribav1.EvidencePart) error
 	if summary == nil {
 		return err
 	} else if err != nil { // the bundle is whole, and must not be lost for that
-		summary.Failure = strings.TrimPrefix(summary.GetFailure()+"; its custody was not noted: "+valid(err.Error()), "; ")
+		summary.Failure = strings.TrimPrefix(summary.GetFailure()+"; its custody was not noted: "+plain.Valid(err.Error()), "; ")
 	}
 	return send(&zaribav1.EvidencePart{Part: &zaribav1.EvidencePart_Summary{Summary: summary}})
 }
@@ -67,15 +68,13 @@ func SendBundle(file io.Reader, send func(*zaribav1.EvidencePart) error) error {
 func Summary(result *forensics.Result, h Handover) *zaribav1.EvidenceSummary {
 	summary := &zaribav1.EvidenceSummary{Digest: result.Digest, Restrictions: h.Restrictions}
 	if h.Failure != nil {
-		summary.Failure = valid(h.Failure.Error())
+		summary.Failure = plain.Valid(h.Failure.Error())
 	}
 	for _, m := range result.Missing {
-		summary.Missing = append(summary.Missing, &zaribav1.MissingEvidence{Part: valid(m.Part), Why: valid(m.Why)})
+		summary.Missing = append(summary.Missing, &zaribav1.MissingEvidence{Part: plain.Valid(m.Part), Why: plain.Valid(m.Why)})
 	}
 	return summary
 }
-
-func valid(s string) string { return strings.ToValidUTF8(s, "\ufffd") }
 
 // Scratch returns an empty file in dir that has no name. A stream cannot go back to a tar header, so a bundle is made in one first.
 func Scratch(dir string) (*os.File, error) {

@@ -56,6 +56,7 @@ func (w *warden) finish(end ending) (Result, error) {
 	}
 	if w.output != nil {
 		errs = append(errs, w.output.Close())
+		w.downloads.endOutput()
 	}
 	for _, warning := range w.secrets.Warnings() {
 		w.Warn(warning)

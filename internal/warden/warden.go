@@ -124,6 +124,8 @@ type warden struct {
 	over               chan struct{} // closed by finish
 	workers            sync.WaitGroup
 
+	downloads downloads
+
 	// changing lets one API call act at a time. It comes before every other lock.
 	changing sync.Mutex
 	ended    bool

@@ -837,6 +837,271 @@ func (x *TakeEvidenceResponse) GetRestrictions() []string {
 	return nil
 }
 
+type ReadEvidenceRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// As in TakeEvidenceRequest.
+	Resume        bool `protobuf:"varint,1,opt,name=resume,proto3" json:"resume,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ReadEvidenceRequest) Reset() {
+	*x = ReadEvidenceRequest{}
+	mi := &file_zariba_v1_warden_proto_msgTypes[16]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ReadEvidenceRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ReadEvidenceRequest) ProtoMessage() {}
+
+func (x *ReadEvidenceRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_zariba_v1_warden_proto_msgTypes[16]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ReadEvidenceRequest.ProtoReflect.Descriptor instead.
+func (*ReadEvidenceRequest) Descriptor() ([]byte, []int) {
+	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{16}
+}
+
+func (x *ReadEvidenceRequest) GetResume() bool {
+	if x != nil {
+		return x.Resume
+	}
+	return false
+}
+
+type ReadEvidenceResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Part          *EvidencePart          `protobuf:"bytes,1,opt,name=part,proto3" json:"part,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ReadEvidenceResponse) Reset() {
+	*x = ReadEvidenceResponse{}
+	mi := &file_zariba_v1_warden_proto_msgTypes[17]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ReadEvidenceResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ReadEvidenceResponse) ProtoMessage() {}
+
+func (x *ReadEvidenceResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_zariba_v1_warden_proto_msgTypes[17]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ReadEvidenceResponse.ProtoReflect.Descriptor instead.
+func (*ReadEvidenceResponse) Descriptor() ([]byte, []int) {
+	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{17}
+}
+
+func (x *ReadEvidenceResponse) GetPart() *EvidencePart {
+	if x != nil {
+		return x.Part
+	}
+	return nil
+}
+
+type ReadCaptureRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Query         *CaptureQuery          `protobuf:"bytes,1,opt,name=query,proto3" json:"query,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ReadCaptureRequest) Reset() {
+	*x = ReadCaptureRequest{}
+	mi := &file_zariba_v1_warden_proto_msgTypes[18]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ReadCaptureRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ReadCaptureRequest) ProtoMessage() {}
+
+func (x *ReadCaptureRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_zariba_v1_warden_proto_msgTypes[18]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ReadCaptureRequest.ProtoReflect.Descriptor instead.
+func (*ReadCaptureRequest) Descriptor() ([]byte, []int) {
+	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{18}
+}
+
+func (x *ReadCaptureRequest) GetQuery() *CaptureQuery {
+	if x != nil {
+		return x.Query
+	}
+	return nil
+}
+
+type ReadCaptureResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Part          *CapturePart           `protobuf:"bytes,1,opt,name=part,proto3" json:"part,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ReadCaptureResponse) Reset() {
+	*x = ReadCaptureResponse{}
+	mi := &file_zariba_v1_warden_proto_msgTypes[19]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ReadCaptureResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ReadCaptureResponse) ProtoMessage() {}
+
+func (x *ReadCaptureResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_zariba_v1_warden_proto_msgTypes[19]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ReadCaptureResponse.ProtoReflect.Descriptor instead.
+func (*ReadCaptureResponse) Descriptor() ([]byte, []int) {
+	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{19}
+}
+
+func (x *ReadCaptureResponse) GetPart() *CapturePart {
+	if x != nil {
+		return x.Part
+	}
+	return nil
+}
+
+type ReadOutputRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Query         *OutputQuery           `protobuf:"bytes,1,opt,name=query,proto3" json:"query,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ReadOutputRequest) Reset() {
+	*x = ReadOutputRequest{}
+	mi := &file_zariba_v1_warden_proto_msgTypes[20]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ReadOutputRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ReadOutputRequest) ProtoMessage() {}
+
+func (x *ReadOutputRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_zariba_v1_warden_proto_msgTypes[20]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ReadOutputRequest.ProtoReflect.Descriptor instead.
+func (*ReadOutputRequest) Descriptor() ([]byte, []int) {
+	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{20}
+}
+
+func (x *ReadOutputRequest) GetQuery() *OutputQuery {
+	if x != nil {
+		return x.Query
+	}
+	return nil
+}
+
+type ReadOutputResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Part          *OutputPart            `protobuf:"bytes,1,opt,name=part,proto3" json:"part,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ReadOutputResponse) Reset() {
+	*x = ReadOutputResponse{}
+	mi := &file_zariba_v1_warden_proto_msgTypes[21]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ReadOutputResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ReadOutputResponse) ProtoMessage() {}
+
+func (x *ReadOutputResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_zariba_v1_warden_proto_msgTypes[21]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ReadOutputResponse.ProtoReflect.Descriptor instead.
+func (*ReadOutputResponse) Descriptor() ([]byte, []int) {
+	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{21}
+}
+
+func (x *ReadOutputResponse) GetPart() *OutputPart {
+	if x != nil {
+		return x.Part
+	}
+	return nil
+}
+
 type PauseRequest struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	unknownFields protoimpl.UnknownFields
@@ -845,7 +1110,7 @@ type PauseRequest struct {
 
 func (x *PauseRequest) Reset() {
 	*x = PauseRequest{}
-	mi := &file_zariba_v1_warden_proto_msgTypes[16]
+	mi := &file_zariba_v1_warden_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -857,7 +1122,7 @@ func (x *PauseRequest) String() string {
 func (*PauseRequest) ProtoMessage() {}
 
 func (x *PauseRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_zariba_v1_warden_proto_msgTypes[16]
+	mi := &file_zariba_v1_warden_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -870,7 +1135,7 @@ func (x *PauseRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PauseRequest.ProtoReflect.Descriptor instead.
 func (*PauseRequest) Descriptor() ([]byte, []int) {
-	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{16}
+	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{22}
 }
 
 type PauseResponse struct {
@@ -881,7 +1146,7 @@ type PauseResponse struct {
 
 func (x *PauseResponse) Reset() {
 	*x = PauseResponse{}
-	mi := &file_zariba_v1_warden_proto_msgTypes[17]
+	mi := &file_zariba_v1_warden_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -893,7 +1158,7 @@ func (x *PauseResponse) String() string {
 func (*PauseResponse) ProtoMessage() {}
 
 func (x *PauseResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_zariba_v1_warden_proto_msgTypes[17]
+	mi := &file_zariba_v1_warden_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -906,7 +1171,7 @@ func (x *PauseResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PauseResponse.ProtoReflect.Descriptor instead.
 func (*PauseResponse) Descriptor() ([]byte, []int) {
-	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{17}
+	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{23}
 }
 
 type ResumeRequest struct {
@@ -917,7 +1182,7 @@ type ResumeRequest struct {
 
 func (x *ResumeRequest) Reset() {
 	*x = ResumeRequest{}
-	mi := &file_zariba_v1_warden_proto_msgTypes[18]
+	mi := &file_zariba_v1_warden_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -929,7 +1194,7 @@ func (x *ResumeRequest) String() string {
 func (*ResumeRequest) ProtoMessage() {}
 
 func (x *ResumeRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_zariba_v1_warden_proto_msgTypes[18]
+	mi := &file_zariba_v1_warden_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -942,7 +1207,7 @@ func (x *ResumeRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResumeRequest.ProtoReflect.Descriptor instead.
 func (*ResumeRequest) Descriptor() ([]byte, []int) {
-	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{18}
+	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{24}
 }
 
 type ResumeResponse struct {
@@ -955,7 +1220,7 @@ type ResumeResponse struct {
 
 func (x *ResumeResponse) Reset() {
 	*x = ResumeResponse{}
-	mi := &file_zariba_v1_warden_proto_msgTypes[19]
+	mi := &file_zariba_v1_warden_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -967,7 +1232,7 @@ func (x *ResumeResponse) String() string {
 func (*ResumeResponse) ProtoMessage() {}
 
 func (x *ResumeResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_zariba_v1_warden_proto_msgTypes[19]
+	mi := &file_zariba_v1_warden_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -980,7 +1245,7 @@ func (x *ResumeResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResumeResponse.ProtoReflect.Descriptor instead.
 func (*ResumeResponse) Descriptor() ([]byte, []int) {
-	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{19}
+	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *ResumeResponse) GetRestrictions() []string {
@@ -1002,7 +1267,7 @@ type SnapshotRequest struct {
 
 func (x *SnapshotRequest) Reset() {
 	*x = SnapshotRequest{}
-	mi := &file_zariba_v1_warden_proto_msgTypes[20]
+	mi := &file_zariba_v1_warden_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1014,7 +1279,7 @@ func (x *SnapshotRequest) String() string {
 func (*SnapshotRequest) ProtoMessage() {}
 
 func (x *SnapshotRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_zariba_v1_warden_proto_msgTypes[20]
+	mi := &file_zariba_v1_warden_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1027,7 +1292,7 @@ func (x *SnapshotRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SnapshotRequest.ProtoReflect.Descriptor instead.
 func (*SnapshotRequest) Descriptor() ([]byte, []int) {
-	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{20}
+	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *SnapshotRequest) GetName() string {
@@ -1059,7 +1324,7 @@ type SnapshotResponse struct {
 
 func (x *SnapshotResponse) Reset() {
 	*x = SnapshotResponse{}
-	mi := &file_zariba_v1_warden_proto_msgTypes[21]
+	mi := &file_zariba_v1_warden_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1071,7 +1336,7 @@ func (x *SnapshotResponse) String() string {
 func (*SnapshotResponse) ProtoMessage() {}
 
 func (x *SnapshotResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_zariba_v1_warden_proto_msgTypes[21]
+	mi := &file_zariba_v1_warden_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1084,7 +1349,7 @@ func (x *SnapshotResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SnapshotResponse.ProtoReflect.Descriptor instead.
 func (*SnapshotResponse) Descriptor() ([]byte, []int) {
-	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{21}
+	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{27}
 }
 
 func (x *SnapshotResponse) GetId() string {
@@ -1125,7 +1390,7 @@ type StopRequest struct {
 
 func (x *StopRequest) Reset() {
 	*x = StopRequest{}
-	mi := &file_zariba_v1_warden_proto_msgTypes[22]
+	mi := &file_zariba_v1_warden_proto_msgTypes[28]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1137,7 +1402,7 @@ func (x *StopRequest) String() string {
 func (*StopRequest) ProtoMessage() {}
 
 func (x *StopRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_zariba_v1_warden_proto_msgTypes[22]
+	mi := &file_zariba_v1_warden_proto_msgTypes[28]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1150,7 +1415,7 @@ func (x *StopRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StopRequest.ProtoReflect.Descriptor instead.
 func (*StopRequest) Descriptor() ([]byte, []int) {
-	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{22}
+	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{28}
 }
 
 func (x *StopRequest) GetGrace() *durationpb.Duration {
@@ -1168,7 +1433,7 @@ type StopResponse struct {
 
 func (x *StopResponse) Reset() {
 	*x = StopResponse{}
-	mi := &file_zariba_v1_warden_proto_msgTypes[23]
+	mi := &file_zariba_v1_warden_proto_msgTypes[29]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1180,7 +1445,7 @@ func (x *StopResponse) String() string {
 func (*StopResponse) ProtoMessage() {}
 
 func (x *StopResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_zariba_v1_warden_proto_msgTypes[23]
+	mi := &file_zariba_v1_warden_proto_msgTypes[29]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1193,7 +1458,7 @@ func (x *StopResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StopResponse.ProtoReflect.Descriptor instead.
 func (*StopResponse) Descriptor() ([]byte, []int) {
-	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{23}
+	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{29}
 }
 
 // Approval is a question that waits. Its text comes from the workload.
@@ -1217,7 +1482,7 @@ type Approval struct {
 
 func (x *Approval) Reset() {
 	*x = Approval{}
-	mi := &file_zariba_v1_warden_proto_msgTypes[24]
+	mi := &file_zariba_v1_warden_proto_msgTypes[30]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1229,7 +1494,7 @@ func (x *Approval) String() string {
 func (*Approval) ProtoMessage() {}
 
 func (x *Approval) ProtoReflect() protoreflect.Message {
-	mi := &file_zariba_v1_warden_proto_msgTypes[24]
+	mi := &file_zariba_v1_warden_proto_msgTypes[30]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1242,7 +1507,7 @@ func (x *Approval) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Approval.ProtoReflect.Descriptor instead.
 func (*Approval) Descriptor() ([]byte, []int) {
-	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{24}
+	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{30}
 }
 
 func (x *Approval) GetId() string {
@@ -1309,7 +1574,7 @@ type ListApprovalsRequest struct {
 
 func (x *ListApprovalsRequest) Reset() {
 	*x = ListApprovalsRequest{}
-	mi := &file_zariba_v1_warden_proto_msgTypes[25]
+	mi := &file_zariba_v1_warden_proto_msgTypes[31]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1321,7 +1586,7 @@ func (x *ListApprovalsRequest) String() string {
 func (*ListApprovalsRequest) ProtoMessage() {}
 
 func (x *ListApprovalsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_zariba_v1_warden_proto_msgTypes[25]
+	mi := &file_zariba_v1_warden_proto_msgTypes[31]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1334,7 +1599,7 @@ func (x *ListApprovalsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListApprovalsRequest.ProtoReflect.Descriptor instead.
 func (*ListApprovalsRequest) Descriptor() ([]byte, []int) {
-	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{25}
+	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{31}
 }
 
 type ListApprovalsResponse struct {
@@ -1346,7 +1611,7 @@ type ListApprovalsResponse struct {
 
 func (x *ListApprovalsResponse) Reset() {
 	*x = ListApprovalsResponse{}
-	mi := &file_zariba_v1_warden_proto_msgTypes[26]
+	mi := &file_zariba_v1_warden_proto_msgTypes[32]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1358,7 +1623,7 @@ func (x *ListApprovalsResponse) String() string {
 func (*ListApprovalsResponse) ProtoMessage() {}
 
 func (x *ListApprovalsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_zariba_v1_warden_proto_msgTypes[26]
+	mi := &file_zariba_v1_warden_proto_msgTypes[32]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1371,7 +1636,7 @@ func (x *ListApprovalsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListApprovalsResponse.ProtoReflect.Descriptor instead.
 func (*ListApprovalsResponse) Descriptor() ([]byte, []int) {
-	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{26}
+	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{32}
 }
 
 func (x *ListApprovalsResponse) GetApprovals() []*Approval {
@@ -1393,7 +1658,7 @@ type AnswerApprovalRequest struct {
 
 func (x *AnswerApprovalRequest) Reset() {
 	*x = AnswerApprovalRequest{}
-	mi := &file_zariba_v1_warden_proto_msgTypes[27]
+	mi := &file_zariba_v1_warden_proto_msgTypes[33]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1405,7 +1670,7 @@ func (x *AnswerApprovalRequest) String() string {
 func (*AnswerApprovalRequest) ProtoMessage() {}
 
 func (x *AnswerApprovalRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_zariba_v1_warden_proto_msgTypes[27]
+	mi := &file_zariba_v1_warden_proto_msgTypes[33]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1418,7 +1683,7 @@ func (x *AnswerApprovalRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AnswerApprovalRequest.ProtoReflect.Descriptor instead.
 func (*AnswerApprovalRequest) Descriptor() ([]byte, []int) {
-	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{27}
+	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{33}
 }
 
 func (x *AnswerApprovalRequest) GetId() string {
@@ -1453,7 +1718,7 @@ type AnswerApprovalResponse struct {
 
 func (x *AnswerApprovalResponse) Reset() {
 	*x = AnswerApprovalResponse{}
-	mi := &file_zariba_v1_warden_proto_msgTypes[28]
+	mi := &file_zariba_v1_warden_proto_msgTypes[34]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1465,7 +1730,7 @@ func (x *AnswerApprovalResponse) String() string {
 func (*AnswerApprovalResponse) ProtoMessage() {}
 
 func (x *AnswerApprovalResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_zariba_v1_warden_proto_msgTypes[28]
+	mi := &file_zariba_v1_warden_proto_msgTypes[34]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1478,7 +1743,7 @@ func (x *AnswerApprovalResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AnswerApprovalResponse.ProtoReflect.Descriptor instead.
 func (*AnswerApprovalResponse) Descriptor() ([]byte, []int) {
-	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{28}
+	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{34}
 }
 
 func (x *AnswerApprovalResponse) GetApproval() *Approval {
@@ -1503,7 +1768,7 @@ type DescribeRequest struct {
 
 func (x *DescribeRequest) Reset() {
 	*x = DescribeRequest{}
-	mi := &file_zariba_v1_warden_proto_msgTypes[29]
+	mi := &file_zariba_v1_warden_proto_msgTypes[35]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1515,7 +1780,7 @@ func (x *DescribeRequest) String() string {
 func (*DescribeRequest) ProtoMessage() {}
 
 func (x *DescribeRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_zariba_v1_warden_proto_msgTypes[29]
+	mi := &file_zariba_v1_warden_proto_msgTypes[35]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1528,7 +1793,7 @@ func (x *DescribeRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DescribeRequest.ProtoReflect.Descriptor instead.
 func (*DescribeRequest) Descriptor() ([]byte, []int) {
-	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{29}
+	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{35}
 }
 
 type DescribeResponse struct {
@@ -1544,7 +1809,7 @@ type DescribeResponse struct {
 
 func (x *DescribeResponse) Reset() {
 	*x = DescribeResponse{}
-	mi := &file_zariba_v1_warden_proto_msgTypes[30]
+	mi := &file_zariba_v1_warden_proto_msgTypes[36]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1556,7 +1821,7 @@ func (x *DescribeResponse) String() string {
 func (*DescribeResponse) ProtoMessage() {}
 
 func (x *DescribeResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_zariba_v1_warden_proto_msgTypes[30]
+	mi := &file_zariba_v1_warden_proto_msgTypes[36]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1569,7 +1834,7 @@ func (x *DescribeResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DescribeResponse.ProtoReflect.Descriptor instead.
 func (*DescribeResponse) Descriptor() ([]byte, []int) {
-	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{30}
+	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{36}
 }
 
 func (x *DescribeResponse) GetWritable() [][]byte {
@@ -1607,7 +1872,7 @@ type FileRules struct {
 
 func (x *FileRules) Reset() {
 	*x = FileRules{}
-	mi := &file_zariba_v1_warden_proto_msgTypes[31]
+	mi := &file_zariba_v1_warden_proto_msgTypes[37]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1619,7 +1884,7 @@ func (x *FileRules) String() string {
 func (*FileRules) ProtoMessage() {}
 
 func (x *FileRules) ProtoReflect() protoreflect.Message {
-	mi := &file_zariba_v1_warden_proto_msgTypes[31]
+	mi := &file_zariba_v1_warden_proto_msgTypes[37]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1632,7 +1897,7 @@ func (x *FileRules) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use FileRules.ProtoReflect.Descriptor instead.
 func (*FileRules) Descriptor() ([]byte, []int) {
-	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{31}
+	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{37}
 }
 
 func (x *FileRules) GetRules() []*FileRule {
@@ -1670,7 +1935,7 @@ type FileRule struct {
 
 func (x *FileRule) Reset() {
 	*x = FileRule{}
-	mi := &file_zariba_v1_warden_proto_msgTypes[32]
+	mi := &file_zariba_v1_warden_proto_msgTypes[38]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1682,7 +1947,7 @@ func (x *FileRule) String() string {
 func (*FileRule) ProtoMessage() {}
 
 func (x *FileRule) ProtoReflect() protoreflect.Message {
-	mi := &file_zariba_v1_warden_proto_msgTypes[32]
+	mi := &file_zariba_v1_warden_proto_msgTypes[38]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1695,7 +1960,7 @@ func (x *FileRule) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use FileRule.ProtoReflect.Descriptor instead.
 func (*FileRule) Descriptor() ([]byte, []int) {
-	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{32}
+	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{38}
 }
 
 func (x *FileRule) GetId() []byte {
@@ -1746,7 +2011,7 @@ type ExecRequest struct {
 
 func (x *ExecRequest) Reset() {
 	*x = ExecRequest{}
-	mi := &file_zariba_v1_warden_proto_msgTypes[33]
+	mi := &file_zariba_v1_warden_proto_msgTypes[39]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1758,7 +2023,7 @@ func (x *ExecRequest) String() string {
 func (*ExecRequest) ProtoMessage() {}
 
 func (x *ExecRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_zariba_v1_warden_proto_msgTypes[33]
+	mi := &file_zariba_v1_warden_proto_msgTypes[39]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1771,7 +2036,7 @@ func (x *ExecRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExecRequest.ProtoReflect.Descriptor instead.
 func (*ExecRequest) Descriptor() ([]byte, []int) {
-	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{33}
+	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{39}
 }
 
 func (x *ExecRequest) GetMessage() isExecRequest_Message {
@@ -1842,7 +2107,7 @@ type ExecStart struct {
 
 func (x *ExecStart) Reset() {
 	*x = ExecStart{}
-	mi := &file_zariba_v1_warden_proto_msgTypes[34]
+	mi := &file_zariba_v1_warden_proto_msgTypes[40]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1854,7 +2119,7 @@ func (x *ExecStart) String() string {
 func (*ExecStart) ProtoMessage() {}
 
 func (x *ExecStart) ProtoReflect() protoreflect.Message {
-	mi := &file_zariba_v1_warden_proto_msgTypes[34]
+	mi := &file_zariba_v1_warden_proto_msgTypes[40]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1867,7 +2132,7 @@ func (x *ExecStart) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExecStart.ProtoReflect.Descriptor instead.
 func (*ExecStart) Descriptor() ([]byte, []int) {
-	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{34}
+	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{40}
 }
 
 func (x *ExecStart) GetArgv() [][]byte {
@@ -1950,7 +2215,7 @@ type TerminalSize struct {
 
 func (x *TerminalSize) Reset() {
 	*x = TerminalSize{}
-	mi := &file_zariba_v1_warden_proto_msgTypes[35]
+	mi := &file_zariba_v1_warden_proto_msgTypes[41]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1962,7 +2227,7 @@ func (x *TerminalSize) String() string {
 func (*TerminalSize) ProtoMessage() {}
 
 func (x *TerminalSize) ProtoReflect() protoreflect.Message {
-	mi := &file_zariba_v1_warden_proto_msgTypes[35]
+	mi := &file_zariba_v1_warden_proto_msgTypes[41]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1975,7 +2240,7 @@ func (x *TerminalSize) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TerminalSize.ProtoReflect.Descriptor instead.
 func (*TerminalSize) Descriptor() ([]byte, []int) {
-	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{35}
+	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{41}
 }
 
 func (x *TerminalSize) GetRows() uint32 {
@@ -2006,7 +2271,7 @@ type Copy struct {
 
 func (x *Copy) Reset() {
 	*x = Copy{}
-	mi := &file_zariba_v1_warden_proto_msgTypes[36]
+	mi := &file_zariba_v1_warden_proto_msgTypes[42]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2018,7 +2283,7 @@ func (x *Copy) String() string {
 func (*Copy) ProtoMessage() {}
 
 func (x *Copy) ProtoReflect() protoreflect.Message {
-	mi := &file_zariba_v1_warden_proto_msgTypes[36]
+	mi := &file_zariba_v1_warden_proto_msgTypes[42]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2031,7 +2296,7 @@ func (x *Copy) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Copy.ProtoReflect.Descriptor instead.
 func (*Copy) Descriptor() ([]byte, []int) {
-	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{36}
+	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{42}
 }
 
 func (x *Copy) GetInward() bool {
@@ -2073,7 +2338,7 @@ type FileAct struct {
 
 func (x *FileAct) Reset() {
 	*x = FileAct{}
-	mi := &file_zariba_v1_warden_proto_msgTypes[37]
+	mi := &file_zariba_v1_warden_proto_msgTypes[43]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2085,7 +2350,7 @@ func (x *FileAct) String() string {
 func (*FileAct) ProtoMessage() {}
 
 func (x *FileAct) ProtoReflect() protoreflect.Message {
-	mi := &file_zariba_v1_warden_proto_msgTypes[37]
+	mi := &file_zariba_v1_warden_proto_msgTypes[43]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2098,7 +2363,7 @@ func (x *FileAct) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use FileAct.ProtoReflect.Descriptor instead.
 func (*FileAct) Descriptor() ([]byte, []int) {
-	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{37}
+	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{43}
 }
 
 func (x *FileAct) GetAct() string {
@@ -2151,7 +2416,7 @@ type ExecResponse struct {
 
 func (x *ExecResponse) Reset() {
 	*x = ExecResponse{}
-	mi := &file_zariba_v1_warden_proto_msgTypes[38]
+	mi := &file_zariba_v1_warden_proto_msgTypes[44]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2163,7 +2428,7 @@ func (x *ExecResponse) String() string {
 func (*ExecResponse) ProtoMessage() {}
 
 func (x *ExecResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_zariba_v1_warden_proto_msgTypes[38]
+	mi := &file_zariba_v1_warden_proto_msgTypes[44]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2176,7 +2441,7 @@ func (x *ExecResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExecResponse.ProtoReflect.Descriptor instead.
 func (*ExecResponse) Descriptor() ([]byte, []int) {
-	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{38}
+	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{44}
 }
 
 func (x *ExecResponse) GetMessage() isExecResponse_Message {
@@ -2264,7 +2529,7 @@ type ExecEnd struct {
 
 func (x *ExecEnd) Reset() {
 	*x = ExecEnd{}
-	mi := &file_zariba_v1_warden_proto_msgTypes[39]
+	mi := &file_zariba_v1_warden_proto_msgTypes[45]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2276,7 +2541,7 @@ func (x *ExecEnd) String() string {
 func (*ExecEnd) ProtoMessage() {}
 
 func (x *ExecEnd) ProtoReflect() protoreflect.Message {
-	mi := &file_zariba_v1_warden_proto_msgTypes[39]
+	mi := &file_zariba_v1_warden_proto_msgTypes[45]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2289,7 +2554,7 @@ func (x *ExecEnd) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExecEnd.ProtoReflect.Descriptor instead.
 func (*ExecEnd) Descriptor() ([]byte, []int) {
-	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{39}
+	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{45}
 }
 
 func (x *ExecEnd) GetStatus() uint32 {
@@ -2327,7 +2592,7 @@ type SignalExecRequest struct {
 
 func (x *SignalExecRequest) Reset() {
 	*x = SignalExecRequest{}
-	mi := &file_zariba_v1_warden_proto_msgTypes[40]
+	mi := &file_zariba_v1_warden_proto_msgTypes[46]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2339,7 +2604,7 @@ func (x *SignalExecRequest) String() string {
 func (*SignalExecRequest) ProtoMessage() {}
 
 func (x *SignalExecRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_zariba_v1_warden_proto_msgTypes[40]
+	mi := &file_zariba_v1_warden_proto_msgTypes[46]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2352,7 +2617,7 @@ func (x *SignalExecRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SignalExecRequest.ProtoReflect.Descriptor instead.
 func (*SignalExecRequest) Descriptor() ([]byte, []int) {
-	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{40}
+	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{46}
 }
 
 func (x *SignalExecRequest) GetId() uint32 {
@@ -2412,7 +2677,7 @@ type SignalExecResponse struct {
 
 func (x *SignalExecResponse) Reset() {
 	*x = SignalExecResponse{}
-	mi := &file_zariba_v1_warden_proto_msgTypes[41]
+	mi := &file_zariba_v1_warden_proto_msgTypes[47]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2424,7 +2689,7 @@ func (x *SignalExecResponse) String() string {
 func (*SignalExecResponse) ProtoMessage() {}
 
 func (x *SignalExecResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_zariba_v1_warden_proto_msgTypes[41]
+	mi := &file_zariba_v1_warden_proto_msgTypes[47]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2437,14 +2702,14 @@ func (x *SignalExecResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SignalExecResponse.ProtoReflect.Descriptor instead.
 func (*SignalExecResponse) Descriptor() ([]byte, []int) {
-	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{41}
+	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{47}
 }
 
 var File_zariba_v1_warden_proto protoreflect.FileDescriptor
 
 const file_zariba_v1_warden_proto_rawDesc = "" +
 	"\n" +
-	"\x16zariba/v1/warden.proto\x12\tzariba.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x16zariba/v1/access.proto\"0\n" +
+	"\x16zariba/v1/warden.proto\x12\tzariba.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x16zariba/v1/access.proto\x1a\x18zariba/v1/download.proto\"0\n" +
 	"\fAllowRequest\x12 \n" +
 	"\vdestination\x18\x01 \x01(\tR\vdestination\"@\n" +
 	"\rAllowResponse\x12/\n" +
@@ -2491,7 +2756,19 @@ const file_zariba_v1_warden_proto_rawDesc = "" +
 	"\x13TakeEvidenceRequest\x12\x16\n" +
 	"\x06resume\x18\x01 \x01(\bR\x06resume\":\n" +
 	"\x14TakeEvidenceResponse\x12\"\n" +
-	"\frestrictions\x18\x01 \x03(\tR\frestrictions\"\x0e\n" +
+	"\frestrictions\x18\x01 \x03(\tR\frestrictions\"-\n" +
+	"\x13ReadEvidenceRequest\x12\x16\n" +
+	"\x06resume\x18\x01 \x01(\bR\x06resume\"C\n" +
+	"\x14ReadEvidenceResponse\x12+\n" +
+	"\x04part\x18\x01 \x01(\v2\x17.zariba.v1.EvidencePartR\x04part\"C\n" +
+	"\x12ReadCaptureRequest\x12-\n" +
+	"\x05query\x18\x01 \x01(\v2\x17.zariba.v1.CaptureQueryR\x05query\"A\n" +
+	"\x13ReadCaptureResponse\x12*\n" +
+	"\x04part\x18\x01 \x01(\v2\x16.zariba.v1.CapturePartR\x04part\"A\n" +
+	"\x11ReadOutputRequest\x12,\n" +
+	"\x05query\x18\x01 \x01(\v2\x16.zariba.v1.OutputQueryR\x05query\"?\n" +
+	"\x12ReadOutputResponse\x12)\n" +
+	"\x04part\x18\x01 \x01(\v2\x15.zariba.v1.OutputPartR\x04part\"\x0e\n" +
 	"\fPauseRequest\"\x0f\n" +
 	"\rPauseResponse\"\x0f\n" +
 	"\rResumeRequest\"4\n" +
@@ -2587,7 +2864,7 @@ const file_zariba_v1_warden_proto_rawDesc = "" +
 	"\x06signal\x18\x02 \x01(\rH\x00R\x06signal\x121\n" +
 	"\x06resize\x18\x03 \x01(\v2\x17.zariba.v1.TerminalSizeH\x00R\x06resizeB\t\n" +
 	"\amessage\"\x14\n" +
-	"\x12SignalExecResponse2\xe1\t\n" +
+	"\x12SignalExecResponse2\xe3\v\n" +
 	"\rWardenService\x12@\n" +
 	"\x05Allow\x12\x17.zariba.v1.AllowRequest\x1a\x18.zariba.v1.AllowResponse\"\x04\x88\x99\x19\x02\x12L\n" +
 	"\tSetPolicy\x12\x1b.zariba.v1.SetPolicyRequest\x1a\x1c.zariba.v1.SetPolicyResponse\"\x04\x88\x99\x19\x02\x12U\n" +
@@ -2601,7 +2878,11 @@ const file_zariba_v1_warden_proto_rawDesc = "" +
 	"\x04Stop\x12\x16.zariba.v1.StopRequest\x1a\x17.zariba.v1.StopResponse\"\x04\x88\x99\x19\x02\x12X\n" +
 	"\rListApprovals\x12\x1f.zariba.v1.ListApprovalsRequest\x1a .zariba.v1.ListApprovalsResponse\"\x04\x88\x99\x19\x01\x12[\n" +
 	"\x0eAnswerApproval\x12 .zariba.v1.AnswerApprovalRequest\x1a!.zariba.v1.AnswerApprovalResponse\"\x04\x88\x99\x19\x02\x12U\n" +
-	"\fTakeEvidence\x12\x1e.zariba.v1.TakeEvidenceRequest\x1a\x1f.zariba.v1.TakeEvidenceResponse\"\x04\x88\x99\x19\x02\x12L\n" +
+	"\fTakeEvidence\x12\x1e.zariba.v1.TakeEvidenceRequest\x1a\x1f.zariba.v1.TakeEvidenceResponse\"\x04\x88\x99\x19\x02\x12W\n" +
+	"\fReadEvidence\x12\x1e.zariba.v1.ReadEvidenceRequest\x1a\x1f.zariba.v1.ReadEvidenceResponse\"\x04\x88\x99\x19\x020\x01\x12T\n" +
+	"\vReadCapture\x12\x1d.zariba.v1.ReadCaptureRequest\x1a\x1e.zariba.v1.ReadCaptureResponse\"\x04\x88\x99\x19\x020\x01\x12Q\n" +
+	"\n" +
+	"ReadOutput\x12\x1c.zariba.v1.ReadOutputRequest\x1a\x1d.zariba.v1.ReadOutputResponse\"\x04\x88\x99\x19\x020\x01\x12L\n" +
 	"\bDescribe\x12\x1a.zariba.v1.DescribeRequest\x1a\x1b.zariba.v1.DescribeResponse\"\a\x88\x99\x19\x02\x90\x02\x01\x12A\n" +
 	"\x04Exec\x12\x16.zariba.v1.ExecRequest\x1a\x17.zariba.v1.ExecResponse\"\x04\x88\x99\x19\x02(\x010\x01\x12O\n" +
 	"\n" +
@@ -2619,7 +2900,7 @@ func file_zariba_v1_warden_proto_rawDescGZIP() []byte {
 	return file_zariba_v1_warden_proto_rawDescData
 }
 
-var file_zariba_v1_warden_proto_msgTypes = make([]protoimpl.MessageInfo, 43)
+var file_zariba_v1_warden_proto_msgTypes = make([]protoimpl.MessageInfo, 49)
 var file_zariba_v1_warden_proto_goTypes = []any{
 	(*AllowRequest)(nil),           // 0: zariba.v1.AllowRequest
 	(*AllowResponse)(nil),          // 1: zariba.v1.AllowResponse
@@ -2637,94 +2918,116 @@ var file_zariba_v1_warden_proto_goTypes = []any{
 	(*ReleaseResponse)(nil),        // 13: zariba.v1.ReleaseResponse
 	(*TakeEvidenceRequest)(nil),    // 14: zariba.v1.TakeEvidenceRequest
 	(*TakeEvidenceResponse)(nil),   // 15: zariba.v1.TakeEvidenceResponse
-	(*PauseRequest)(nil),           // 16: zariba.v1.PauseRequest
-	(*PauseResponse)(nil),          // 17: zariba.v1.PauseResponse
-	(*ResumeRequest)(nil),          // 18: zariba.v1.ResumeRequest
-	(*ResumeResponse)(nil),         // 19: zariba.v1.ResumeResponse
-	(*SnapshotRequest)(nil),        // 20: zariba.v1.SnapshotRequest
-	(*SnapshotResponse)(nil),       // 21: zariba.v1.SnapshotResponse
-	(*StopRequest)(nil),            // 22: zariba.v1.StopRequest
-	(*StopResponse)(nil),           // 23: zariba.v1.StopResponse
-	(*Approval)(nil),               // 24: zariba.v1.Approval
-	(*ListApprovalsRequest)(nil),   // 25: zariba.v1.ListApprovalsRequest
-	(*ListApprovalsResponse)(nil),  // 26: zariba.v1.ListApprovalsResponse
-	(*AnswerApprovalRequest)(nil),  // 27: zariba.v1.AnswerApprovalRequest
-	(*AnswerApprovalResponse)(nil), // 28: zariba.v1.AnswerApprovalResponse
-	(*DescribeRequest)(nil),        // 29: zariba.v1.DescribeRequest
-	(*DescribeResponse)(nil),       // 30: zariba.v1.DescribeResponse
-	(*FileRules)(nil),              // 31: zariba.v1.FileRules
-	(*FileRule)(nil),               // 32: zariba.v1.FileRule
-	(*ExecRequest)(nil),            // 33: zariba.v1.ExecRequest
-	(*ExecStart)(nil),              // 34: zariba.v1.ExecStart
-	(*TerminalSize)(nil),           // 35: zariba.v1.TerminalSize
-	(*Copy)(nil),                   // 36: zariba.v1.Copy
-	(*FileAct)(nil),                // 37: zariba.v1.FileAct
-	(*ExecResponse)(nil),           // 38: zariba.v1.ExecResponse
-	(*ExecEnd)(nil),                // 39: zariba.v1.ExecEnd
-	(*SignalExecRequest)(nil),      // 40: zariba.v1.SignalExecRequest
-	(*SignalExecResponse)(nil),     // 41: zariba.v1.SignalExecResponse
-	nil,                            // 42: zariba.v1.SetPolicyRequest.FilesEntry
-	(*durationpb.Duration)(nil),    // 43: google.protobuf.Duration
-	(*timestamppb.Timestamp)(nil),  // 44: google.protobuf.Timestamp
+	(*ReadEvidenceRequest)(nil),    // 16: zariba.v1.ReadEvidenceRequest
+	(*ReadEvidenceResponse)(nil),   // 17: zariba.v1.ReadEvidenceResponse
+	(*ReadCaptureRequest)(nil),     // 18: zariba.v1.ReadCaptureRequest
+	(*ReadCaptureResponse)(nil),    // 19: zariba.v1.ReadCaptureResponse
+	(*ReadOutputRequest)(nil),      // 20: zariba.v1.ReadOutputRequest
+	(*ReadOutputResponse)(nil),     // 21: zariba.v1.ReadOutputResponse
+	(*PauseRequest)(nil),           // 22: zariba.v1.PauseRequest
+	(*PauseResponse)(nil),          // 23: zariba.v1.PauseResponse
+	(*ResumeRequest)(nil),          // 24: zariba.v1.ResumeRequest
+	(*ResumeResponse)(nil),         // 25: zariba.v1.ResumeResponse
+	(*SnapshotRequest)(nil),        // 26: zariba.v1.SnapshotRequest
+	(*SnapshotResponse)(nil),       // 27: zariba.v1.SnapshotResponse
+	(*StopRequest)(nil),            // 28: zariba.v1.StopRequest
+	(*StopResponse)(nil),           // 29: zariba.v1.StopResponse
+	(*Approval)(nil),               // 30: zariba.v1.Approval
+	(*ListApprovalsRequest)(nil),   // 31: zariba.v1.ListApprovalsRequest
+	(*ListApprovalsResponse)(nil),  // 32: zariba.v1.ListApprovalsResponse
+	(*AnswerApprovalRequest)(nil),  // 33: zariba.v1.AnswerApprovalRequest
+	(*AnswerApprovalResponse)(nil), // 34: zariba.v1.AnswerApprovalResponse
+	(*DescribeRequest)(nil),        // 35: zariba.v1.DescribeRequest
+	(*DescribeResponse)(nil),       // 36: zariba.v1.DescribeResponse
+	(*FileRules)(nil),              // 37: zariba.v1.FileRules
+	(*FileRule)(nil),               // 38: zariba.v1.FileRule
+	(*ExecRequest)(nil),            // 39: zariba.v1.ExecRequest
+	(*ExecStart)(nil),              // 40: zariba.v1.ExecStart
+	(*TerminalSize)(nil),           // 41: zariba.v1.TerminalSize
+	(*Copy)(nil),                   // 42: zariba.v1.Copy
+	(*FileAct)(nil),                // 43: zariba.v1.FileAct
+	(*ExecResponse)(nil),           // 44: zariba.v1.ExecResponse
+	(*ExecEnd)(nil),                // 45: zariba.v1.ExecEnd
+	(*SignalExecRequest)(nil),      // 46: zariba.v1.SignalExecRequest
+	(*SignalExecResponse)(nil),     // 47: zariba.v1.SignalExecResponse
+	nil,                            // 48: zariba.v1.SetPolicyRequest.FilesEntry
+	(*EvidencePart)(nil),           // 49: zariba.v1.EvidencePart
+	(*CaptureQuery)(nil),           // 50: zariba.v1.CaptureQuery
+	(*CapturePart)(nil),            // 51: zariba.v1.CapturePart
+	(*OutputQuery)(nil),            // 52: zariba.v1.OutputQuery
+	(*OutputPart)(nil),             // 53: zariba.v1.OutputPart
+	(*durationpb.Duration)(nil),    // 54: google.protobuf.Duration
+	(*timestamppb.Timestamp)(nil),  // 55: google.protobuf.Timestamp
 }
 var file_zariba_v1_warden_proto_depIdxs = []int32{
 	4,  // 0: zariba.v1.AllowResponse.change:type_name -> zariba.v1.PolicyChange
-	42, // 1: zariba.v1.SetPolicyRequest.files:type_name -> zariba.v1.SetPolicyRequest.FilesEntry
+	48, // 1: zariba.v1.SetPolicyRequest.files:type_name -> zariba.v1.SetPolicyRequest.FilesEntry
 	4,  // 2: zariba.v1.SetPolicyResponse.change:type_name -> zariba.v1.PolicyChange
 	4,  // 3: zariba.v1.IsolateResponse.change:type_name -> zariba.v1.PolicyChange
-	43, // 4: zariba.v1.SnapshotResponse.pause:type_name -> google.protobuf.Duration
-	43, // 5: zariba.v1.StopRequest.grace:type_name -> google.protobuf.Duration
-	44, // 6: zariba.v1.Approval.asked:type_name -> google.protobuf.Timestamp
-	44, // 7: zariba.v1.Approval.expires:type_name -> google.protobuf.Timestamp
-	24, // 8: zariba.v1.ListApprovalsResponse.approvals:type_name -> zariba.v1.Approval
-	24, // 9: zariba.v1.AnswerApprovalResponse.approval:type_name -> zariba.v1.Approval
-	31, // 10: zariba.v1.DescribeResponse.protected:type_name -> zariba.v1.FileRules
-	31, // 11: zariba.v1.DescribeResponse.sensitive:type_name -> zariba.v1.FileRules
-	32, // 12: zariba.v1.FileRules.rules:type_name -> zariba.v1.FileRule
-	34, // 13: zariba.v1.ExecRequest.start:type_name -> zariba.v1.ExecStart
-	43, // 14: zariba.v1.ExecStart.timeout:type_name -> google.protobuf.Duration
-	35, // 15: zariba.v1.ExecStart.terminal:type_name -> zariba.v1.TerminalSize
-	36, // 16: zariba.v1.ExecStart.copy:type_name -> zariba.v1.Copy
-	37, // 17: zariba.v1.ExecStart.file:type_name -> zariba.v1.FileAct
-	39, // 18: zariba.v1.ExecResponse.end:type_name -> zariba.v1.ExecEnd
-	35, // 19: zariba.v1.SignalExecRequest.resize:type_name -> zariba.v1.TerminalSize
-	0,  // 20: zariba.v1.WardenService.Allow:input_type -> zariba.v1.AllowRequest
-	2,  // 21: zariba.v1.WardenService.SetPolicy:input_type -> zariba.v1.SetPolicyRequest
-	6,  // 22: zariba.v1.WardenService.FlushCapture:input_type -> zariba.v1.FlushCaptureRequest
-	8,  // 23: zariba.v1.WardenService.SubmitFinding:input_type -> zariba.v1.SubmitFindingRequest
-	10, // 24: zariba.v1.WardenService.Isolate:input_type -> zariba.v1.IsolateRequest
-	12, // 25: zariba.v1.WardenService.Release:input_type -> zariba.v1.ReleaseRequest
-	16, // 26: zariba.v1.WardenService.Pause:input_type -> zariba.v1.PauseRequest
-	18, // 27: zariba.v1.WardenService.Resume:input_type -> zariba.v1.ResumeRequest
-	20, // 28: zariba.v1.WardenService.Snapshot:input_type -> zariba.v1.SnapshotRequest
-	22, // 29: zariba.v1.WardenService.Stop:input_type -> zariba.v1.StopRequest
-	25, // 30: zariba.v1.WardenService.ListApprovals:input_type -> zariba.v1.ListApprovalsRequest
-	27, // 31: zariba.v1.WardenService.AnswerApproval:input_type -> zariba.v1.AnswerApprovalRequest
-	14, // 32: zariba.v1.WardenService.TakeEvidence:input_type -> zariba.v1.TakeEvidenceRequest
-	29, // 33: zariba.v1.WardenService.Describe:input_type -> zariba.v1.DescribeRequest
-	33, // 34: zariba.v1.WardenService.Exec:input_type -> zariba.v1.ExecRequest
-	40, // 35: zariba.v1.WardenService.SignalExec:input_type -> zariba.v1.SignalExecRequest
-	1,  // 36: zariba.v1.WardenService.Allow:output_type -> zariba.v1.AllowResponse
-	3,  // 37: zariba.v1.WardenService.SetPolicy:output_type -> zariba.v1.SetPolicyResponse
-	7,  // 38: zariba.v1.WardenService.FlushCapture:output_type -> zariba.v1.FlushCaptureResponse
-	9,  // 39: zariba.v1.WardenService.SubmitFinding:output_type -> zariba.v1.SubmitFindingResponse
-	11, // 40: zariba.v1.WardenService.Isolate:output_type -> zariba.v1.IsolateResponse
-	13, // 41: zariba.v1.WardenService.Release:output_type -> zariba.v1.ReleaseResponse
-	17, // 42: zariba.v1.WardenService.Pause:output_type -> zariba.v1.PauseResponse
-	19, // 43: zariba.v1.WardenService.Resume:output_type -> zariba.v1.ResumeResponse
-	21, // 44: zariba.v1.WardenService.Snapshot:output_type -> zariba.v1.SnapshotResponse
-	23, // 45: zariba.v1.WardenService.Stop:output_type -> zariba.v1.StopResponse
-	26, // 46: zariba.v1.WardenService.ListApprovals:output_type -> zariba.v1.ListApprovalsResponse
-	28, // 47: zariba.v1.WardenService.AnswerApproval:output_type -> zariba.v1.AnswerApprovalResponse
-	15, // 48: zariba.v1.WardenService.TakeEvidence:output_type -> zariba.v1.TakeEvidenceResponse
-	30, // 49: zariba.v1.WardenService.Describe:output_type -> zariba.v1.DescribeResponse
-	38, // 50: zariba.v1.WardenService.Exec:output_type -> zariba.v1.ExecResponse
-	41, // 51: zariba.v1.WardenService.SignalExec:output_type -> zariba.v1.SignalExecResponse
-	36, // [36:52] is the sub-list for method output_type
-	20, // [20:36] is the sub-list for method input_type
-	20, // [20:20] is the sub-list for extension type_name
-	20, // [20:20] is the sub-list for extension extendee
-	0,  // [0:20] is the sub-list for field type_name
+	49, // 4: zariba.v1.ReadEvidenceResponse.part:type_name -> zariba.v1.EvidencePart
+	50, // 5: zariba.v1.ReadCaptureRequest.query:type_name -> zariba.v1.CaptureQuery
+	51, // 6: zariba.v1.ReadCaptureResponse.part:type_name -> zariba.v1.CapturePart
+	52, // 7: zariba.v1.ReadOutputRequest.query:type_name -> zariba.v1.OutputQuery
+	53, // 8: zariba.v1.ReadOutputResponse.part:type_name -> zariba.v1.OutputPart
+	54, // 9: zariba.v1.SnapshotResponse.pause:type_name -> google.protobuf.Duration
+	54, // 10: zariba.v1.StopRequest.grace:type_name -> google.protobuf.Duration
+	55, // 11: zariba.v1.Approval.asked:type_name -> google.protobuf.Timestamp
+	55, // 12: zariba.v1.Approval.expires:type_name -> google.protobuf.Timestamp
+	30, // 13: zariba.v1.ListApprovalsResponse.approvals:type_name -> zariba.v1.Approval
+	30, // 14: zariba.v1.AnswerApprovalResponse.approval:type_name -> zariba.v1.Approval
+	37, // 15: zariba.v1.DescribeResponse.protected:type_name -> zariba.v1.FileRules
+	37, // 16: zariba.v1.DescribeResponse.sensitive:type_name -> zariba.v1.FileRules
+	38, // 17: zariba.v1.FileRules.rules:type_name -> zariba.v1.FileRule
+	40, // 18: zariba.v1.ExecRequest.start:type_name -> zariba.v1.ExecStart
+	54, // 19: zariba.v1.ExecStart.timeout:type_name -> google.protobuf.Duration
+	41, // 20: zariba.v1.ExecStart.terminal:type_name -> zariba.v1.TerminalSize
+	42, // 21: zariba.v1.ExecStart.copy:type_name -> zariba.v1.Copy
+	43, // 22: zariba.v1.ExecStart.file:type_name -> zariba.v1.FileAct
+	45, // 23: zariba.v1.ExecResponse.end:type_name -> zariba.v1.ExecEnd
+	41, // 24: zariba.v1.SignalExecRequest.resize:type_name -> zariba.v1.TerminalSize
+	0,  // 25: zariba.v1.WardenService.Allow:input_type -> zariba.v1.AllowRequest
+	2,  // 26: zariba.v1.WardenService.SetPolicy:input_type -> zariba.v1.SetPolicyRequest
+	6,  // 27: zariba.v1.WardenService.FlushCapture:input_type -> zariba.v1.FlushCaptureRequest
+	8,  // 28: zariba.v1.WardenService.SubmitFinding:input_type -> zariba.v1.SubmitFindingRequest
+	10, // 29: zariba.v1.WardenService.Isolate:input_type -> zariba.v1.IsolateRequest
+	12, // 30: zariba.v1.WardenService.Release:input_type -> zariba.v1.ReleaseRequest
+	22, // 31: zariba.v1.WardenService.Pause:input_type -> zariba.v1.PauseRequest
+	24, // 32: zariba.v1.WardenService.Resume:input_type -> zariba.v1.ResumeRequest
+	26, // 33: zariba.v1.WardenService.Snapshot:input_type -> zariba.v1.SnapshotRequest
+	28, // 34: zariba.v1.WardenService.Stop:input_type -> zariba.v1.StopRequest
+	31, // 35: zariba.v1.WardenService.ListApprovals:input_type -> zariba.v1.ListApprovalsRequest
+	33, // 36: zariba.v1.WardenService.AnswerApproval:input_type -> zariba.v1.AnswerApprovalRequest
+	14, // 37: zariba.v1.WardenService.TakeEvidence:input_type -> zariba.v1.TakeEvidenceRequest
+	16, // 38: zariba.v1.WardenService.ReadEvidence:input_type -> zariba.v1.ReadEvidenceRequest
+	18, // 39: zariba.v1.WardenService.ReadCapture:input_type -> zariba.v1.ReadCaptureRequest
+	20, // 40: zariba.v1.WardenService.ReadOutput:input_type -> zariba.v1.ReadOutputRequest
+	35, // 41: zariba.v1.WardenService.Describe:input_type -> zariba.v1.DescribeRequest
+	39, // 42: zariba.v1.WardenService.Exec:input_type -> zariba.v1.ExecRequest
+	46, // 43: zariba.v1.WardenService.SignalExec:input_type -> zariba.v1.SignalExecRequest
+	1,  // 44: zariba.v1.WardenService.Allow:output_type -> zariba.v1.AllowResponse
+	3,  // 45: zariba.v1.WardenService.SetPolicy:output_type -> zariba.v1.SetPolicyResponse
+	7,  // 46: zariba.v1.WardenService.FlushCapture:output_type -> zariba.v1.FlushCaptureResponse
+	9,  // 47: zariba.v1.WardenService.SubmitFinding:output_type -> zariba.v1.SubmitFindingResponse
+	11, // 48: zariba.v1.WardenService.Isolate:output_type -> zariba.v1.IsolateResponse
+	13, // 49: zariba.v1.WardenService.Release:output_type -> zariba.v1.ReleaseResponse
+	23, // 50: zariba.v1.WardenService.Pause:output_type -> zariba.v1.PauseResponse
+	25, // 51: zariba.v1.WardenService.Resume:output_type -> zariba.v1.ResumeResponse
+	27, // 52: zariba.v1.WardenService.Snapshot:output_type -> zariba.v1.SnapshotResponse
+	29, // 53: zariba.v1.WardenService.Stop:output_type -> zariba.v1.StopResponse
+	32, // 54: zariba.v1.WardenService.ListApprovals:output_type -> zariba.v1.ListApprovalsResponse
+	34, // 55: zariba.v1.WardenService.AnswerApproval:output_type -> zariba.v1.AnswerApprovalResponse
+	15, // 56: zariba.v1.WardenService.TakeEvidence:output_type -> zariba.v1.TakeEvidenceResponse
+	17, // 57: zariba.v1.WardenService.ReadEvidence:output_type -> zariba.v1.ReadEvidenceResponse
+	19, // 58: zariba.v1.WardenService.ReadCapture:output_type -> zariba.v1.ReadCaptureResponse
+	21, // 59: zariba.v1.WardenService.ReadOutput:output_type -> zariba.v1.ReadOutputResponse
+	36, // 60: zariba.v1.WardenService.Describe:output_type -> zariba.v1.DescribeResponse
+	44, // 61: zariba.v1.WardenService.Exec:output_type -> zariba.v1.ExecResponse
+	47, // 62: zariba.v1.WardenService.SignalExec:output_type -> zariba.v1.SignalExecResponse
+	44, // [44:63] is the sub-list for method output_type
+	25, // [25:44] is the sub-list for method input_type
+	25, // [25:25] is the sub-list for extension type_name
+	25, // [25:25] is the sub-list for extension extendee
+	0,  // [0:25] is the sub-list for field type_name
 }
 
 func init() { file_zariba_v1_warden_proto_init() }
@@ -2733,17 +3036,18 @@ func file_zariba_v1_warden_proto_init() {
 		return
 	}
 	file_zariba_v1_access_proto_init()
-	file_zariba_v1_warden_proto_msgTypes[33].OneofWrappers = []any{
+	file_zariba_v1_download_proto_init()
+	file_zariba_v1_warden_proto_msgTypes[39].OneofWrappers = []any{
 		(*ExecRequest_Start)(nil),
 		(*ExecRequest_Stdin)(nil),
 	}
-	file_zariba_v1_warden_proto_msgTypes[38].OneofWrappers = []any{
+	file_zariba_v1_warden_proto_msgTypes[44].OneofWrappers = []any{
 		(*ExecResponse_Stdout)(nil),
 		(*ExecResponse_Stderr)(nil),
 		(*ExecResponse_End)(nil),
 		(*ExecResponse_Id)(nil),
 	}
-	file_zariba_v1_warden_proto_msgTypes[40].OneofWrappers = []any{
+	file_zariba_v1_warden_proto_msgTypes[46].OneofWrappers = []any{
 		(*SignalExecRequest_Signal)(nil),
 		(*SignalExecRequest_Resize)(nil),
 	}
@@ -2753,7 +3057,7 @@ func file_zariba_v1_warden_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_zariba_v1_warden_proto_rawDesc), len(file_zariba_v1_warden_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   43,
+			NumMessages:   49,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

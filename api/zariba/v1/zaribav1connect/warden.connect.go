@@ -64,6 +64,15 @@ const (
 	// WardenServiceTakeEvidenceProcedure is the fully-qualified name of the WardenService's
 	// TakeEvidence RPC.
 	WardenServiceTakeEvidenceProcedure = "/zariba.v1.WardenService/TakeEvidence"
+	// WardenServiceReadEvidenceProcedure is the fully-qualified name of the WardenService's
+	// ReadEvidence RPC.
+	WardenServiceReadEvidenceProcedure = "/zariba.v1.WardenService/ReadEvidence"
+	// WardenServiceReadCaptureProcedure is the fully-qualified name of the WardenService's ReadCapture
+	// RPC.
+	WardenServiceReadCaptureProcedure = "/zariba.v1.WardenService/ReadCapture"
+	// WardenServiceReadOutputProcedure is the fully-qualified name of the WardenService's ReadOutput
+	// RPC.
+	WardenServiceReadOutputProcedure = "/zariba.v1.WardenService/ReadOutput"
 	// WardenServiceDescribeProcedure is the fully-qualified name of the WardenService's Describe RPC.
 	WardenServiceDescribeProcedure = "/zariba.v1.WardenService/Describe"
 	// WardenServiceExecProcedure is the fully-qualified name of the WardenService's Exec RPC.
@@ -101,6 +110,12 @@ type WardenServiceClient interface {
 	AnswerApproval(context.Context, *v1.AnswerApprovalRequest) (*v1.AnswerApprovalResponse, error)
 	// TakeEvidence halts the sandbox, and returns when a bundle of this moment is in its folder.
 	TakeEvidence(context.Context, *v1.TakeEvidenceRequest) (*v1.TakeEvidenceResponse, error)
+	// ReadEvidence does what TakeEvidence does, and then returns a bundle of all that the sandbox's folder has.
+	ReadEvidence(context.Context, *v1.ReadEvidenceRequest) (*connect.ServerStreamForClient[v1.ReadEvidenceResponse], error)
+	// ReadCapture returns the packets so far, with their TLS keys.
+	ReadCapture(context.Context, *v1.ReadCaptureRequest) (*connect.ServerStreamForClient[v1.ReadCaptureResponse], error)
+	// ReadOutput returns what a detached sandbox has printed.
+	ReadOutput(context.Context, *v1.ReadOutputRequest) (*connect.ServerStreamForClient[v1.ReadOutputResponse], error)
 	// Describe says what the sandbox was built with.
 	Describe(context.Context, *v1.DescribeRequest) (*v1.DescribeResponse, error)
 	// Exec runs a further command, or one side of a copy. It needs HTTP/2. The first request is start, and the
@@ -199,6 +214,24 @@ func NewWardenServiceClient(httpClient connect.HTTPClient, baseURL string, opts 
 			connect.WithSchema(wardenServiceMethods.ByName("TakeEvidence")),
 			connect.WithClientOptions(opts...),
 		),
+		readEvidence: connect.NewClient[v1.ReadEvidenceRequest, v1.ReadEvidenceResponse](
+			httpClient,
+			baseURL+WardenServiceReadEvidenceProcedure,
+			connect.WithSchema(wardenServiceMethods.ByName("ReadEvidence")),
+			connect.WithClientOptions(opts...),
+		),
+		readCapture: connect.NewClient[v1.ReadCaptureRequest, v1.ReadCaptureResponse](
+			httpClient,
+			baseURL+WardenServiceReadCaptureProcedure,
+			connect.WithSchema(wardenServiceMethods.ByName("ReadCapture")),
+			connect.WithClientOptions(opts...),
+		),
+		readOutput: connect.NewClient[v1.ReadOutputRequest, v1.ReadOutputResponse](
+			httpClient,
+			baseURL+WardenServiceReadOutputProcedure,
+			connect.WithSchema(wardenServiceMethods.ByName("ReadOutput")),
+			connect.WithClientOptions(opts...),
+		),
 		describe: connect.NewClient[v1.DescribeRequest, v1.DescribeResponse](
 			httpClient,
 			baseURL+WardenServiceDescribeProcedure,
@@ -236,6 +269,9 @@ type wardenServiceClient struct {
 	listApprovals  *connect.Client[v1.ListApprovalsRequest, v1.ListApprovalsResponse]
 	answerApproval *connect.Client[v1.AnswerApprovalRequest, v1.AnswerApprovalResponse]
 	takeEvidence   *connect.Client[v1.TakeEvidenceRequest, v1.TakeEvidenceResponse]
+	readEvidence   *connect.Client[v1.ReadEvidenceRequest, v1.ReadEvidenceResponse]
+	readCapture    *connect.Client[v1.ReadCaptureRequest, v1.ReadCaptureResponse]
+	readOutput     *connect.Client[v1.ReadOutputRequest, v1.ReadOutputResponse]
 	describe       *connect.Client[v1.DescribeRequest, v1.DescribeResponse]
 	exec           *connect.Client[v1.ExecRequest, v1.ExecResponse]
 	signalExec     *connect.Client[v1.SignalExecRequest, v1.SignalExecResponse]
@@ -358,6 +394,21 @@ func (c *wardenServiceClient) TakeEvidence(ctx context.Context, req *v1.TakeEvid
 	return nil, err
 }
 
+// ReadEvidence calls zariba.v1.WardenService.ReadEvidence.
+func (c *wardenServiceClient) ReadEvidence(ctx context.Context, req *v1.ReadEvidenceRequest) (*connect.ServerStreamForClient[v1.ReadEvidenceResponse], error) {
+	return c.readEvidence.CallServerStream(ctx, connect.NewRequest(req))
+}
+
+// ReadCapture calls zariba.v1.WardenService.ReadCapture.
+func (c *wardenServiceClient) ReadCapture(ctx context.Context, req *v1.ReadCaptureRequest) (*connect.ServerStreamForClient[v1.ReadCaptureResponse], error) {
+	return c.readCapture.CallServerStream(ctx, connect.NewRequest(req))
+}
+
+// ReadOutput calls zariba.v1.WardenService.ReadOutput.
+func (c *wardenServiceClient) ReadOutput(ctx context.Context, req *v1.ReadOutputRequest) (*connect.ServerStreamForClient[v1.ReadOutputResponse], error) {
+	return c.readOutput.CallServerStream(ctx, connect.NewRequest(req))
+}
+
 // Describe calls zariba.v1.WardenService.Describe.
 func (c *wardenServiceClient) Describe(ctx context.Context, req *v1.DescribeRequest) (*v1.DescribeResponse, error) {
 	response, err := c.describe.CallUnary(ctx, connect.NewRequest(req))
@@ -409,6 +460,12 @@ type WardenServiceHandler interface {
 	AnswerApproval(context.Context, *v1.AnswerApprovalRequest) (*v1.AnswerApprovalResponse, error)
 	// TakeEvidence halts the sandbox, and returns when a bundle of this moment is in its folder.
 	TakeEvidence(context.Context, *v1.TakeEvidenceRequest) (*v1.TakeEvidenceResponse, error)
+	// ReadEvidence does what TakeEvidence does, and then returns a bundle of all that the sandbox's folder has.
+	ReadEvidence(context.Context, *v1.ReadEvidenceRequest, *connect.ServerStream[v1.ReadEvidenceResponse]) error
+	// ReadCapture returns the packets so far, with their TLS keys.
+	ReadCapture(context.Context, *v1.ReadCaptureRequest, *connect.ServerStream[v1.ReadCaptureResponse]) error
+	// ReadOutput returns what a detached sandbox has printed.
+	ReadOutput(context.Context, *v1.ReadOutputRequest, *connect.ServerStream[v1.ReadOutputResponse]) error
 	// Describe says what the sandbox was built with.
 	Describe(context.Context, *v1.DescribeRequest) (*v1.DescribeResponse, error)
 	// Exec runs a further command, or one side of a copy. It needs HTTP/2. The first request is start, and the
@@ -503,6 +560,24 @@ func NewWardenServiceHandler(svc WardenServiceHandler, opts ...connect.HandlerOp
 		connect.WithSchema(wardenServiceMethods.ByName("TakeEvidence")),
 		connect.WithHandlerOptions(opts...),
 	)
+	wardenServiceReadEvidenceHandler := connect.NewServerStreamHandlerSimple(
+		WardenServiceReadEvidenceProcedure,
+		svc.ReadEvidence,
+		connect.WithSchema(wardenServiceMethods.ByName("ReadEvidence")),
+		connect.WithHandlerOptions(opts...),
+	)
+	wardenServiceReadCaptureHandler := connect.NewServerStreamHandlerSimple(
+		WardenServiceReadCaptureProcedure,
+		svc.ReadCapture,
+		connect.WithSchema(wardenServiceMethods.ByName("ReadCapture")),
+		connect.WithHandlerOptions(opts...),
+	)
+	wardenServiceReadOutputHandler := connect.NewServerStreamHandlerSimple(
+		WardenServiceReadOutputProcedure,
+		svc.ReadOutput,
+		connect.WithSchema(wardenServiceMethods.ByName("ReadOutput")),
+		connect.WithHandlerOptions(opts...),
+	)
 	wardenServiceDescribeHandler := connect.NewUnaryHandlerSimple(
 		WardenServiceDescribeProcedure,
 		svc.Describe,
@@ -550,6 +625,12 @@ func NewWardenServiceHandler(svc WardenServiceHandler, opts ...connect.HandlerOp
 			wardenServiceAnswerApprovalHandler.ServeHTTP(w, r)
 		case WardenServiceTakeEvidenceProcedure:
 			wardenServiceTakeEvidenceHandler.ServeHTTP(w, r)
+		case WardenServiceReadEvidenceProcedure:
+			wardenServiceReadEvidenceHandler.ServeHTTP(w, r)
+		case WardenServiceReadCaptureProcedure:
+			wardenServiceReadCaptureHandler.ServeHTTP(w, r)
+		case WardenServiceReadOutputProcedure:
+			wardenServiceReadOutputHandler.ServeHTTP(w, r)
 		case WardenServiceDescribeProcedure:
 			wardenServiceDescribeHandler.ServeHTTP(w, r)
 		case WardenServiceExecProcedure:
@@ -615,6 +696,18 @@ func (UnimplementedWardenServiceHandler) AnswerApproval(context.Context, *v1.Ans
 
 func (UnimplementedWardenServiceHandler) TakeEvidence(context.Context, *v1.TakeEvidenceRequest) (*v1.TakeEvidenceResponse, error) {
 	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("zariba.v1.WardenService.TakeEvidence is not implemented"))
+}
+
+func (UnimplementedWardenServiceHandler) ReadEvidence(context.Context, *v1.ReadEvidenceRequest, *connect.ServerStream[v1.ReadEvidenceResponse]) error {
+	return connect.NewError(connect.CodeUnimplemented, errors.New("zariba.v1.WardenService.ReadEvidence is not implemented"))
+}
+
+func (UnimplementedWardenServiceHandler) ReadCapture(context.Context, *v1.ReadCaptureRequest, *connect.ServerStream[v1.ReadCaptureResponse]) error {
+	return connect.NewError(connect.CodeUnimplemented, errors.New("zariba.v1.WardenService.ReadCapture is not implemented"))
+}
+
+func (UnimplementedWardenServiceHandler) ReadOutput(context.Context, *v1.ReadOutputRequest, *connect.ServerStream[v1.ReadOutputResponse]) error {
+	return connect.NewError(connect.CodeUnimplemented, errors.New("zariba.v1.WardenService.ReadOutput is not implemented"))
 }
 
 func (UnimplementedWardenServiceHandler) Describe(context.Context, *v1.DescribeRequest) (*v1.DescribeResponse, error) {

@@ -26,6 +26,11 @@ func DecodeFile(name string, v any) error {
 	if err != nil {
 		return fileError("check the path of the file", name, err)
 	}
+	return Decode(name, data, v)
+}
+
+// Decode is DecodeFile for text that has been read.
+func Decode(name string, data []byte, v any) error {
 	root, err := parseYAML(name, data)
 	if err != nil {
 		return err

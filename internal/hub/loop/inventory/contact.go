@@ -1,0 +1,56 @@
+package inventory
+
+import (
+	"net/netip"
+	"time"
+
+	"github.com/zariba-sandbox/zariba/internal/event"
+	"github.com/zariba-sandbox/zariba/internal/policy"
+)
+
+// Contact is what one event says of a sandbox and a destination.
+type Contact struct {
+	Sandbox, Name  string // the sandbox's id and name
+	Time           time.Time
+	Kind           event.Kind
+	Verdict        event.Verdict
+	Host           string // normalised
+	Port           uint16
+	Upstream       string // the address that the name led to, if that is known
+	Sent, Received uint64
+}
+
+// Use reports whether the sandbox was let through to the destination. A look-up is not that.
+func (c *Contact) Use() bool {
+	return c.Kind != event.DNSQuery && (c.Verdict == event.Allow || c.Verdict == "" && c.Upstream != "")
+}
+
+// ContactOf leaves Sandbox and Name to its caller. No contact is later than now.
+func ContactOf(e *event.Event, now time.Time) (c Contact, ok bool) {
+	switch {
+	case e.Verdict == event.Ask: // its outcome follows
+		return c, false
+	case e.Kind == event.HTTPRequest && e.HTTP != nil && !e.HTTP.Replayed:
+		c.Host, c.Port, c.Upstream = e.HTTP.Host, e.HTTP.Port, e.HTTP.Upstream
+	case e.Kind == event.DNSQuery && e.DNS != nil && e.DNS.Type != "PTR":
+		c.Host = e.DNS.Name
+	case e.Net != nil && e.Net.Host != "" && e.Net.Peer == "" && e.Net.Conn != 0:
+		c.Host, c.Port, c.Upstream, c.Sent, c.Received = e.Net.Host, e.Net.Port, e.Net.Upstream, e.Net.Sent, e.Net.Received
+	default:
+		return c, false
+	}
+	if c.Kind, c.Verdict, c.Time = e.Kind, e.Verdict, e.Time.UTC(); c.Time.After(now) || c.Time.Unix() <= 0 {
+		c.Time = now.UTC()
+	}
+	var err error
+	if c.Host, err = policy.NormalizeHost(c.Host); err != nil {
+		return c, false
+	}
+	if c.Upstream != "" {
+		to, err := netip.ParseAddrPort(c.Upstream)
+		if c.Upstream = ""; err == nil {
+			c.Upstream = to.Addr().WithZone("").Unmap().String()
+		}
+	}
+	return c, true
+}

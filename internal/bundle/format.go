@@ -25,6 +25,8 @@ const (
 
 	// LogName is the member that holds the log.
 	LogName = "log/events.zlog"
+	// ReceiptName is the member that holds a hub's receipt for the log.
+	ReceiptName = "hub/receipt.json"
 )
 
 // Manifest says what a bundle holds and what it lacks.
@@ -48,6 +50,8 @@ type Log struct {
 	Chain  string `json:"chain"`
 	// Unfinished means that the sandbox still ran, so the log has no last block.
 	Unfinished bool `json:"unfinished,omitempty"`
+	// Key is in hex the key that signed the log, if a hub has signed the bundle. It then holds ReceiptName too.
+	Key string `json:"key,omitempty"`
 }
 
 // Missing is a part that the bundle lacks, wholly or in part.

@@ -1,7 +1,6 @@
 package cli
 
 import (
-	"cmp"
 	"fmt"
 	"io"
 	"slices"
@@ -26,6 +25,12 @@ type listing struct {
 	*state.Record
 	State string `json:"state"` // running, paused, frozen, unreadable, or the record's outcome
 	Error string `json:"error,omitempty"`
+
+	// Only a hub knows these, and the states starting and unreachable.
+	Node     string `json:"node,omitempty"`
+	Owner    string `json:"owner,omitempty"`
+	Identity string `json:"identity,omitempty"`
+	Alarm    string `json:"alarm,omitempty"`
 }
 
 func lsCommand() *cobra.Command {
@@ -76,8 +81,11 @@ func (l listing) ended() bool { return l.Outcome != "" || l.State == "warden-los
 
 func writeListings(w io.Writer, rows []listing) error {
 	table := tabwriter.NewWriter(w, 0, 0, 2, ' ', 0)
-	if _, err := fmt.Fprintln(table, "ID\tNAME\tSTATE\tSTATUS\tSTARTED\tTIME\tCOMMAND"); err != nil {
-		return err
+	ofHub := len(rows) > 0 && rows[0].Node != ""
+	if ofHub {
+		fmt.Fprintln(table, "ID\tNAME\tNODE\tOWNER\tSTATE\tSTATUS\tSTARTED\tTIME\tCOMMAND")
+	} else {
+		fmt.Fprintln(table, "ID\tNAME\tSTATE\tSTATUS\tSTARTED\tTIME\tCOMMAND")
 	}
 	for _, row := range rows {
 		status, took := "-", "-"
@@ -92,14 +100,21 @@ func writeListings(w io.Writer, rows []listing) error {
 			}
 			took = summary.Duration(time.Since(row.Start))
 		}
-		command := []rune(plain.Command(row.Command))
-		if len(command) > listedCommandRunes {
-			command = append(command[:listedCommandRunes-1], '…')
+		if row.Alarm != "" {
+			row.State += ",alarm"
 		}
-		if _, err := fmt.Fprintf(table, "%s\t%s\t%s\t%s\t%s\t%s\t%s\n", row.ID, plain.Text(cmp.Or(row.Name, "-")),
-			plain.Text(row.State), status, row.Start.Local().Format(time.DateTime), took, string(command)); err != nil {
-			return err
+		cells := []string{row.ID, row.Name}
+		if ofHub {
+			cells = append(cells, cutRunes(row.Node, listedCommandRunes), row.Owner)
 		}
+		writeCells(table, append(cells, row.State, status, row.Start.Local().Format(time.DateTime), took, cutRunes(plain.Command(row.Command), listedCommandRunes))...)
 	}
 	return table.Flush()
+}
+
+func cutRunes(text string, limit int) string {
+	if runes := []rune(text); len(runes) > limit {
+		return string(runes[:limit-1]) + "…"
+	}
+	return text
 }

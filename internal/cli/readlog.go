@@ -53,7 +53,9 @@ func keyFlag(cmd *cobra.Command) *string {
 
 // readLog calls read with the log of the sandbox or the bundle name, and reports any damage.
 func readLog(cmd *cobra.Command, name, keyFile string, read func(*sandboxLog) error) error {
-	if isBundle(name) {
+	if is, err := isBundle(cmd.Context(), name); err != nil {
+		return err
+	} else if is {
 		return readBundle(cmd, name, keyFile, read)
 	}
 	t, err := findTarget(cmd.Context(), name)
@@ -76,6 +78,11 @@ func readTargetLog(cmd *cobra.Command, t target, keyFile string, read func(*sand
 			defer func() { _ = l.Close() }()
 			err = read(l)
 		}
+	}
+	if alarm := t.row().alarm(); err == nil {
+		err = alarm
+	} else if alarm != nil && isDamage(err) && !errors.Is(err, alarm) {
+		err = fmt.Errorf("%w; and %w", err, alarm)
 	}
 	if isDamage(err) {
 		printError(cmd.ErrOrStderr(), fmt.Errorf("the log of sandbox %s is not intact: %w", l.record.ID, err))

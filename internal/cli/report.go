@@ -10,7 +10,6 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/zariba-sandbox/zariba/internal/evidence"
 	"github.com/zariba-sandbox/zariba/internal/plain"
 	"github.com/zariba-sandbox/zariba/internal/story"
 )
@@ -70,22 +69,18 @@ func reportCommand() *cobra.Command {
 
 // integrity describes a log that has been read to its end, or to damage.
 func (l *sandboxLog) integrity(running bool, damage error) story.Integrity {
-	i := story.Integrity{State: story.Intact, Detail: "every signature holds", Chain: l.Chain(), Key: evidence.Fingerprint(l.key)}
 	switch {
 	case errors.Is(damage, errUnsealed):
-		i.State, i.Detail = story.Damaged, "the log's warden is gone, and it has not been sealed"
+		damage = errors.New("the log's warden is gone, and it has not been sealed")
 	case damage != nil:
-		i.State, i.Detail = story.Damaged, damage.Error()
-	case l.bundle != nil && l.bundle.damage != nil:
-		i.State, i.Detail = story.Damaged, "in the bundle, "+l.bundle.damage.Error()
-	case l.bundle != nil && l.bundle.Log.Unfinished:
+	case l.bundle == nil:
+		damage = l.target.row().alarm()
+	case l.bundle.damage != nil:
+		damage = fmt.Errorf("in the bundle, %w", l.bundle.damage)
+	}
+	i := story.IntegrityOf(l.Reader, l.key, running, damage)
+	if damage == nil && l.bundle != nil && l.bundle.Log.Unfinished {
 		i.State, i.Detail = story.Running, "every signature holds up to when the bundle was taken"
-	case running:
-		i.State, i.Detail = story.Running, "every signature holds so far"
-	case l.Ending() == evidence.Sealed:
-		i.State, i.Detail = story.Incomplete, "every signature holds, but the log was sealed after its warden died"
-	case l.Ending() == evidence.WriteFailed:
-		i.State, i.Detail = story.Incomplete, "every signature holds, but the warden could not write every event"
 	}
 	if l.bundle != nil && l.bundle.signer == "" {
 		i.Detail += "; who signed the bundle is not proved"

@@ -22,6 +22,7 @@ func rmCommand() *cobra.Command {
 	selector := cmd.Flags().StringArray("selector", nil, "remove the ended sandboxes with the label `K=V` (repeat to require several)")
 	var allowed removal
 	allowed.register(cmd)
+	cmd.Flags().BoolVar(&allowed.unreachable, "unreachable", false, "also have a hub forget a sandbox that it has lost, which may still be running")
 	cmd.MarkFlagsMutuallyExclusive("all", "selector")
 	cmd.RunE = func(cmd *cobra.Command, names []string) error {
 		many := *all || len(*selector) > 0
@@ -38,7 +39,7 @@ func rmCommand() *cobra.Command {
 		errs := []error{err}
 		for _, t := range targets {
 			r := t.row()
-			if many && !r.ended() && r.Err == nil {
+			if many && !r.ended() && r.Err == nil && (r.State != stateUnreachable || !allowed.unreachable) {
 				printError(cmd.ErrOrStderr(), fmt.Errorf("sandbox %s is still running, and stays", r.ID))
 				continue
 			}

@@ -11,6 +11,7 @@ import (
 	"sync"
 	"time"
 
+	"connectrpc.com/connect"
 	"github.com/spf13/cobra"
 
 	zaribav1 "github.com/zariba-sandbox/zariba/api/zariba/v1"
@@ -36,6 +37,8 @@ type target interface {
 	// awaitEnd returns once it has ended and its log is complete.
 	awaitEnd(ctx context.Context, limit time.Duration) error
 	remove(ctx context.Context, allowed removal) error
+	// snapshot also says, after a space, where the snapshot is, unless that is this machine.
+	snapshot(ctx context.Context, request *zaribav1.SnapshotRequest) (_ *zaribav1.SnapshotResponse, where string, _ error)
 	// log returns its log and the key that must have signed it, which is trusted unless that is nil.
 	log(ctx context.Context, trusted ed25519.PublicKey) (logSource, ed25519.PublicKey, error)
 	// folder returns the state folder that has its files, if that is this machine's.
@@ -47,8 +50,13 @@ type target interface {
 	output(ctx context.Context, follow bool, show func(*zaribav1.OutputPart) error) error
 }
 
-// openSite returns the site that the environment names.
+// openSite returns the site that the environment names. A hub that is named but fails is never passed over.
 func openSite() (site, error) {
+	if hub, err := hubClient(); err != nil {
+		return nil, err
+	} else if hub != nil {
+		return newHubSite(hub), nil
+	}
 	store, err := openStore()
 	return localSite{store}, err
 }
@@ -71,6 +79,9 @@ func findTargets(ctx context.Context, names []string) (targets []target, _ error
 	var errs []error
 	for _, name := range names {
 		t, err := s.find(ctx, name)
+		if _, ofHub := errors.AsType[hubFault](err); ofHub && !hubSays(err, connect.CodeNotFound) {
+			return nil, err // it would be the same for each
+		}
 		if err == nil && !slices.ContainsFunc(targets, func(seen target) bool { return seen.row().ID == t.row().ID }) {
 			targets = append(targets, t)
 		}

@@ -105,14 +105,23 @@ func (t *localTarget) awaitEnd(ctx context.Context, limit time.Duration) error {
 	return err
 }
 
-func (t *localTarget) remove(_ context.Context, allowed removal) error {
+func (t *localTarget) mayRemove(allowed removal) error {
 	if running, _ := t.Running(); running { // it may have ended, with a finding, by the time that Remove looks
 		return state.StillRunning(t.ID)
 	}
-	if err := allowed.check(t.Store, t.found.Record); err != nil {
+	return allowed.check(t.Store, t.found.Record)
+}
+
+func (t *localTarget) remove(_ context.Context, allowed removal) error {
+	if err := t.mayRemove(allowed); err != nil {
 		return err
 	}
 	return t.Store.Remove(t.ID)
+}
+
+func (t *localTarget) snapshot(ctx context.Context, request *zaribav1.SnapshotRequest) (*zaribav1.SnapshotResponse, string, error) {
+	saved, err := snapshotByWarden(ctx, t, request)
+	return saved, "", err
 }
 
 func (t *localTarget) log(_ context.Context, key ed25519.PublicKey) (_ logSource, _ ed25519.PublicKey, err error) {

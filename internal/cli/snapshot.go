@@ -1,6 +1,7 @@
 package cli
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -36,21 +37,76 @@ func snapshotCommand() *cobra.Command {
 	}
 	replace := cmd.Flags().Bool("replace", false, "take the place of a snapshot that has the name")
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
-		return steer(cmd, args[0], func(_ context.Context, warden wardenClient) (string, error) {
-			// It takes as long as the sandbox is large.
-			saved, err := warden.Snapshot(cmd.Context(), &zaribav1.SnapshotRequest{Name: args[1], Replace: *replace})
-			return fmt.Sprintf("is saved as %s: %s, in a pause of %v", args[1], image.Size(int64(saved.GetSize())), saved.GetPause().AsDuration().Round(time.Millisecond)), err
-		})
+		t, err := findTarget(cmd.Context(), args[0])
+		if err != nil {
+			return err
+		}
+		saved, where, err := t.snapshot(cmd.Context(), &zaribav1.SnapshotRequest{Name: args[1], Replace: *replace})
+		if err == nil {
+			tellSteered(cmd, t, fmt.Sprintf("is saved as %s%s: %s, in a pause of %v", args[1], where, image.Size(int64(saved.GetSize())), saved.GetPause().AsDuration().Round(time.Millisecond)))
+		}
+		return err
 	}
 	return cmd
 }
 
-func openSnapshots() (*snapshot.Store, error) {
+func snapshotByWarden(ctx context.Context, t target, request *zaribav1.SnapshotRequest) (saved *zaribav1.SnapshotResponse, err error) {
+	err = t.call(ctx, func(_ context.Context, warden wardenClient) (err error) {
+		saved, err = warden.Snapshot(ctx, request) // it takes as long as the sandbox is large
+		return err
+	})
+	return saved, err
+}
+
+// snapshotShelf holds snapshots: this machine's state folder, or a hub.
+type snapshotShelf interface {
+	list(ctx context.Context) ([]snapshotRow, error)
+	remove(ctx context.Context, name string) error
+}
+
+// snapshotRow is one row of snapshots.
+type snapshotRow struct {
+	json              any
+	name, of, fault   string
+	taken             time.Time
+	size              int64
+	restores, command []string
+}
+
+func openSnapshots(local bool) (snapshotShelf, error) {
+	if !local {
+		if hub, err := hubClient(); hub != nil || err != nil {
+			return hubSnapshots{hub}, err
+		}
+	}
 	store, err := openStore()
 	if err != nil {
 		return nil, err
 	}
-	return snapshot.OpenStore(store)
+	snapshots, err := snapshot.OpenStore(store)
+	return localSnapshots{snapshots}, err
+}
+
+type localSnapshots struct{ *snapshot.Store }
+
+func (s localSnapshots) remove(_ context.Context, name string) error { return s.Remove(name) }
+
+func (s localSnapshots) list(context.Context) (rows []snapshotRow, _ error) {
+	_ = s.Collect() // so that the sizes are all there is; rm reports a failure
+	entries, err := s.List()
+	programs, _ := sandbox.FindPrograms() // without them, no memory can be resumed
+	build, _ := programs.Build()
+	for _, e := range entries {
+		row := snapshotRow{json: e, name: e.Name, fault: e.Error}
+		if e.Error == "" {
+			row.of, row.taken, row.size, row.command = e.Sandbox, e.Time, e.Size, e.Command
+			if row.restores = append([]string{"memory and files"}, e.Restrictions...); e.Kernel.Build != build {
+				row.restores[0] = "files only"
+			}
+		}
+		rows = append(rows, row)
+	}
+	return rows, err
 }
 
 // restore has r start from a snapshot. The caller closes r.From and r.Image, even after an error.
@@ -69,46 +125,44 @@ func restore(r *warden.Run, name string) error {
 func snapshotsCommand() *cobra.Command {
 	cmd := &cobra.Command{Use: "snapshots", Short: "List and remove snapshots", Args: cobra.NoArgs}
 	format := formatFlag(cmd)
+	local := cmd.PersistentFlags().Bool("local", false, "this machine's own, although ZARIBA_HUB is set")
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
-		store, err := openSnapshots()
+		shelf, err := openSnapshots(*local)
 		if err != nil {
 			return err
 		}
-		_ = store.Collect() // so that the sizes are all there is; rm reports a failure
-		entries, err := store.List()
+		rows, err := shelf.list(cmd.Context())
 		if err != nil {
 			return err
 		}
-		if format.String() == "json" {
-			return writeJSONLines(cmd.OutOrStdout(), entries)
+		if *format == formatJSON {
+			for _, row := range rows {
+				err = cmp.Or(err, writeJSON(cmd.OutOrStdout(), row.json))
+			}
+			return ignoreClosedPipe(err)
 		}
-		programs, _ := sandbox.FindPrograms() // without them, no memory can be resumed
-		build, _ := programs.Build()
 		table := tabwriter.NewWriter(cmd.OutOrStdout(), 0, 0, 2, ' ', 0)
 		fmt.Fprintln(table, "NAME\tTAKEN\tOF\tSIZE\tRESTORES\tCOMMAND")
-		for _, e := range entries {
-			restores := "memory and files"
-			if e.Error != "" {
-				fmt.Fprintf(table, "%s\t-\t-\t-\tnothing\t%s\n", plain.Text(e.Name), plain.Text(e.Error))
-				continue
-			} else if e.Kernel.Build != build {
-				restores = "files only"
+		for _, r := range rows {
+			if r.fault != "" {
+				writeCells(table, r.name, "", "", "", "nothing", r.fault)
+			} else {
+				writeCells(table, r.name, r.taken.Local().Format(time.DateTime), r.of, image.Size(r.size),
+					strings.Join(r.restores, ", "), cutRunes(plain.Text(strings.Join(r.command, " ")), listedCommandRunes))
 			}
-			fmt.Fprintf(table, "%s\t%s\t%s\t%s\t%s\t%.60s\n", plain.Text(e.Name), e.Time.Local().Format(time.DateTime), plain.Text(e.Sandbox),
-				image.Size(e.Size), plain.Text(strings.Join(append([]string{restores}, e.Restrictions...), ", ")), plain.Text(strings.Join(e.Command, " ")))
 		}
 		return ignoreClosedPipe(table.Flush())
 	}
 	cmd.AddCommand(&cobra.Command{
 		Use: "rm SNAP...", Short: "Remove snapshots; sandboxes that started from them run on", Args: cobra.MinimumNArgs(1),
 		RunE: func(cmd *cobra.Command, names []string) error {
-			store, err := openSnapshots()
+			shelf, err := openSnapshots(*local)
 			if err != nil {
 				return err
 			}
 			var errs []error
 			for _, name := range names {
-				err := store.Remove(name)
+				err := shelf.remove(cmd.Context(), name)
 				if errs = append(errs, err); err == nil {
 					fmt.Fprintln(cmd.OutOrStdout(), name)
 				}

@@ -18,6 +18,7 @@ func verifyCommand() *cobra.Command {
 		Short: "Check that a sandbox's log, or an evidence bundle, has not been changed",
 		Long: "Check every signature in a sandbox's log, and that nothing was changed, removed, reordered or added.\n" +
 			"Of a bundle, check every byte. Only --key proves who signed it.\n" +
+			"With a hub, check its copy and its receipt, compare this machine's copy with that, and show the hub's alarm.\n" +
 			"NAME is an id, a name or 'last'. The status is 0 if the log is intact, 1 if it is not,\n" +
 			"and 125 if it could not be checked.",
 		Example:           "  zariba verify last\n  zariba verify build --key trusted.pub",
@@ -30,6 +31,11 @@ func verifyCommand() *cobra.Command {
 			report, err := verifyLog(l)
 			if l.bundle != nil {
 				report, err = l.bundle.report(report), cmp.Or(l.bundle.damage, err)
+			}
+			if hub, ok := l.source.(*hubLog); ok && err == nil {
+				var lines string
+				lines, err = hub.witness()
+				report, err = report+lines, cmp.Or(err, hub.row().alarm())
 			}
 			if err == nil {
 				_, err = fmt.Fprint(cmd.OutOrStdout(), report)
@@ -60,6 +66,8 @@ func verifyLog(l *sandboxLog) (report string, _ error) {
 	switch {
 	case l.bundle != nil && l.bundle.Log.Unfinished:
 		verdict = "is whole up to when the bundle was taken; the sandbox had not ended"
+	case running && l.target.row().State == stateUnreachable:
+		verdict = "is intact as far as the hub has it"
 	case running:
 		verdict = "is intact so far; the sandbox is still running"
 	case l.Ending() == evidence.Sealed:

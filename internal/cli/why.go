@@ -63,7 +63,8 @@ func whyCommand() *cobra.Command {
 
 func isDamage(err error) bool {
 	_, damaged := errors.AsType[*evidence.Damage](err)
-	return damaged || errors.Is(err, errUnsealed)
+	_, alarmed := errors.AsType[hubAlarm](err)
+	return damaged || alarmed || errors.Is(err, errUnsealed)
 }
 
 // again reads the log anew from its start. It is a story.Log.

@@ -56,3 +56,12 @@ func sendNew(reader *output.Reader, stderr bool, send func(*zaribav1.OutputPart)
 	}
 	return err
 }
+
+// Advance moves a query past a part, so that it asks for the rest.
+func Advance(q *zaribav1.OutputQuery, part *zaribav1.OutputPart) {
+	if part.GetStderr() {
+		q.StderrOffset = part.GetEnd()
+	} else {
+		q.StdoutOffset = part.GetEnd()
+	}
+}

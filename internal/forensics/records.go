@@ -60,8 +60,19 @@ func (s *logSurvey) add(e *event.Event) {
 
 // addLog copies a running sandbox's log up to a whole block, and a damaged one as it is.
 func (c *collector) addLog(key ed25519.PrivateKey) error {
-	l, size := c.Store.Log(c.Record.ID), int64(math.MaxInt64)
-	r, err := evidence.Open(l, key.Public().(ed25519.PublicKey))
+	l := c.Store.Log(c.Record.ID)
+	size := c.surveyLog(evidence.Open(l, key.Public().(ed25519.PublicKey)))
+	f, err := os.Open(l.Path())
+	if err != nil {
+		c.note("log", err)
+		return nil
+	}
+	defer f.Close()
+	return c.addLogFrom(io.NewSectionReader(f, 0, size))
+}
+
+// surveyLog reads and closes a log that has just been opened, and returns how much of it to copy.
+func (c *collector) surveyLog(r *evidence.Reader, err error) (size int64) {
 	if err == nil {
 		defer r.Close()
 		var e *event.Event
@@ -69,21 +80,20 @@ func (c *collector) addLog(key ed25519.PrivateKey) error {
 			c.Manifest.Log.Events = e.Seq
 			c.log.add(e)
 		}
-		c.Manifest.Log.Chain = r.Chain()
+		if c.Manifest.Log.Chain = r.Chain(); errors.Is(err, evidence.ErrUnfinished) {
+			c.Manifest.Log.Unfinished = true
+			return r.Size()
+		}
 	}
-	if errors.Is(err, evidence.ErrUnfinished) {
-		c.Manifest.Log.Unfinished, size = true, r.Size()
-	} else if !errors.Is(err, io.EOF) {
+	if !errors.Is(err, io.EOF) {
 		c.note("log", fmt.Errorf("it is not intact, so findings and changed files may be missing too: %w", err))
 	}
-	f, err := os.Open(l.Path())
-	if err != nil {
-		c.note("log", err)
-		return nil
-	}
-	defer f.Close()
+	return math.MaxInt64
+}
+
+func (c *collector) addLogFrom(log io.Reader) error {
 	if err := c.Add(bundle.LogName, func(w io.Writer) error {
-		_, err := io.Copy(w, io.NewSectionReader(f, 0, size))
+		_, err := io.Copy(w, log)
 		return err
 	}); err != nil {
 		return err

@@ -185,6 +185,11 @@ func (l *Loop) Isolate(by string) error {
 	return l.restrict(restriction{action: policy.Isolate, reason: "at its user's request"}, new(event.Event), by)
 }
 
+// Freeze also halts it.
+func (l *Loop) Freeze(by string) error {
+	return l.restrict(restriction{action: policy.Freeze, reason: "at its user's request"}, new(event.Event), by)
+}
+
 // Release says which restrictions to lift.
 type Release struct {
 	Finding   uint64 // only those that answer this finding; 0 for all

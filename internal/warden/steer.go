@@ -78,8 +78,13 @@ func (a *api) steer(call func() error) (closed uint32, err error) {
 	return closed, err
 }
 
-func (a *api) Isolate(ctx context.Context, _ *zaribav1.IsolateRequest) (*zaribav1.IsolateResponse, error) {
-	closed, err := a.steer(func() error { return a.loop.Isolate(callerOf(ctx)) })
+func (a *api) Isolate(ctx context.Context, r *zaribav1.IsolateRequest) (*zaribav1.IsolateResponse, error) {
+	closed, err := a.steer(func() error {
+		if r.GetFreeze() {
+			return a.loop.Freeze(callerOf(ctx))
+		}
+		return a.loop.Isolate(callerOf(ctx))
+	})
 	return &zaribav1.IsolateResponse{Change: &zaribav1.PolicyChange{Digest: a.state().Digest, Closed: closed}}, err
 }
 

@@ -560,7 +560,9 @@ func (x *SubmitFindingResponse) GetResponse() string {
 }
 
 type IsolateRequest struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Also halt every process and store evidence, as the response freeze does. A foreground run then ends.
+	Freeze        bool `protobuf:"varint,1,opt,name=freeze,proto3" json:"freeze,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -593,6 +595,13 @@ func (x *IsolateRequest) ProtoReflect() protoreflect.Message {
 // Deprecated: Use IsolateRequest.ProtoReflect.Descriptor instead.
 func (*IsolateRequest) Descriptor() ([]byte, []int) {
 	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{10}
+}
+
+func (x *IsolateRequest) GetFreeze() bool {
+	if x != nil {
+		return x.Freeze
+	}
+	return false
 }
 
 type IsolateResponse struct {
@@ -2743,8 +2752,9 @@ const file_zariba_v1_warden_proto_rawDesc = "" +
 	"\x05cause\x18\a \x01(\x04R\x05cause\"M\n" +
 	"\x15SubmitFindingResponse\x12\x18\n" +
 	"\afinding\x18\x01 \x01(\x04R\afinding\x12\x1a\n" +
-	"\bresponse\x18\x02 \x01(\tR\bresponse\"\x10\n" +
-	"\x0eIsolateRequest\"B\n" +
+	"\bresponse\x18\x02 \x01(\tR\bresponse\"(\n" +
+	"\x0eIsolateRequest\x12\x16\n" +
+	"\x06freeze\x18\x01 \x01(\bR\x06freeze\"B\n" +
 	"\x0fIsolateResponse\x12/\n" +
 	"\x06change\x18\x01 \x01(\v2\x17.zariba.v1.PolicyChangeR\x06change\"H\n" +
 	"\x0eReleaseRequest\x12\x18\n" +

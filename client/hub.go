@@ -40,6 +40,7 @@ type Hub struct {
 	Cases  zaribav1connect.CaseServiceClient
 	Fleet  zaribav1connect.FleetServiceClient
 	Link   zaribav1connect.LinkServiceClient
+	Events zaribav1connect.EventServiceClient
 
 	config    Config
 	transport *http.Transport
@@ -85,6 +86,7 @@ func Dial(c Config) (*Hub, error) {
 	h.Cases = zaribav1connect.NewCaseServiceClient(calls, c.URL)
 	h.Fleet = zaribav1connect.NewFleetServiceClient(calls, c.URL)
 	h.Link = zaribav1connect.NewLinkServiceClient(calls, c.URL)
+	h.Events = zaribav1connect.NewEventServiceClient(calls, c.URL)
 	return h, nil
 }
 

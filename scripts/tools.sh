@@ -1,6 +1,6 @@
 #!/bin/sh
 # Installs a pinned program under .tools, without root, and links it into .tools/bin.
-# Usage: scripts/tools.sh codex|sdks|golangci-lint
+# Usage: scripts/tools.sh codex|sdks|golangci-lint|otlp-receiver
 # sdks is the official JavaScript clients of Anthropic, OpenAI and MCP, linked as .tools/sdks.
 set -eu
 cd "$(dirname "$0")/.."
@@ -27,6 +27,11 @@ sdks)
 	fi
 	ln -sfn "$name" .tools/sdks
 	exit
+	;;
+otlp-receiver)
+	# The OpenTelemetry Collector's receiver, whose version test/collector/go.mod pins.
+	cd test/collector
+	exec go build -ldflags '-s -w' -o ../../.tools/bin/otlp-receiver .
 	;;
 *) echo "unknown tool $1" >&2 && exit 2 ;;
 esac

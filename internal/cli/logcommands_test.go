@@ -103,7 +103,7 @@ func TestEventsCommand(t *testing.T) {
 	f.expect(125, "did you mean http.host?", "events", "job", "--where", `http.hots == "x"`)
 	f.expect(125, "use text or json or ocsf", "events", "job", "--format", "xml")
 	f.expect(125, "no sandbox is called", "events", "other")
-	f.expect(125, "takes one sandbox", "events")
+	f.expect(125, "takes one sandbox", "events", "job", "last")
 
 	r, w, err := os.Pipe()
 	f.must(err, r.Close())

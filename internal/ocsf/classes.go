@@ -66,9 +66,7 @@ func (r *record) processEvent() {
 		r.is(kernelCall, 4, Object{"kernel": Object{"name": p.Syscall, "system_call": p.Syscall, "type_id": 2, "type": "System Call"}})
 	case event.ProcessExec, event.ProcessFork: // the actor is then what has launched it
 		r.is(processLife, 1, Object{"process": r.process()})
-		if r.out["actor"] = warden(); p.Parent != 0 {
-			r.out["actor"] = Object{"process": r.parent()}
-		}
+		r.out["actor"] = r.acting(r.parent())
 	case event.ProcessExit:
 		if r.is(processLife, 2, Object{"process": r.process()}); p.Status != nil {
 			r.out["exit_code"] = *p.Status
@@ -240,7 +238,7 @@ func (r *record) response() {
 	response := r.Response
 	activity := map[string]int{"isolate": 1, "freeze": 1, "kill": 2, "release": 3, "block": 4, "alert": 5}[response.Action]
 	r.is(remediation, cmp.Or(activity, other), Object{
-		"command_uid": uidOf(r.Sandbox, cmp.Or(response.Finding, r.Seq)), "actor": warden(),
+		"command_uid": uidOf(r.Sandbox, cmp.Or(response.Finding, r.Seq)), "actor": r.acting(nil),
 		"remediation": Object{"desc": strings.TrimSpace(response.Action + " " + response.Target)},
 	})
 }

@@ -2,8 +2,10 @@ package ocsf
 
 import (
 	"cmp"
+	"maps"
 	"net/netip"
 	"path"
+	"slices"
 	"strconv"
 
 	"github.com/zariba-sandbox/zariba/internal/event"
@@ -12,11 +14,28 @@ import (
 
 func warden() Object { return Object{"app_name": "Zariba"} }
 
-func (r *record) actor() Object {
-	if r.Process == nil {
-		return warden()
+// acting returns an actor: a process, or Zariba if that is nil.
+func (r *record) acting(process Object) Object {
+	actor := warden()
+	if process != nil {
+		actor = Object{"process": process}
 	}
-	return Object{"process": r.process()}
+	if r.Session != "" {
+		actor["session"] = Object{"uid": r.Session}
+	}
+	return actor
+}
+
+// device describes the sandbox. The cause of an event may be another user than its owner.
+func device(o *event.Origin, e *event.Event) Object {
+	return with(Object{"type_id": 6, "type": "Virtual", "uid": e.Sandbox, "name": o.Name, "owner": with(Object{"name": e.Owner})})
+}
+
+func tags(labels map[string]string) (all []Object) {
+	for _, name := range slices.Sorted(maps.Keys(labels)) {
+		all = append(all, Object{"name": name, "value": labels[name]})
+	}
+	return all
 }
 
 func (r *record) sandbox() Object { return Object{"uid": r.Sandbox} }

@@ -103,11 +103,11 @@ func uidOf(sandbox string, seq uint64) string {
 	return fmt.Sprintf("%s:%d", sandbox, seq)
 }
 
-// Convert returns e as an OCSF event that the given release of Zariba has exported. It points to e.
+// Convert returns e, which is from o, as an OCSF event that the given release of Zariba has exported. It points to e.
 // A kind that this release does not know becomes an Application Lifecycle event with the activity Other.
-func Convert(e *event.Event, release string) Object {
+func Convert(o *event.Origin, e *event.Event, release string) Object {
 	r := &record{Event: e, severity: informational, profiles: []string{"host", "security_control"}, out: Object{}}
-	r.set(Object{"actor": r.actor(), "device": Object{"type_id": 6, "type": "Virtual", "uid": e.Sandbox}, "message": e.Reason})
+	r.set(Object{"actor": r.acting(r.process()), "device": device(o, e), "message": e.Reason})
 	r.judge()
 	r.classify()
 	activity := cmp.Or(r.class.activities[r.activity], string(e.Kind))
@@ -120,6 +120,7 @@ func Convert(e *event.Event, release string) Object {
 		"metadata": with(Object{
 			"version": Version, "product": with(Object{"name": "Zariba", "vendor_name": "Zariba", "version": release}), "profiles": r.profiles,
 			"uid": uidOf(e.Sandbox, e.Seq), "sequence": e.Seq, "event_code": string(e.Kind), "correlation_uid": cmp.Or(e.TraceID, e.Task),
+			"tenant_uid": o.Tenant, "tags": tags(o.Labels),
 		}),
 		"unmapped": Object{"zariba": e},
 	})

@@ -3,11 +3,13 @@ package ocsf_test
 import (
 	"encoding/json"
 	"fmt"
+	"reflect"
 	"strings"
 	"testing"
 	"time"
 
 	"github.com/zariba-sandbox/zariba/internal/event"
+	"github.com/zariba-sandbox/zariba/internal/export/exporttest"
 	"github.com/zariba-sandbox/zariba/internal/ocsf"
 	"github.com/zariba-sandbox/zariba/internal/ocsf/ocsftest"
 )
@@ -82,16 +84,16 @@ func lookUp(value any, path string) any {
 func TestEveryKindIsValidAndSaysWhatHappened(t *testing.T) {
 	validate, covered := ocsftest.Validator(t), map[event.Kind]bool{}
 	for _, c := range cases {
-		e := &event.Event{Seq: 4, Sandbox: "s1", Time: time.UnixMilli(1700000000123)}
+		e := &event.Event{Seq: 4, Sandbox: "s1", Owner: "ann", Session: "night", Time: time.UnixMilli(1700000000123)}
 		if err := json.Unmarshal([]byte("{"+c[0]+"}"), e); err != nil {
 			t.Fatal(c[0], err)
 		}
-		encoded, err := json.Marshal(ocsf.Convert(e, "1.0"))
+		encoded, err := json.Marshal(ocsf.Convert(&event.Origin{Name: "box", Tenant: "acme", Labels: map[string]string{"team": "web", "empty": ""}}, e, "1.0"))
 		if err != nil {
 			t.Fatal(err)
 		}
 		got := validate(encoded)
-		for want := range strings.FieldsSeq(c[1] + " metadata.uid=s1:4 metadata.event_code=" + string(e.Kind)) {
+		for want := range strings.FieldsSeq(c[1] + " device.name=box device.owner.name=ann actor.session.uid=night metadata.tenant_uid=acme metadata.tags.0.name=empty metadata.uid=s1:4 metadata.event_code=" + string(e.Kind)) {
 			if path, value, _ := strings.Cut(want, "="); fmt.Sprint(lookUp(got, path)) != value {
 				t.Errorf("want %s, got %v in %s", want, lookUp(got, path), encoded)
 			}
@@ -101,6 +103,30 @@ func TestEveryKindIsValidAndSaysWhatHappened(t *testing.T) {
 	for _, kind := range event.Kinds {
 		if !covered[kind] {
 			t.Errorf("%s has no case", kind)
+		}
+	}
+}
+
+// A field that events gain is set here with no change, and so is what a broken kernel could leave out.
+func TestEventsWithEveryFieldOrNoneAreValid(t *testing.T) {
+	validate := ocsftest.Validator(t)
+	for _, c := range cases {
+		shape := new(event.Event)
+		if err := json.Unmarshal([]byte("{"+c[0]+"}"), shape); err != nil {
+			t.Fatal(err)
+		}
+		for _, e := range []*event.Event{exporttest.Full(), exporttest.Hollow()} {
+			e.Kind, e.Verdict, e.Sandbox, e.Seq = shape.Kind, shape.Verdict, "s1", 4
+			for field, value := range reflect.ValueOf(e).Elem().Fields() {
+				if value.Kind() == reflect.Pointer && reflect.ValueOf(shape).Elem().FieldByIndex(field.Index).IsNil() {
+					value.SetZero()
+				}
+			}
+			encoded, err := json.Marshal(ocsf.Convert(new(event.Origin), e, ""))
+			if err != nil {
+				t.Fatal(err)
+			}
+			validate(encoded)
 		}
 	}
 }

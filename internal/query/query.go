@@ -34,7 +34,10 @@ func (e *Error) Hint() string { return e.hint }
 const example = `a filter looks like: kind == "http.request" && verdict == "deny"`
 
 // Filter is a compiled condition on events. It is safe for concurrent use.
-type Filter struct{ program *Program }
+type Filter struct {
+	program *Program
+	root    Node
+}
 
 // Compile checks the names and types in expression, which must give true or false, and which some event must be able to meet.
 func Compile(expression string) (*Filter, error) {
@@ -47,7 +50,7 @@ func Compile(expression string) (*Filter, error) {
 	} else if err != nil {
 		return nil, err
 	}
-	return &Filter{checked.Program()}, nil
+	return &Filter{checked.Program(), checked.Root}, nil
 }
 
 // Match reports whether e meets the condition. One that depends on an object that e

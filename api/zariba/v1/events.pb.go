@@ -617,7 +617,9 @@ type AggregateEventsRequest struct {
 	Top uint32 `protobuf:"varint,4,opt,name=top,proto3" json:"top,omitempty"`
 	// Also count in steps of this length, which is whole seconds. They start at multiples of it since 1970.
 	// It needs query.since, and the range may have 1,000 steps. Without query.until it ends now.
-	Bucket        *durationpb.Duration `protobuf:"bytes,5,opt,name=bucket,proto3" json:"bucket,omitempty"`
+	Bucket *durationpb.Duration `protobuf:"bytes,5,opt,name=bucket,proto3" json:"bucket,omitempty"`
+	// Take up to ten minutes for a whole answer, and not five seconds.
+	Patient       bool `protobuf:"varint,6,opt,name=patient,proto3" json:"patient,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -685,6 +687,13 @@ func (x *AggregateEventsRequest) GetBucket() *durationpb.Duration {
 		return x.Bucket
 	}
 	return nil
+}
+
+func (x *AggregateEventsRequest) GetPatient() bool {
+	if x != nil {
+		return x.Patient
+	}
+	return false
 }
 
 type AggregateEventsResponse struct {
@@ -1096,13 +1105,14 @@ const file_zariba_v1_events_proto_rawDesc = "" +
 	"\x14StreamEventsResponse\x12-\n" +
 	"\x06events\x18\x01 \x03(\v2\x15.zariba.v1.FoundEventR\x06events\x120\n" +
 	"\aorigins\x18\x02 \x03(\v2\x16.zariba.v1.EventOriginR\aorigins\x121\n" +
-	"\atrouble\x18\x03 \x01(\v2\x17.zariba.v1.EventTroubleR\atrouble\"\xb7\x01\n" +
+	"\atrouble\x18\x03 \x01(\v2\x17.zariba.v1.EventTroubleR\atrouble\"\xd1\x01\n" +
 	"\x16AggregateEventsRequest\x12+\n" +
 	"\x05query\x18\x01 \x01(\v2\x15.zariba.v1.EventQueryR\x05query\x12\x19\n" +
 	"\bgroup_by\x18\x02 \x03(\tR\agroupBy\x12\x10\n" +
 	"\x03sum\x18\x03 \x01(\tR\x03sum\x12\x10\n" +
 	"\x03top\x18\x04 \x01(\rR\x03top\x121\n" +
-	"\x06bucket\x18\x05 \x01(\v2\x19.google.protobuf.DurationR\x06bucket\"\x95\x02\n" +
+	"\x06bucket\x18\x05 \x01(\v2\x19.google.protobuf.DurationR\x06bucket\x12\x18\n" +
+	"\apatient\x18\x06 \x01(\bR\apatient\"\x95\x02\n" +
 	"\x17AggregateEventsResponse\x12-\n" +
 	"\x06groups\x18\x01 \x03(\v2\x15.zariba.v1.EventGroupR\x06groups\x12+\n" +
 	"\x05total\x18\x02 \x01(\v2\x15.zariba.v1.EventGroupR\x05total\x12\x1f\n" +

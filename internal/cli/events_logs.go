@@ -34,7 +34,7 @@ func originOf(r *state.Record) *event.Origin {
 func (q *eventsRun) askOne(ctx context.Context, l *sandboxLog) error {
 	logs := []*search.Log{{Origin: originOf(l.record), Read: func(from evidence.Position, visit func(search.Block) error) (bool, error) {
 		if from.Events != l.Position().Events { // a very large block is read twice
-			again, err := l.open()
+			again, err := l.source.open()
 			if err != nil {
 				return false, err
 			}

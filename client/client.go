@@ -36,6 +36,9 @@ func Local(dir string) zaribav1connect.WardenServiceClient {
 
 // SocketIn returns an address for the socket in a sandbox's open folder. Unlike the
 // socket's real path, it always fits the 107 bytes that an address may have.
-func SocketIn(folder *os.File) string {
-	return fmt.Sprintf("/proc/self/fd/%d/%s", folder.Fd(), Socket)
+func SocketIn(folder *os.File) string { return AddressIn(folder, Socket) }
+
+// AddressIn is SocketIn for a socket of any name.
+func AddressIn(folder *os.File, name string) string {
+	return fmt.Sprintf("/proc/self/fd/%d/%s", folder.Fd(), name)
 }

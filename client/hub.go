@@ -1,6 +1,8 @@
 package client
 
 import (
+	"cmp"
+	"context"
 	"crypto/tls"
 	"crypto/x509"
 	"errors"
@@ -10,6 +12,7 @@ import (
 	"net/netip"
 	"net/url"
 	"os"
+	"path/filepath"
 	"strings"
 	"time"
 
@@ -32,6 +35,7 @@ type Config struct {
 	Token  string
 	Tenant string // for a root token; empty for the token's own
 	Roots  []byte // in PEM form, the roots for the hub's certificate; nil for the system's
+	Socket string // a Unix socket to dial in place of the URL's host
 }
 
 // Hub is a client of a hub's API. It is safe for concurrent use.
@@ -78,7 +82,7 @@ func Dial(c Config) (*Hub, error) {
 	protocols.SetUnencryptedHTTP2(true)
 	h := &Hub{config: c, transport: &http.Transport{
 		Protocols: &protocols, TLSClientConfig: secure, TLSHandshakeTimeout: dialTimeout, IdleConnTimeout: time.Minute,
-		DialContext: (&net.Dialer{Timeout: dialTimeout}).DialContext,
+		DialContext: func(ctx context.Context, _, _ string) (net.Conn, error) { return c.dial(ctx) },
 		HTTP2:       &http.HTTP2Config{SendPingTimeout: 15 * time.Second},
 	}}
 	calls := h.HTTP("")
@@ -108,6 +112,36 @@ func (c Config) TLS() (*tls.Config, error) {
 		}
 	}
 	return secure, nil
+}
+
+func (c Config) dial(ctx context.Context) (net.Conn, error) {
+	dialer := net.Dialer{Timeout: dialTimeout}
+	if c.Socket != "" {
+		folder, err := os.Open(filepath.Dir(c.Socket))
+		if err != nil {
+			return nil, err
+		}
+		defer folder.Close()
+		return dialer.DialContext(ctx, "unix", AddressIn(folder, filepath.Base(c.Socket)))
+	}
+	u, err := url.Parse(c.URL)
+	if err != nil {
+		return nil, err
+	}
+	return dialer.DialContext(ctx, "tcp", net.JoinHostPort(u.Hostname(), cmp.Or(u.Port(), u.Scheme)))
+}
+
+// Connect returns a connection to the hub on which to speak HTTP/1.
+func (c Config) Connect(ctx context.Context) (net.Conn, error) {
+	secure, err := c.TLS()
+	if err != nil {
+		return nil, err
+	}
+	conn, err := c.dial(ctx)
+	if err != nil || secure == nil {
+		return conn, err
+	}
+	return tls.Client(conn, secure), nil
 }
 
 // IsLoopback reports whether host is localhost or a loopback address.

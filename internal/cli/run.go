@@ -32,6 +32,7 @@ type runFlags struct {
 	traceID         string
 	quiet, detach   bool
 	startedFD       int
+	hub             hubFlags
 }
 
 func runCommand() *cobra.Command {
@@ -56,6 +57,7 @@ executable, and 127 when it is not found.`,
 	flags := cmd.Flags()
 	flags.SetInterspersed(false)
 	f.image.register(cmd)
+	f.hub.register(cmd)
 	flags.StringVar(&f.from, "from", "", "run on from the snapshot `SNAP`; with a command, run that on the snapshot's files")
 	flags.StringVar(&f.policy.File, "policy", "", "read the policy from `FILE`")
 	flags.StringArrayVar(&f.policy.Allow, "allow", nil, "allow HTTP and HTTPS to `HOST[:PORT]`")
@@ -97,10 +99,14 @@ func (f *runFlags) run(cmd *cobra.Command, args []string) error {
 	if err != nil {
 		return err
 	}
+	if err := f.hub.apply(cmd.Context(), r); err != nil {
+		return err
+	}
+	defer leaveHub(r)
 	if f.from != "" {
 		err = restore(r, f.from)
-	} else if f.image.reference != "" {
-		err = f.image.apply(cmd, r, f.quiet)
+	} else {
+		err = f.fresh(cmd, r)
 	}
 	if r.From != nil {
 		defer r.From.Close()
@@ -127,6 +133,17 @@ func (f *runFlags) run(cmd *cobra.Command, args []string) error {
 		_ = result.Summary(os.Stderr) // there is nowhere left to complain
 	}
 	return exitStatus(result.Status)
+}
+
+// fresh completes a sandbox that starts from no snapshot.
+func (f *runFlags) fresh(cmd *cobra.Command, r *warden.Run) (err error) {
+	if err := r.Enrol(); err != nil {
+		return err
+	}
+	if r.Policy, err = policy.Load(r.Options); err != nil || f.image.reference == "" {
+		return err
+	}
+	return f.image.apply(cmd, r, f.quiet)
 }
 
 func (f *runFlags) prepare(command []string) (r *warden.Run, err error) {
@@ -170,11 +187,7 @@ func (f *runFlags) prepare(command []string) (r *warden.Run, err error) {
 		return nil, fmt.Errorf("finding the current folder: %w", err)
 	}
 	f.policy.Workspace, f.policy.Home = r.Workspace, r.Home
-	if r.Options = f.policy; f.from == "" {
-		if r.Policy, err = policy.Load(f.policy); err != nil {
-			return nil, err
-		}
-	}
+	r.Options = f.policy
 	r.Store, err = openStore()
 	return r, err
 }

@@ -12,16 +12,21 @@ import (
 
 // openStore opens the state folder and clears up after wardens that died.
 func openStore() (*state.Store, error) {
-	home, err := state.Home()
-	if err != nil {
-		return nil, err
-	}
-	store, err := state.Open(home)
+	store, err := openBareStore()
 	if err != nil {
 		return nil, err
 	}
 	sweep(store)
+	syncLater(store)
 	return store, nil
+}
+
+func openBareStore() (*state.Store, error) {
+	home, err := state.Home()
+	if err != nil {
+		return nil, err
+	}
+	return state.Open(home)
 }
 
 // sweep only reports what it could not do: one old sandbox must not block every command.

@@ -15,6 +15,7 @@ const (
 	SandboxResume    Kind = "sandbox.resume"
 	SandboxSnapshot  Kind = "sandbox.snapshot"
 	SandboxEvidence  Kind = "sandbox.evidence"
+	SandboxAssign    Kind = "sandbox.assign"
 	SandboxEnd       Kind = "sandbox.end"
 	ExecStart        Kind = "exec.start"
 	ExecEnd          Kind = "exec.end"
@@ -131,7 +132,7 @@ type Run struct {
 	Policy    string            `json:"policy,omitempty"`   // digest of the policy in force
 	Version   string            `json:"version,omitempty"`  // of Zariba
 	Image     *Image            `json:"image,omitempty"`    // sandbox.start
-	Identity  string            `json:"identity,omitempty"` // sandbox.start, under a hub
+	Identity  string            `json:"identity,omitempty"` // under a hub, in sandbox.start and sandbox.assign
 	// Snapshot is the one that was taken, in sandbox.snapshot. Parent is the one that it starts from, in sandbox.start.
 	Snapshot *Snapshot `json:"snapshot,omitempty"`
 	Parent   *Snapshot `json:"parent,omitempty"`

@@ -32,6 +32,7 @@ func (p *Policy) Describe() []Statement {
 	d.decoys()
 	d.capture()
 	d.evidence()
+	d.hub()
 	d.environment()
 	return d.statements
 }

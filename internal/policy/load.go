@@ -140,6 +140,7 @@ func load(opts Options, read func(*loader)) (*Policy, error) {
 			Network:   &Network{Hosts: map[string]netip.Addr{}},
 			Capture:   Capture{Mode: CaptureRing},
 			Models:    Models{Context: DefaultContextTokens},
+			Hub:       Hub{Grace: DefaultGrace},
 			Approvals: Approvals{Timeout: DefaultApprovalTimeout, Notify: true},
 			Origin:    Origin{Parts: map[string][]byte{}, Allow: opts.Allow, Secrets: opts.Secrets},
 			written:   map[string][]string{},
@@ -226,6 +227,7 @@ func (l *loader) readDocument(doc *document, data []byte) {
 		"profile":    l.readProfile,
 		"respond":    func(f field) { f.pairs(l.readResponse) },
 		"approvals":  l.readApprovals,
+		"hub":        l.readHub,
 		"decoys":     each(l.readDecoy),
 		"require":    nil,
 	})

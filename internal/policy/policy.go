@@ -24,6 +24,7 @@ type Policy struct {
 	Detections Detections
 	Respond    Responses
 	Approvals  Approvals
+	Hub        Hub
 	Decoys     []Decoy
 	// Sources lists the policy files that were read, which the workload must not see.
 	Sources []string

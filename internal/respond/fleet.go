@@ -20,6 +20,7 @@ type fleet struct {
 	blocks []policy.FleetBlock
 	lists  []policy.FleetList
 	rules  *policy.Fleet
+	alone  string // why the sandbox is isolated until its hub is back
 }
 
 // SetFleetBlocks replaces the hub's blocks, and keeps the slice. Lifted says why one is gone.
@@ -84,4 +85,17 @@ func (l *Loop) changeFleet(changes []*event.Event) error {
 // Restrain isolates or freezes the sandbox because its hub says so. Release lifts that, like any response.
 func (l *Loop) Restrain(action policy.Action, reason, by string) error {
 	return l.restrict(restriction{action: action, reason: "by its hub: " + reason}, &event.Event{Reason: reason}, by)
+}
+
+// GraceRule is what isolates a sandbox that has lost its hub.
+const GraceRule = "hub.grace"
+
+// SetAlone isolates the sandbox for the reason why, which no release lifts. With "" it lifts that, and nothing else.
+func (l *Loop) SetAlone(why string) error {
+	e := &event.Event{Rule: GraceRule, Reason: why, Policy: &event.Policy{Restrict: string(policy.Isolate), By: GraceRule}}
+	if why == "" {
+		e.Reason, e.Policy.Restrict, e.Policy.Lift = "the hub is back", "", string(policy.Isolate)
+	}
+	l.fleet.alone = why
+	return l.change(e)
 }

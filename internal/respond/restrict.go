@@ -79,6 +79,9 @@ func (l *Loop) derive() State {
 			}
 		}
 	}
+	if l.fleet.alone != "" {
+		r.Isolated = cmp.Or(r.Isolated, "the sandbox is isolated "+l.fleet.alone)
+	}
 	if s.Restrictions = r; len(r.Blocks) > 0 {
 		s.Words = append(s.Words, "blocked")
 	}

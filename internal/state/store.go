@@ -22,6 +22,7 @@ const (
 	imagesDir    = "images"
 	snapshotsDir = "snapshots"
 	keysDir      = "keys"
+	outboxDir    = "outbox"
 )
 
 // hinted is an error with the next thing to try.
@@ -219,8 +220,14 @@ func (s *Store) Remove(id string) error {
 	} else if running {
 		return StillRunning(id)
 	}
+	if entry := filepath.Join(s.Outbox(), id); !errors.Is(syscall.Access(entry, syscall.F_OK), fs.ErrNotExist) {
+		return hinted{fmt.Errorf("sandbox %s has events that its hub has not received", id), "run 'zariba sync'; to give them up, remove " + entry}
+	}
 	if err := errors.Join(tree.Remove(s.Dir(id)), s.Log(id).RemoveHead(), s.removeMarker(id)); err != nil {
 		return fmt.Errorf("remove sandbox %s: %w", id, err)
 	}
 	return nil
 }
+
+// Outbox returns the folder, which may not exist, that names each sandbox whose hub lacks some of its log.
+func (s *Store) Outbox() string { return filepath.Join(s.home, outboxDir) }

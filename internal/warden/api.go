@@ -79,6 +79,9 @@ func (w *warden) serveAPI() (*api, error) {
 			mux.ServeHTTP(rw, r)
 		}),
 	}
+	if w.Hub != nil {
+		a.serveHub(mux)
+	}
 	go func() {
 		defer close(a.served)
 		_ = a.server.Serve(listener) // it returns only once it is closed
@@ -98,6 +101,9 @@ func peerOf(conn *net.UnixConn) (peer *unix.Ucred) {
 }
 
 func callerOf(ctx context.Context) string {
+	if name, ok := ctx.Value(callerKey{}).(hubCaller); ok {
+		return name.String()
+	}
 	peer := ctx.Value(callerKey{}).(*unix.Ucred)
 	name, known := userNames.Load(peer.Uid)
 	if !known {
@@ -123,6 +129,9 @@ func (a *api) close() error {
 	defer cancel()
 	_ = a.server.Shutdown(ctx) // Close cuts off what is left
 	err := a.server.Close()
+	if a.Hub != nil {
+		a.Hub.EndCalls(answerTimeout)
+	}
 	<-a.served
 	a.executing.Wait()
 	if removeErr := os.Remove(filepath.Join(a.record.Dir, client.Socket)); !errors.Is(removeErr, os.ErrNotExist) {

@@ -72,6 +72,10 @@ func (s *supervision) catchUp() ending {
 	} else if s.paused {
 		restrictions = append(restrictions, "paused")
 	}
+	if s.Hub != nil && !slices.Equal(restrictions, s.record.Restrictions) {
+		s.restricted.Store(&restrictions)
+		s.Hub.ReportSoon()
+	}
 	return ending{}.spoiledBy(s.record.SetRestrictions(restrictions))
 }
 

@@ -35,6 +35,9 @@ func (w *warden) emit(e *event.Event) error {
 
 func (w *warden) stamp(e *event.Event) {
 	e.Sandbox, e.Task, e.TraceID = w.record.ID, w.Task, w.TraceID
+	if a := w.assigned.Load(); a != nil {
+		e.Owner, e.Session = a.GetIdentity().GetOwner(), a.GetIdentity().GetSession()
+	}
 	var id uint64
 	if e.Exec != nil {
 		id = e.Exec.ID
@@ -58,6 +61,10 @@ func (w *warden) log(e *event.Event) error {
 	if f := e.Finding; f != nil && err == nil {
 		w.capture.Keep(e.Seq, f.Severity.Rank() >= event.High.Rank())
 		w.announceFinding(e)
+	}
+	// A response is logged after its finding, and the hub acts on both.
+	if w.Hub != nil && (e.Response != nil || e.Approval != nil) {
+		w.Hub.SendSoon()
 	}
 	return err
 }

@@ -46,6 +46,9 @@ func (r *Run) Restore(from *snapshot.Snapshot) (err error) {
 	if r.Replay = cmp.Or(r.Replay, was.Replay); r.Replay != "" && r.Record != "" {
 		return fmt.Errorf("snapshot %s is of a replay, which has no network to record", from.Name)
 	}
+	if err := r.Enrol(); err != nil {
+		return err
+	}
 	if err := r.restorePolicy(); err != nil {
 		return err
 	}

@@ -15,6 +15,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	zaribav1 "github.com/zariba-sandbox/zariba/api/zariba/v1"
 	"github.com/zariba-sandbox/zariba/internal/approval"
 	"github.com/zariba-sandbox/zariba/internal/cgroup"
 	"github.com/zariba-sandbox/zariba/internal/console"
@@ -27,6 +28,7 @@ import (
 	"github.com/zariba-sandbox/zariba/internal/gateway/tape"
 	"github.com/zariba-sandbox/zariba/internal/gateway/wire"
 	"github.com/zariba-sandbox/zariba/internal/image"
+	"github.com/zariba-sandbox/zariba/internal/link"
 	"github.com/zariba-sandbox/zariba/internal/notify"
 	"github.com/zariba-sandbox/zariba/internal/output"
 	"github.com/zariba-sandbox/zariba/internal/policy"
@@ -61,10 +63,14 @@ type Run struct {
 	Home      string
 	Policy    *policy.Policy // as at the start
 	Options   policy.Options // what it was loaded with
-	Publish   []Port
-	Image     *image.Image // or nil for the host's system
-	From      *Parent      // set by Restore
-	Hosted    *view.Hosted // unless the sandbox is its host's own
+	// Join, unless it is nil, enrols the sandbox with a hub. Enrol then sets Hub, which the caller closes last of all.
+	Join    func(*zaribav1.EnrolRequest) (*link.Link, error)
+	Hub     *link.Link
+	Session string
+	Publish []Port
+	Image   *image.Image // or nil for the host's system
+	From    *Parent      // set by Restore
+	Hosted  *view.Hosted // unless the sandbox is its host's own
 	// Record or Replay is the absolute path of a tape.
 	Record, Replay string
 	Store          *state.Store
@@ -112,13 +118,15 @@ type warden struct {
 	custody  custody
 	trace    *trace.Writer
 
-	rules     atomic.Pointer[respond.Rules] // those of loop, for whoever does not hold mu
-	approvals *approval.Queue
-	causes    sync.Map // by the id of a further command, its cause, if that is not the sandbox's
-	deadlines sync.Map // by the id of a further command that runs, when its time is up
-	lastExec  atomic.Uint32
-	notifier  *notify.Notifier
-	orders    chan order
+	rules      atomic.Pointer[respond.Rules]       // those of loop, for whoever does not hold mu
+	assigned   atomic.Pointer[zaribav1.Assignment] // nil without a hub
+	restricted atomic.Pointer[[]string]            // as in the record
+	approvals  *approval.Queue
+	causes     sync.Map // by the id of a further command, its cause, if that is not the sandbox's
+	deadlines  sync.Map // by the id of a further command that runs, when its time is up
+	lastExec   atomic.Uint32
+	notifier   *notify.Notifier
+	orders     chan order
 	// A change of the loop's state wakes the sweeper and the supervisor through these.
 	sweepDue, stateDue chan struct{}
 	over               chan struct{} // closed by finish
@@ -184,8 +192,7 @@ func (r *Run) Execute() (Result, error) {
 	}
 	signals := catchSignals()
 	defer signals.release()
-	w.record, err = r.Store.Create(state.Record{Name: r.Name, Labels: r.Labels, Command: r.Command, Workspace: r.Workspace})
-	if err != nil {
+	if err = w.create(); err != nil {
 		return Result{Status: StatusFailed}, err
 	}
 	w.startLoop(rules)
@@ -193,6 +200,9 @@ func (r *Run) Execute() (Result, error) {
 	first := &event.Event{Time: time.Now(), Kind: event.SandboxStart, Run: &event.Run{
 		Name: r.Name, Command: r.Command, Workspace: r.Workspace, Labels: r.Labels, Policy: r.Policy.Digest, Version: r.Version,
 	}}
+	if a := w.assigned.Load(); a != nil {
+		first.Run.Name, first.Run.Identity = a.GetName(), a.GetIdentity().GetId()
+	}
 	if r.Image != nil {
 		first.Run.Image = &event.Image{Reference: r.Image.Reference, Digest: r.Image.Digest}
 	}
@@ -265,6 +275,9 @@ func (w *warden) start(first *event.Event) (err error) {
 	w.mu.Unlock()
 	if err == nil && w.From != nil {
 		err = w.inherit()
+	}
+	if err == nil && w.Hub != nil {
+		err = w.obeyFirstOrders()
 	}
 	if err != nil {
 		return err

@@ -127,7 +127,9 @@ type EnrolResponse struct {
 	HubKey     []byte     `protobuf:"bytes,3,opt,name=hub_key,json=hubKey,proto3" json:"hub_key,omitempty"`
 	Transport  *Transport `protobuf:"bytes,4,opt,name=transport,proto3" json:"transport,omitempty"`
 	// They are in force before the command starts.
-	Orders        []*Order `protobuf:"bytes,5,rep,name=orders,proto3" json:"orders,omitempty"`
+	Orders []*Order `protobuf:"bytes,5,rep,name=orders,proto3" json:"orders,omitempty"`
+	// For a sandbox that the hub starts itself: the Unix socket on which it reaches the hub.
+	Socket        string `protobuf:"bytes,6,opt,name=socket,proto3" json:"socket,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -195,6 +197,13 @@ func (x *EnrolResponse) GetOrders() []*Order {
 		return x.Orders
 	}
 	return nil
+}
+
+func (x *EnrolResponse) GetSocket() string {
+	if x != nil {
+		return x.Socket
+	}
+	return ""
 }
 
 // Transport says how a warden reaches the NATS subjects of its own sandbox.
@@ -354,7 +363,9 @@ type ReportResponse struct {
 	// If it is set, the log is to be sent again from here.
 	Resend *uint64 `protobuf:"varint,2,opt,name=resend,proto3,oneof" json:"resend,omitempty"`
 	// Why the hub takes no more of this log.
-	Refused       string `protobuf:"bytes,3,opt,name=refused,proto3" json:"refused,omitempty"`
+	Refused string `protobuf:"bytes,3,opt,name=refused,proto3" json:"refused,omitempty"`
+	// The warden has answered every kind of order on the connection that it has now.
+	Ordered       bool `protobuf:"varint,4,opt,name=ordered,proto3" json:"ordered,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -408,6 +419,13 @@ func (x *ReportResponse) GetRefused() string {
 		return x.Refused
 	}
 	return ""
+}
+
+func (x *ReportResponse) GetOrdered() bool {
+	if x != nil {
+		return x.Ordered
+	}
+	return false
 }
 
 type WithdrawRequest struct {
@@ -987,7 +1005,7 @@ const file_zariba_v1_link_proto_rawDesc = "" +
 	"\x06parent\x18\a \x01(\tR\x06parent\x1a9\n" +
 	"\vLabelsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xc0\x01\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xd8\x01\n" +
 	"\rEnrolResponse\x12\x18\n" +
 	"\asandbox\x18\x01 \x01(\tR\asandbox\x12\x1e\n" +
 	"\n" +
@@ -995,7 +1013,8 @@ const file_zariba_v1_link_proto_rawDesc = "" +
 	"credential\x12\x17\n" +
 	"\ahub_key\x18\x03 \x01(\fR\x06hubKey\x122\n" +
 	"\ttransport\x18\x04 \x01(\v2\x14.zariba.v1.TransportR\ttransport\x12(\n" +
-	"\x06orders\x18\x05 \x03(\v2\x10.zariba.v1.OrderR\x06orders\"\x8a\x01\n" +
+	"\x06orders\x18\x05 \x03(\v2\x10.zariba.v1.OrderR\x06orders\x12\x16\n" +
+	"\x06socket\x18\x06 \x01(\tR\x06socket\"\x8a\x01\n" +
 	"\tTransport\x12\x12\n" +
 	"\x04urls\x18\x01 \x03(\tR\x04urls\x12\x19\n" +
 	"\buser_jwt\x18\x02 \x01(\tR\auserJwt\x12\x1b\n" +
@@ -1006,11 +1025,12 @@ const file_zariba_v1_link_proto_rawDesc = "" +
 	"\x04size\x18\x01 \x01(\x04R\x04size\x12\x12\n" +
 	"\x04sent\x18\x02 \x01(\x04R\x04sent\x12\x14\n" +
 	"\x05final\x18\x03 \x01(\bR\x05final\x12\"\n" +
-	"\frestrictions\x18\x04 \x03(\tR\frestrictions\"\x80\x01\n" +
+	"\frestrictions\x18\x04 \x03(\tR\frestrictions\"\x9a\x01\n" +
 	"\x0eReportResponse\x12,\n" +
 	"\areceipt\x18\x01 \x01(\v2\x12.zariba.v1.ReceiptR\areceipt\x12\x1b\n" +
 	"\x06resend\x18\x02 \x01(\x04H\x00R\x06resend\x88\x01\x01\x12\x18\n" +
-	"\arefused\x18\x03 \x01(\tR\arefusedB\t\n" +
+	"\arefused\x18\x03 \x01(\tR\arefused\x12\x18\n" +
+	"\aordered\x18\x04 \x01(\bR\aorderedB\t\n" +
 	"\a_resend\"\x11\n" +
 	"\x0fWithdrawRequest\"\x12\n" +
 	"\x10WithdrawResponse\"/\n" +

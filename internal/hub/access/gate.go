@@ -1,0 +1,152 @@
+package access
+
+import (
+	"context"
+	"crypto/sha256"
+	"errors"
+	"fmt"
+	"net/http"
+	"strings"
+	"sync"
+	"time"
+
+	"connectrpc.com/connect"
+	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/reflect/protoreflect"
+	"google.golang.org/protobuf/reflect/protoregistry"
+
+	zaribav1 "github.com/zariba-sandbox/zariba/api/zariba/v1"
+	"github.com/zariba-sandbox/zariba/client"
+	"github.com/zariba-sandbox/zariba/internal/hub/db"
+	"github.com/zariba-sandbox/zariba/internal/state"
+)
+
+// MaxRequestBytes bounds one message of a call.
+const MaxRequestBytes = 16 << 20
+
+// Gate stands before every route.
+type Gate struct {
+	// Sandboxes finds the warden that holds a credential. It is set before the first request.
+	Sandboxes func(credential string) (Caller, bool)
+
+	db *db.DB
+
+	editing sync.Mutex // lets one token be made or revoked at a time; it comes before mu
+
+	mu     sync.RWMutex
+	tokens map[[sha256.Size]byte]*held
+
+	// settling is held for reading while the outcome of a call is being stored.
+	settling sync.RWMutex
+}
+
+// held is a token that is in force.
+type held struct {
+	*zaribav1.Token
+	hash    [sha256.Size]byte
+	revoked context.Context
+	revoke  context.CancelFunc
+}
+
+func (t *held) expired() bool {
+	return t.GetExpires() != nil && !time.Now().Before(t.GetExpires().AsTime())
+}
+
+var errNoToken = errors.New("the token is missing, unknown, revoked or expired")
+
+func (g *Gate) find(secret string) *held {
+	g.mu.RLock()
+	defer g.mu.RUnlock()
+	if t := g.tokens[sha256.Sum256([]byte(secret))]; t != nil && !t.expired() {
+		return t
+	}
+	return nil
+}
+
+// Valid reports whether secret is a token that is in force.
+func (g *Gate) Valid(secret string) bool { return g.find(secret) != nil }
+
+// admit returns a context with the caller, which ends when its token does.
+func (g *Gate) admit(r *http.Request, role zaribav1.Role) (context.Context, context.CancelFunc, error) {
+	scheme, secret, _ := strings.Cut(r.Header.Get("Authorization"), " ")
+	if secret = strings.TrimSpace(secret); !strings.EqualFold(scheme, "Bearer") {
+		secret = ""
+	}
+	var caller Caller
+	token, known := g.find(secret), true
+	if token != nil {
+		caller = Caller{Tenant: token.GetTenant(), Name: token.GetName(), Role: token.GetRole(), Root: token.GetRoot(), token: token.Token}
+	} else if caller, known = g.Sandboxes(secret); !known {
+		return nil, nil, connect.NewError(connect.CodeUnauthenticated, errNoToken)
+	}
+	switch wanted := r.Header.Get(client.TenantHeader); {
+	case caller.Root && wanted == "":
+		caller.Tenant = DefaultTenant
+	case caller.Root && !state.IsWord(wanted):
+		return nil, nil, connect.NewError(connect.CodeInvalidArgument, fmt.Errorf("the tenant %.80q is not 1 to 63 letters, digits and ._-", wanted))
+	case caller.Root:
+		caller.Tenant = wanted
+	case wanted != "" && wanted != caller.Tenant:
+		return nil, nil, connect.NewError(connect.CodePermissionDenied, fmt.Errorf("the token acts only in the tenant %s", caller.Tenant))
+	}
+	if role == zaribav1.Role_ROLE_UNSPECIFIED {
+		return nil, nil, connect.NewError(connect.CodeUnimplemented, errors.New("the hub has no such route"))
+	} else if !caller.May(role) {
+		return nil, nil, connect.NewError(connect.CodePermissionDenied,
+			fmt.Errorf("this needs the role %s, and the token has the role %s", RoleName(role), RoleName(caller.Role)))
+	}
+	caller.Peer = r.RemoteAddr
+	ctx := With(r.Context(), caller)
+	if token == nil {
+		return ctx, func() {}, nil
+	}
+	var cancel context.CancelFunc
+	if token.GetExpires() != nil {
+		ctx, cancel = context.WithDeadline(ctx, token.GetExpires().AsTime())
+	} else {
+		ctx, cancel = context.WithCancel(ctx)
+	}
+	stop := context.AfterFunc(token.revoked, cancel)
+	return ctx, func() { stop(); cancel() }, nil
+}
+
+// Require lets through only requests whose token has the role.
+func (g *Gate) Require(role zaribav1.Role, next http.Handler) http.Handler {
+	return g.guard(func(*http.Request) zaribav1.Role { return role }, next)
+}
+
+// Calls lets through only Connect calls whose token has the role that the method names. Next must have been made with Options.
+func (g *Gate) Calls(next http.Handler) http.Handler {
+	return g.guard(func(r *http.Request) zaribav1.Role { return roleOf(r.URL.Path) }, next)
+}
+
+// Options are those of every Connect handler.
+func (g *Gate) Options() connect.HandlerOption {
+	return connect.WithHandlerOptions(connect.WithReadMaxBytes(MaxRequestBytes), connect.WithInterceptors(auditor{g}), connect.WithCompressMinBytes(1<<30))
+}
+
+func (g *Gate) guard(role func(*http.Request) zaribav1.Role, next http.Handler) http.Handler {
+	refusals := connect.NewErrorWriter()
+	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		ctx, cancel, err := g.admit(r, role(r))
+		if err != nil {
+			if connect.CodeOf(err) == connect.CodeUnauthenticated {
+				w.Header().Set("WWW-Authenticate", "Bearer")
+			}
+			_ = refusals.Write(w, r, err) // the caller has gone
+			return
+		}
+		defer cancel()
+		next.ServeHTTP(w, r.WithContext(ctx))
+	})
+}
+
+// roleOf returns the role that a procedure, as in /zariba.v1.FleetService/GetSandbox, names.
+func roleOf(procedure string) zaribav1.Role {
+	name := strings.Replace(strings.TrimPrefix(procedure, "/"), "/", ".", 1)
+	found, _ := protoregistry.GlobalFiles.FindDescriptorByName(protoreflect.FullName(name)) // then it is no method
+	if method, ok := found.(protoreflect.MethodDescriptor); ok {
+		return proto.GetExtension(method.Options(), zaribav1.E_Role).(zaribav1.Role)
+	}
+	return zaribav1.Role_ROLE_UNSPECIFIED
+}

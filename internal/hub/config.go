@@ -1,0 +1,31 @@
+package hub
+
+import (
+	"fmt"
+	"path/filepath"
+	"strings"
+
+	"github.com/zariba-sandbox/zariba/internal/policy"
+)
+
+// Config is the operator's file. Its keys are the fields' JSON names.
+type Config struct {
+	// Dir is the file's folder, where its relative paths start.
+	Dir string `json:"-"`
+}
+
+// ReadConfig reads a strict YAML file.
+func ReadConfig(path string) (c Config, err error) {
+	if err := policy.DecodeFile(path, &c); err != nil {
+		return c, err
+	}
+	c.Dir, err = filepath.Abs(filepath.Dir(path))
+	return c, err
+}
+
+func checkTrustDomain(name string) error {
+	if name == "" || len(name) > 255 || strings.Trim(name, "abcdefghijklmnopqrstuvwxyz0123456789._-") != "" {
+		return fmt.Errorf("the trust domain %.80q is not 1 to 255 lower-case letters, digits and ._-", name)
+	}
+	return nil
+}

@@ -1,0 +1,13 @@
+package hub
+
+// features adds all that rests on the core.
+func (h *hub) features() error {
+	for _, add := range []func() error{
+		// Each is a method in a file of its own. Orders are given in this order.
+	} {
+		if err := add(); err != nil {
+			return err
+		}
+	}
+	return nil
+}

@@ -6,6 +6,8 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strconv"
+	"strings"
 	"sync"
 	"time"
 
@@ -201,4 +203,11 @@ func (q *Queue) Answer(id string, a Answer) (_ Question, settled int, _ error) {
 		return covered
 	})
 	return named.Question, settled, nil
+}
+
+// IsOf reports whether id can be that of a question of the sandbox.
+func IsOf(id, sandbox string) bool {
+	number, ok := strings.CutPrefix(id, sandbox+"-")
+	_, err := strconv.ParseUint(number, 10, 64)
+	return ok && err == nil && len(number) <= 20
 }

@@ -13,6 +13,7 @@ import (
 	"github.com/spf13/cobra"
 
 	zaribav1 "github.com/zariba-sandbox/zariba/api/zariba/v1"
+	"github.com/zariba-sandbox/zariba/internal/approval"
 	"github.com/zariba-sandbox/zariba/internal/plain"
 )
 
@@ -89,7 +90,9 @@ func questionsOf(ctx context.Context, t target) (questions []question, _ error) 
 	err := t.call(ctx, func(ctx context.Context, warden wardenClient) error {
 		response, err := warden.ListApprovals(ctx, new(zaribav1.ListApprovalsRequest))
 		for _, a := range response.GetApprovals() {
-			questions = append(questions, newQuestion(r.ID, r.Name, a))
+			if approval.IsOf(a.GetId(), r.ID) { // an answer goes by the id
+				questions = append(questions, newQuestion(r.ID, r.Name, a))
+			}
 		}
 		return err
 	})

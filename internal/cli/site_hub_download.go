@@ -20,23 +20,6 @@ import (
 
 var errCutOff = errors.New("the download was cut off")
 
-// receive makes a streaming call to the hub, and gives each response to take.
-func receive[Request, Response any](ctx context.Context, call func(context.Context, *Request) (*connect.ServerStreamForClient[Response], error), request *Request, take func(*Response) error) error {
-	ctx, cancel := context.WithCancel(ctx)
-	stream, err := call(ctx, request)
-	if err == nil {
-		defer stream.Close()
-	}
-	defer cancel() // first, or Close would read on
-	for err == nil && stream.Receive() {
-		err = take(stream.Msg())
-	}
-	if err != nil {
-		return err
-	}
-	return stream.Err()
-}
-
 // instead returns the sandbox's folder on this machine, if err says that the hub can reach neither that nor the warden.
 func (t *hubTarget) instead(err error) *localTarget {
 	if !hubSays(err, connect.CodeUnavailable) {
@@ -59,7 +42,7 @@ func (t *hubTarget) downloadError(err error) error {
 func (t *hubTarget) evidence(ctx context.Context, to *bundleFile, resume bool) (summary *zaribav1.EvidenceSummary, _ error) {
 	began := false
 	request := &zaribav1.DownloadEvidenceRequest{Sandbox: t.id, Resume: resume, Whole: t.here() != nil}
-	err := receive(ctx, t.Cases.DownloadEvidence, request, func(r *zaribav1.DownloadEvidenceResponse) error {
+	err := download.Receive(ctx, t.Cases.DownloadEvidence, request, func(r *zaribav1.DownloadEvidenceResponse) error {
 		summary, began = r.GetPart().GetSummary(), true
 		_, err := to.Write(r.GetPart().GetData())
 		return err
@@ -112,7 +95,7 @@ func (t *hubTarget) checkBundle(file *os.File, summary *zaribav1.EvidenceSummary
 
 func (t *hubTarget) capture(ctx context.Context, w io.Writer, q *zaribav1.CaptureQuery) (summary *zaribav1.CaptureSummary, _ error) {
 	began := false
-	err := receive(ctx, t.Cases.DownloadCapture, &zaribav1.DownloadCaptureRequest{Sandbox: t.id, Query: q}, func(r *zaribav1.DownloadCaptureResponse) error {
+	err := download.Receive(ctx, t.Cases.DownloadCapture, &zaribav1.DownloadCaptureRequest{Sandbox: t.id, Query: q}, func(r *zaribav1.DownloadCaptureResponse) error {
 		summary, began = r.GetPart().GetSummary(), true
 		_, err := w.Write(r.GetPart().GetData())
 		return err
@@ -131,7 +114,7 @@ func (t *hubTarget) capture(ctx context.Context, w io.Writer, q *zaribav1.Captur
 func (t *hubTarget) output(ctx context.Context, follow bool, show func(*zaribav1.OutputPart) error) error {
 	q := &zaribav1.OutputQuery{Follow: follow}
 	rest := &zaribav1.OutputQuery{Follow: follow}
-	err := receive(ctx, t.Cases.DownloadOutput, &zaribav1.DownloadOutputRequest{Sandbox: t.id, Query: q}, func(r *zaribav1.DownloadOutputResponse) error {
+	err := download.Receive(ctx, t.Cases.DownloadOutput, &zaribav1.DownloadOutputRequest{Sandbox: t.id, Query: q}, func(r *zaribav1.DownloadOutputResponse) error {
 		download.Advance(rest, r.GetPart())
 		return show(r.GetPart())
 	})

@@ -4,6 +4,7 @@ package download
 
 import (
 	"bufio"
+	"context"
 	"errors"
 	"fmt"
 	"io"
@@ -74,4 +75,21 @@ func (send partWriter) Write(p []byte) (n int, _ error) {
 		n += len(part)
 	}
 	return n, nil
+}
+
+// Receive makes a streaming call, and gives each response to take.
+func Receive[Request, Response any](ctx context.Context, call func(context.Context, *Request) (*connect.ServerStreamForClient[Response], error), request *Request, take func(*Response) error) error {
+	ctx, cancel := context.WithCancel(ctx)
+	stream, err := call(ctx, request)
+	if err == nil {
+		defer stream.Close()
+	}
+	defer cancel() // first, or Close would read on
+	for err == nil && stream.Receive() {
+		err = take(stream.Msg())
+	}
+	if err != nil {
+		return err
+	}
+	return stream.Err()
 }

@@ -1,6 +1,7 @@
 package forensics
 
 import (
+	"cmp"
 	"crypto/ed25519"
 	"encoding/hex"
 	"errors"
@@ -22,6 +23,8 @@ type Copy struct {
 	// Log is signed by LogKey. It ends between two blocks.
 	Log    *io.SectionReader
 	LogKey ed25519.PublicKey
+	// Alarm is what the keeper has found wrong with the log on the sandbox's machine, if anything.
+	Alarm string
 	// Files are further members, by name.
 	Files map[string][]byte
 }
@@ -41,7 +44,7 @@ func (from Copy) Export(file *os.File, key ed25519.PrivateKey) (*Result, error) 
 		}
 	}
 	if c.Manifest.Log.Unfinished {
-		c.note("the end of the log", errors.New(from.Why))
+		c.note("the end of the log", errors.New(cmp.Or(from.Alarm, from.Why)))
 	}
 	c.note("policies, packets, output, executed and changed files, processes and memory", errors.New(from.Why))
 	digest, err := c.Sign(key)

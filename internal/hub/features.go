@@ -4,6 +4,7 @@ package hub
 func (h *hub) features() error {
 	for _, add := range []func() error{
 		// Each is a method in a file of its own. Orders are given in this order.
+		h.addCases,
 	} {
 		if err := add(); err != nil {
 			return err

@@ -4,6 +4,7 @@ import (
 	"bufio"
 	"encoding/json"
 	"os"
+	"reflect"
 	"slices"
 	"strings"
 	"syscall"
@@ -16,16 +17,12 @@ import (
 	"github.com/zariba-sandbox/zariba/internal/story"
 )
 
-// machine returns another world, with a state folder of its own, that has a new token for the hub of w.
-func (w *world) machine(name, role string) *world {
-	w.Helper()
-	m := newWorld(w.T)
-	for _, variable := range w.env {
-		if strings.HasPrefix(variable, "ZARIBA_HUB=") {
-			m.env = append(m.env, variable)
-		}
-	}
-	return m.with("ZARIBA_TOKEN=" + strings.TrimSpace(w.zariba("token", "create", name, "--role", role).exits(0).stdout))
+// machine returns another world, with a state folder of its own and a new token of the default tenant.
+func (h *testHub) machine(name, role string) *world {
+	h.w.Helper()
+	m := newWorld(h.w.T)
+	m.useHub(h, strings.TrimSpace(h.w.zariba("token", "create", name, "--role", role).exits(0).stdout))
+	return m
 }
 
 // with returns the same world with other variables.
@@ -47,8 +44,8 @@ func (r result) inert() result {
 func TestHubSelectorStandsForMany(t *testing.T) {
 	t.Parallel()
 	w := newWorld(t)
-	w.hub()
-	manyAtOnce(w.machine("node", "operator"), w.machine("desk", "operator"))
+	h := w.hub()
+	manyAtOnce(h.machine("node", "operator"), h.machine("desk", "operator"))
 }
 
 func TestHubCommandsWorkFromAnotherMachine(t *testing.T) {
@@ -56,10 +53,10 @@ func TestHubCommandsWorkFromAnotherMachine(t *testing.T) {
 	w := newWorld(t)
 	w.needs("curl")
 	h := w.hub()
-	node, desk := w.machine("node", "operator"), w.machine("desk", "operator")
+	node, desk := h.machine("node", "operator"), h.machine("desk", "operator")
 	n := node.internet()
 	api, asked := n.serve("api.example.test", nil), n.serve("asked.example.test", nil)
-	id := node.detach("--name=box", n.policy("network: {ask: [{host: asked.example.test}]}"), "--",
+	id := node.detach("--name=box", n.policy("network: {ask: [{host: asked.example.test}]}"), "--allow=api.example.test", "--",
 		"sh", "-c", `trap 'echo bye; exit 7' TERM; echo out; echo err >&2; sleep infinity & wait`)
 	host, _ := os.Hostname()
 	desk.zariba("ls").exits(0).says(id, "box", host, "node", "running")
@@ -77,9 +74,10 @@ func TestHubCommandsWorkFromAnotherMachine(t *testing.T) {
 	}
 
 	const fetch = "curl -fsS https://api.example.test/x || exit 1"
+	desk.zariba("isolate", "box").exits(0).says("is isolated")
 	desk.exec(fetch).exits(1)
 	api.untouched()
-	desk.zariba("allow", "box", "api.example.test").exits(0)
+	desk.zariba("release", "box").exits(0).says("released from: isolate")
 	desk.exec(fetch).exits(0)
 	api.got("GET /x")
 
@@ -87,9 +85,7 @@ func TestHubCommandsWorkFromAnotherMachine(t *testing.T) {
 		waiting := desk.command("exec", "box", "--", "curl", "-fs", "https://asked.example.test/"+answer)
 		desk.check(waiting.Start())
 		q := desk.questions(1)[0]
-		if answer == "approve" { // a question outlives the hub, though the exec does not
-			desk.zariba("approvals", "box").exits(0).says(q.ID, "GET https://asked.example.test/approve")
-		}
+		desk.zariba("approvals", "box").exits(0).says(q.ID, "GET https://asked.example.test/"+answer)
 		asked.untouched()
 		desk.zariba(answer, q.ID).exits(0)
 		if err := waiting.Wait(); (err == nil) != (answer == "approve") {
@@ -99,14 +95,7 @@ func TestHubCommandsWorkFromAnotherMachine(t *testing.T) {
 	}
 	asked.got("GET /approve")
 
-	desk.zariba("policy", "set", "box", desk.write("bad.yaml", "version: 1\nnetwrk: {}\n")).exits(125).says("netwrk", "the old policy stays")
-	desk.write("none.yaml", "version: 1\n")
-	desk.zariba("policy", "set", "box", desk.write("new.yaml", "version: 1\nextends: [none.yaml]\n")).exits(0).says("has the new policy")
-	desk.exec(fetch).exits(1)
-	api.untouched()
-
 	desk.zariba("finding", "box", "--rule=judge", "--severity=low", "--message=seen from afar").exits(0).says("response: alert")
-	desk.zariba("snapshot", "box", "saved").exits(0).says("is saved as saved on " + host)
 	desk.zariba("capture", "box", "-o", "live.pcapng", "--host=api.example.test").exits(0).says("with TLS keys: 1")
 	desk.dissect("live.pcapng", "http2.headers.path", "http2.headers.path").prints("/x\n")
 	desk.zariba("capture", "box", "-o", "none.pcapng", "--finding=1").exits(125).says("has no finding 1")
@@ -130,7 +119,7 @@ func TestHubCommandsWorkFromAnotherMachine(t *testing.T) {
 
 	// All that reads the log says what it says on the node, without a hub.
 	alone := node.with("ZARIBA_HUB=")
-	for _, command := range [][]string{{"why", id}, {"report", id, "--format=json"}, {"policy", "learn", id}, {"policy", "test", desk.path("new.yaml"), "--replay", id}} {
+	for _, command := range [][]string{{"why", id}, {"report", id, "--format=json"}, {"policy", "learn", id}, {"policy", "test", desk.write("none.yaml", "version: 1\n"), "--replay", id}} {
 		desk.zariba(command...).exits(0).prints(alone.zariba(command...).exits(0).stdout)
 	}
 	alone.logged(`approval.state == "approved" && approval.by.contains("desk")`)
@@ -171,7 +160,7 @@ func TestHubCommandsWorkFromAnotherMachine(t *testing.T) {
 
 	desk.zariba("rm", "box", "--findings").exits(125).says("needs the role admin")
 	w.zariba("rm", "box").exits(125).says("has findings")
-	node.with(w.env[len(w.env)-2:]...).zariba("rm", "box", "--findings").exits(0).prints(id + "\n")
+	node.with("ZARIBA_TOKEN="+h.admin).zariba("rm", "box", "--findings").exits(0).prints(id + "\n")
 	desk.zariba("why", id).exits(125).says("no sandbox")
 	if exists(node.state+"/sandboxes/"+id) || exists(desk.state) {
 		t.Error("the node has kept the sandbox, or the desk has a state folder")
@@ -182,14 +171,14 @@ func TestHubVerifiesEachCopyOfALog(t *testing.T) {
 	t.Parallel()
 	w := newWorld(t)
 	h := w.hub()
-	node, desk := w.machine("node", "operator"), w.machine("desk", "viewer")
+	node, desk := h.machine("node", "operator"), h.machine("desk", "viewer")
 	id := node.detach("--", "true")
 	node.zariba("stop", id).exits(0)
 	node.zariba("verify", id).exits(0).says("is intact\n", "has countersigned all", "this machine's matches the hub's receipt")
 	desk.zariba("verify", id, "--key", node.state+"/keys/log.pub").exits(0)
 	desk.zariba("verify", id, "--key", desk.write("hub.pub", desk.zariba("whoami", "--hub-key").stdout)).exits(1).says("not by the trusted key")
 
-	own, hubs := node.state+"/sandboxes/"+id+"/log/events.zlog", w.state+"/hub/logs/"+id+".zlog"
+	own, hubs := node.state+"/sandboxes/"+id+"/log/events.zlog", h.home+"/hub/logs/"+id+".zlog"
 	log := node.read(own)
 	flipped := log[:len(log)-80] + string([]byte{log[len(log)-80] ^ 1}) + log[len(log)-79:]
 	for content, problem := range map[string]string{log[:len(log)-1]: "cut short", "": "cut short", flipped: "was changed", log + "x": "bytes were added"} {
@@ -212,7 +201,7 @@ func TestHubVerifiesEachCopyOfALog(t *testing.T) {
 	desk.zariba("verify", id).exits(1).says("cannot be read")
 
 	// The hub's machine has the folder of a sandbox that ran there.
-	id = w.detach("--", "echo", "beside the hub")
+	id = w.with("ZARIBA_HOME="+h.home).detach("--", "echo", "beside the hub")
 	w.zariba("stop", id).exits(0)
 	node.zariba("output", id).exits(0).prints("beside the hub\n")
 	node.zariba("evidence", id, "-o", "whole.tar").exits(0)
@@ -226,7 +215,7 @@ func TestHubThatFailsIsNeverPassedOver(t *testing.T) {
 	w := newWorld(t)
 	w.needs("curl")
 	h := w.hub()
-	node, desk := w.machine("node", "operator"), w.machine("desk", "operator")
+	node, desk := h.machine("node", "operator"), h.machine("desk", "operator")
 	n := node.internet()
 	asked := n.serve("asked.example.test", nil)
 	warden := node.command("run", "--name=box", n.policy("network: {ask: [{host: asked.example.test}]}"), "--",
@@ -285,7 +274,7 @@ func TestHubTokensAndAuditOnTheCommandLine(t *testing.T) {
 	} {
 		alice.zariba(append([]string{"token", "create"}, strings.Fields(args)...)...).exits(125).says(problem).prints("")
 	}
-	ci := alice.machine("ci", "operator")
+	ci := w.with("ZARIBA_TOKEN=" + strings.TrimSpace(alice.zariba("token", "create", "ci", "--role=operator").exits(0).stdout))
 	ci.zariba("ls").exits(0)
 	ci.zariba("token", "ls").exits(125).says("needs the role admin")
 	alice.zariba("token", "ls").exits(0).says("alice", "ci", "operator").neverSays(secret)

@@ -12,6 +12,8 @@ import (
 	"syscall"
 	"time"
 
+	"connectrpc.com/connect"
+
 	zaribav1 "github.com/zariba-sandbox/zariba/api/zariba/v1"
 	"github.com/zariba-sandbox/zariba/internal/download"
 	"github.com/zariba-sandbox/zariba/internal/evidence"
@@ -88,7 +90,9 @@ func (l *hubLog) fetch() error {
 			l.receipt = receipt
 		}
 	}
-	if err := stream.Err(); err != nil {
+	if err := stream.Err(); hubSays(err, connect.CodeDataLoss) {
+		return &evidence.Damage{Offset: l.checked.Size, Events: l.checked.Events, Problem: explainHub(l.Hub, err).Error()}
+	} else if err != nil {
 		return explainHub(l.Hub, err)
 	}
 	if l.fetched = time.Now(); l.size > l.checked.Size {

@@ -10,6 +10,8 @@ import (
 	"sync"
 	"sync/atomic"
 	"time"
+
+	"github.com/zariba-sandbox/zariba/api/zariba/v1/zaribav1connect"
 )
 
 const (
@@ -42,6 +44,11 @@ func newTunnel(l *Link, handler http.Handler) *tunnel {
 	t.server = &http.Server{
 		ErrorLog: log.New(io.Discard, "", 0), // it would land in the command's terminal
 		Handler: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+			// This one reads only the folder, and the last of the output comes after EndCalls.
+			if r.URL.Path == zaribav1connect.WardenServiceReadOutputProcedure {
+				handler.ServeHTTP(w, r)
+				return
+			}
 			if !t.calls.TryRLock() {
 				http.Error(w, "the sandbox has ended", http.StatusServiceUnavailable)
 				return

@@ -154,7 +154,7 @@ func TestHubCommandsWorkFromAnotherMachine(t *testing.T) {
 	offline.zariba("verify", "hub.tar", "--key", node.state+"/keys/log.pub").exits(1).says("not by the trusted key")
 	offline.zariba("report", "hub.tar", "--key=hub.pub").exits(0).says("seen from afar")
 	desk.write("changed.tar", strings.Replace(desk.read("hub.tar"), "seen from afar", "seen from Afar", 1))
-	desk.zariba("verify", "changed.tar").exits(1).says("findings.jsonl was changed")
+	desk.zariba("verify", "changed.tar").exits(1).says("is not intact", "changed")
 	desk.write("box", desk.read("hub.tar")) // a workload could leave such a file
 	desk.zariba("verify", "box").exits(0).neverSays("bundle")
 
@@ -198,7 +198,7 @@ func TestHubVerifiesEachCopyOfALog(t *testing.T) {
 		t.Errorf("%+v", report.Integrity)
 	}
 	w.write(hubs, log[:len(log)-1])
-	desk.zariba("verify", id).exits(1).says("cannot be read")
+	desk.zariba("verify", id).exits(1).says("the hub's copy", "cut short")
 
 	// The hub's machine has the folder of a sandbox that ran there.
 	id = w.with("ZARIBA_HOME="+h.home).detach("--", "echo", "beside the hub")

@@ -3,7 +3,9 @@ package fleet
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
+	"io"
 	"strconv"
 
 	"connectrpc.com/connect"
@@ -86,16 +88,21 @@ func (s Service) ReadLog(ctx context.Context, r *zaribav1.ReadLogRequest, stream
 }
 
 func (b *Box) send(stream *connect.ServerStream[zaribav1.ReadLogResponse], offset int64, to evidence.Position) error {
+	lost := func(err error) error {
+		return connect.NewError(connect.CodeDataLoss, fmt.Errorf("the hub's copy of the log of sandbox %s cannot be read: %w", b.ID, err))
+	}
 	file, err := b.OpenLog()
 	if err != nil {
-		return err
+		return lost(err)
 	}
 	defer file.Close()
 	buffer := make([]byte, min(readBytes, to.Size-offset))
 	for {
 		response := &zaribav1.ReadLogResponse{Data: buffer[:min(readBytes, to.Size-offset)]}
-		if _, err := file.ReadAt(response.Data, offset); err != nil {
-			return connect.NewError(connect.CodeDataLoss, fmt.Errorf("the hub's copy of the log of sandbox %s cannot be read: %w", b.ID, err))
+		if _, err := file.ReadAt(response.Data, offset); errors.Is(err, io.EOF) {
+			return lost(errors.New("it is cut short"))
+		} else if err != nil {
+			return lost(err)
 		}
 		if offset += int64(len(response.Data)); offset == to.Size {
 			response.Receipt = b.Receipt(to)

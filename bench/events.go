@@ -31,16 +31,18 @@ type replay struct {
 	bytes, cpu []float64
 }
 
-func (r *rig) events() measurement {
-	p := &replay{rig: r}
+func (p *replay) prepare() (err error) {
+	if p.recorded == nil {
+		p.recorded, err = p.record()
+	}
+	return err
+}
+
+func (p *replay) events() measurement {
 	return measurement{
 		name: "events, rules and log", unit: "k/s", rounds: 7, needs: []string{"git", "npm", "tar"}, anyUser: true,
-		prepare: func() (err error) {
-			p.recorded, err = r.record()
-			return err
-		},
-		zariba: p.round, remark: p.remark,
-		baselines: []baseline{{name: "runsc, remote sink", atLeast: 30, run: r.remoteSink}},
+		prepare: p.prepare, zariba: p.round, remark: p.remark,
+		baselines: []baseline{{name: "runsc, remote sink", atLeast: 30, run: p.remoteSink}},
 	}
 }
 
@@ -49,22 +51,18 @@ func (r *rig) events() measurement {
 func (p *replay) round() (float64, error) {
 	where := evidence.Log{ID: "replay", Dir: p.dir + "/replay/log", Keys: p.dir + "/replay/keys"}
 	defer func() { _ = os.RemoveAll(p.dir + "/replay") }() // it is in the temporary folder
-	defaults, err := policy.Load(policy.Options{Workspace: p.workspace})
-	if err != nil {
-		return 0, err
-	}
-	rules, err := respond.Compile(defaults)
-	if err != nil {
-		return 0, err
-	}
 	log, err := evidence.Create(where)
 	if err != nil {
 		return 0, err
 	}
+	loop, err := p.loop(log)
+	if err != nil {
+		return 0, errors.Join(err, log.Close())
+	}
 	runtime.GC()
 	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(1))
 	start, cpuStart := time.Now(), cpuTime()
-	err = errors.Join(p.feed(log, respond.New(respond.Config{Rules: rules, Log: log.Append, Apply: func(respond.State) {}})), log.Close())
+	err = errors.Join(p.feed(log, loop), log.Close())
 	took, cpu := time.Since(start), cpuTime()-cpuStart
 	info, statErr := os.Stat(where.Path())
 	if err := errors.Join(err, statErr, verify(where)); err != nil {
@@ -72,6 +70,18 @@ func (p *replay) round() (float64, error) {
 	}
 	p.bytes, p.cpu = append(p.bytes, float64(info.Size())/eventsPerRound), append(p.cpu, float64(cpu)/eventsPerRound)
 	return eventsPerRound / max(took, cpu).Seconds() / 1000, nil
+}
+
+func (p *replay) loop(log *evidence.Writer) (*respond.Loop, error) {
+	defaults, err := policy.Load(policy.Options{Workspace: p.workspace})
+	if err != nil {
+		return nil, err
+	}
+	rules, err := respond.Compile(defaults)
+	if err != nil {
+		return nil, err
+	}
+	return respond.New(respond.Config{Rules: rules, Log: log.Append, Apply: func(respond.State) {}}), nil
 }
 
 // feed plays the recording again and again, with its own intervals. A block of the log holds

@@ -2,11 +2,13 @@ package main
 
 import (
 	"fmt"
+	"slices"
 	"time"
 )
 
 func (r *rig) measurements() []measurement {
-	return append([]measurement{
+	p := &replay{rig: r}
+	return slices.Concat([]measurement{
 		{
 			name: "cold run of true", unit: "ms", rounds: 31,
 			zariba:    func() (float64, error) { return milliseconds(r.zariba("run", "--", "true")) },
@@ -14,8 +16,11 @@ func (r *rig) measurements() []measurement {
 		},
 		r.openLoop("system file", "/etc/passwd"),
 		r.openLoop("workspace file", r.workspace+"/file"),
-		r.events(),
-	}, append(r.httpsMeasurements(), r.execRoundTrip(), r.restore())...)
+		p.events(),
+	}, r.httpsMeasurements(), p.ingest(), []measurement{
+		r.execRoundTrip(),
+		r.restore(),
+	})
 }
 
 func milliseconds(_ string, took time.Duration, err error) (float64, error) {

@@ -3,6 +3,7 @@
 package authorize
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"slices"
@@ -36,17 +37,30 @@ type Context struct {
 
 // Decide returns a.Decision as it is, or with Ask set, or else a denial.
 func (r *Rego) Decide(ctx context.Context, a *review.Action, c Context) policy.Decision {
-	if r == nil || !a.Decision.Allowed || r.deny == nil && r.ask == nil {
-		return a.Decision
+	verdict := a.Decision
+	for _, g := range r.all() {
+		if !verdict.Allowed || g.deny == nil && g.ask == nil {
+			continue
+		}
+		d, err := run(ctx, g.slots, func(e *evaluation) (policy.Decision, error) { return g.decide(e, a, c) })
+		if err != nil {
+			return policy.Decision{Rule: ErrorRule, Reason: clip("Rego could not decide: " + err.Error())}
+		}
+		if !d.Allowed || verdict == a.Decision {
+			verdict = d
+		}
 	}
-	d, err := run(ctx, r.slots, func(e *evaluation) (policy.Decision, error) { return r.decide(e, a, c) })
-	if err != nil {
-		return policy.Decision{Rule: ErrorRule, Reason: clip("Rego could not decide: " + err.Error())}
-	}
-	return d
+	return verdict
 }
 
-func (r *Rego) decide(e *evaluation, a *review.Action, c Context) (policy.Decision, error) {
+func (r *Rego) all() []*group {
+	if r == nil {
+		return nil
+	}
+	return r.groups
+}
+
+func (r *group) decide(e *evaluation, a *review.Action, c Context) (policy.Decision, error) {
 	inputs, err := r.inputs(a, c)
 	if err != nil {
 		return policy.Decision{}, err
@@ -102,10 +116,17 @@ func (q *query) objection(e *evaluation, inputs []*ast.Term, gaps []gap) (reason
 
 // Needs names the parts of input that could change the decision on an action from a log, which
 // holds no headers, query or body, and arguments only if a has them.
-func (r *Rego) Needs(ctx context.Context, a *review.Action, c Context) ([]string, error) {
-	if r == nil {
-		return nil, nil
+func (r *Rego) Needs(ctx context.Context, a *review.Action, c Context) (names []string, _ error) {
+	for _, g := range r.all() {
+		more, err := g.needs(ctx, a, c)
+		if names = append(names, slices.DeleteFunc(more, func(name string) bool { return slices.Contains(names, name) })...); err != nil {
+			return names, err
+		}
 	}
+	return names, nil
+}
+
+func (r *group) needs(ctx context.Context, a *review.Action, c Context) ([]string, error) {
 	return run(ctx, r.slots, func(e *evaluation) (names []string, _ error) {
 		inputs, err := r.inputs(a, c)
 		if err != nil {
@@ -129,11 +150,24 @@ func (r *Rego) Needs(ctx context.Context, a *review.Action, c Context) ([]string
 }
 
 // Responds reports whether any module defines respond.
-func (r *Rego) Responds() bool { return r != nil && r.respond != nil }
+func (r *Rego) Responds() bool {
+	return slices.ContainsFunc(r.all(), func(g *group) bool { return g.respond != nil })
+}
 
 // Respond returns the strongest response that Rego chooses for a finding, or "" if it chooses none.
-func (r *Rego) Respond(ctx context.Context, finding *event.Event, c Context) (policy.Action, error) {
-	if !r.Responds() {
+// If one group fails, the choice of the others comes with the error.
+func (r *Rego) Respond(ctx context.Context, finding *event.Event, c Context) (strongest policy.Action, failure error) {
+	for _, g := range r.all() {
+		action, err := g.choose(ctx, finding, c)
+		if failure = cmp.Or(failure, err); err == nil && action.Rank() > strongest.Rank() {
+			strongest = action
+		}
+	}
+	return strongest, failure
+}
+
+func (r *group) choose(ctx context.Context, finding *event.Event, c Context) (policy.Action, error) {
+	if r.respond == nil {
 		return "", nil
 	}
 	// It takes no slot: a workload must not put off a response by keeping Decide busy.

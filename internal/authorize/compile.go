@@ -17,16 +17,43 @@ const maxSlots = 4
 
 // Rego is a policy's compiled modules. It is safe for concurrent use, and nil tightens nothing.
 type Rego struct {
+	groups []*group
+}
+
+// group is the modules of one layer of a policy, or of one bundle. None sees another's rules.
+type group struct {
 	deny, ask, respond *query // nil if no module defines it
 	slots              chan struct{}
 }
 
 // New compiles modules. It returns nil if there are none. Its error joins one
 // error for each fault, and each of those has a method Hint() string.
-func New(modules []policy.Module) (r *Rego, err error) {
+func New(modules []policy.Module) (*Rego, error) {
 	if len(modules) == 0 {
 		return nil, nil
 	}
+	r := new(Rego)
+	var faults []error
+	for len(modules) > 0 {
+		n := 1
+		for n < len(modules) && modules[n].Group == modules[0].Group {
+			n++
+		}
+		g, err := newGroup(modules[:n])
+		if joined, ok := err.(interface{ Unwrap() []error }); ok {
+			faults = append(faults, joined.Unwrap()...)
+		} else if err != nil {
+			faults = append(faults, err)
+		}
+		r.groups, modules = append(r.groups, g), modules[n:]
+	}
+	if len(faults) > 0 {
+		return nil, errors.Join(faults...)
+	}
+	return r, nil
+}
+
+func newGroup(modules []policy.Module) (r *group, err error) {
 	defer func() {
 		if p := recover(); p != nil { // the library must not take the warden down
 			r, err = nil, faultAt(&ast.Location{File: modules[0].Path}, seeDocs, "the Rego cannot be compiled: %v", p)
@@ -52,7 +79,7 @@ func New(modules []policy.Module) (r *Rego, err error) {
 	if faults := check(compiler, parsed); len(faults) > 0 {
 		return nil, errors.Join(faults...)
 	}
-	return &Rego{
+	return &group{
 		deny: newQuery(compiler, "deny"), ask: newQuery(compiler, "ask"), respond: newQuery(compiler, "respond"),
 		slots: make(chan struct{}, min(runtime.GOMAXPROCS(0), maxSlots)),
 	}, nil

@@ -83,7 +83,7 @@ func inputRef(names ...string) ast.Ref {
 }
 
 // inputs returns the action as Rego sees it: once for each way in which a server might read its method and path.
-func (r *Rego) inputs(a *review.Action, c Context) ([]*ast.Term, error) {
+func (r *group) inputs(a *review.Action, c Context) ([]*ast.Term, error) {
 	doc := document{
 		Event: *a.Event, Findings: c.Findings, Sensitive: c.Sensitive, Labels: c.Labels,
 		Headers: map[string][]string{}, Body: a.Body, Arguments: a.Arguments, Unread: a.Unread != "",
@@ -131,7 +131,7 @@ func (r *Rego) inputs(a *review.Action, c Context) ([]*ast.Term, error) {
 // maxMethods bounds a request's own method and those in its override headers.
 const maxMethods = 8
 
-func (r *Rego) reads(part ast.Ref) bool {
+func (r *group) reads(part ast.Ref) bool {
 	return slices.ContainsFunc([]*query{r.deny, r.ask, r.respond}, func(q *query) bool { return q != nil && touches(q.reads, part) })
 }
 

@@ -18,6 +18,9 @@ func (p *Policy) WithAllow(hostport string) (*Policy, error) {
 	if err != nil {
 		return nil, err
 	}
+	if err := p.Network.checkCeilings(hostport, r); err != nil {
+		return nil, err
+	}
 	denials := p.Network.denialsWithin(r)
 	var winner *netRule
 	if !r.anyScheme(func(port uint16, tls bool) bool {
@@ -83,6 +86,12 @@ func (n *Network) denialsWithin(allowed *netRule) (denials []*netRule) {
 	return denials
 }
 
+// What FixedChanges calls a change of mode.
+const (
+	modeToLearn    = "mode (from enforce to learn)"
+	modeOfPrograms = "mode (of a sandbox with processes.allow)"
+)
+
 // FixedChanges returns the sorted names of the fields that differ in next and cannot change while
 // a sandbox runs: all that the kernel or the secrets were given. It compares what the files say, with paths
 // made absolute. Order, the file that says it and what lies at those paths do not count.
@@ -97,9 +106,9 @@ func (p *Policy) FixedChanges(next *Policy) (names []string) {
 	}
 	// The mode only ever tightens, and the kernel keeps the one that it was given for programs.
 	if next.Learning() && !p.Learning() {
-		names = append(names, "mode (from enforce to learn)")
+		names = append(names, modeToLearn)
 	} else if p.Processes.Learn && !next.Learning() {
-		names = append(names, "mode (of a sandbox with processes.allow)")
+		names = append(names, modeOfPrograms)
 	}
 	return asSet(names)
 }
@@ -141,7 +150,13 @@ func (p *Policy) fixed() map[string][]string {
 // wrote records, for FixedChanges, an entry whose meaning depends on the file system.
 func (f field) wrote(entry string) {
 	name, _, _ := strings.Cut(f.name, "[")
-	parts := strings.SplitN(name, ".", 3)
-	top, written := strings.Join(parts[:min(2, len(parts))], "."), f.doc.loader.policy.written
+	top, written := topName(name), f.doc.loader.policy.written
 	written[top] = append(written[top], name+" "+entry)
+}
+
+// topName returns the name under which FixedChanges knows a field.
+func topName(name string) string {
+	name, _, _ = strings.Cut(name, "[")
+	parts := strings.SplitN(name, ".", 3)
+	return strings.Join(parts[:min(2, len(parts))], ".")
 }

@@ -20,11 +20,13 @@ type Statement struct {
 // Describe returns all that the merged policy says, in words, section by section.
 func (p *Policy) Describe() []Statement {
 	d := &description{Policy: p}
+	d.central()
 	d.mode()
 	d.limits()
 	d.files()
 	d.processes()
 	d.network()
+	d.ceilings()
 	d.models()
 	d.rego()
 	d.detections()

@@ -35,25 +35,48 @@ type Text struct{ Name, Text string }
 // userinfo reaches to the last @, as the parser of a proxy's URL does.
 var userinfo = sync.OnceValue(func() *regexp.Regexp { return regexp.MustCompile(`://[^/\s]*@`) })
 
-// Texts returns the policy's file, then its parents, Rego and detections. Files of trusted roots, in
+// Texts returns the policy's file, then its parents, Rego and detections, and then the hub's. Files of trusted roots, in
 // which a key may lie too, are left out: Describe names each root.
 func (p *Policy) Texts() (texts []Text) {
 	add := func(name string, data []byte) {
 		text, _ := unixText(name, data) // it has been read so before
-		if strings.Contains(text, "@") {
-			text = userinfo().ReplaceAllLiteralString(text, "://REDACTED@")
-		}
-		if text != "" {
+		if text = WithoutCredentials(text); text != "" {
 			texts = append(texts, Text{name, text})
+		}
+	}
+	addPart := func(name string, data []byte) {
+		if len(data) <= maxFileBytes && !bytes.Contains(data, []byte("-----BEGIN CERTIFICATE-----")) {
+			add(name, data)
 		}
 	}
 	add(cmp.Or(p.Origin.File, "policy.yaml"), p.Origin.Text)
 	for _, name := range slices.Sorted(maps.Keys(p.Origin.Parts)) {
-		if data := p.Origin.Parts[name]; len(data) <= maxFileBytes && !bytes.Contains(data, []byte("-----BEGIN CERTIFICATE-----")) {
-			add(name, data)
+		addPart(name, p.Origin.Parts[name])
+	}
+	if pkg := p.Origin.Package; pkg != nil {
+		pkg.texts("", addPart)
+	}
+	for _, layer := range p.Origin.Central.Layers {
+		layer.Package.texts(layer.ID+"/", addPart)
+		for _, b := range layer.Bundles {
+			(&Package{Files: b.Modules}).texts(layer.ID+"+"+b.Name+"/", addPart)
 		}
 	}
 	return texts
+}
+
+// WithoutCredentials takes the credentials out of the URLs in a policy's text.
+func WithoutCredentials(text string) string {
+	if !strings.Contains(text, "@") {
+		return text
+	}
+	return userinfo().ReplaceAllLiteralString(text, "://REDACTED@")
+}
+
+// PlainText returns a policy's file as UTF-8 with Unix line ends, or "" if it is not text.
+func PlainText(data []byte) string {
+	text, _ := unixText("", data)
+	return text
 }
 
 // ParseSize reads a size as a policy has it, such as 512MiB or 2GB.

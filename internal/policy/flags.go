@@ -11,7 +11,11 @@ const (
 	secretFlag = "--secret"
 )
 
-func (l *loader) readFlags() {
+func (l *loader) readFlags(above *loader) {
+	var central []*netRule
+	if above != nil {
+		central = above.policy.Network.allow
+	}
 	for _, s := range l.opts.Allow {
 		r, _, err := flagRule(allowFlag, s)
 		if err == nil {
@@ -22,7 +26,7 @@ func (l *loader) readFlags() {
 		}
 	}
 	for _, s := range l.opts.Secrets {
-		if err := l.readSecretFlag(s); err != nil {
+		if err := l.readSecretFlag(s, central); err != nil {
 			l.report(at(position{file: secretFlag}, "", err))
 		}
 	}
@@ -45,7 +49,7 @@ func flagRule(id, s string) (*netRule, string, error) {
 	return r, host, nil
 }
 
-func (l *loader) readSecretFlag(s string) error {
+func (l *loader) readSecretFlag(s string, central []*netRule) error {
 	name, destination, ok := strings.Cut(s, "@")
 	if !ok || !variableName.MatchString(name) { // s is not quoted: it might hold the value
 		return hinted("export the value, then name its variable, as in --secret GITHUB_TOKEN@api.github.com", "expected VAR@HOST")
@@ -66,7 +70,7 @@ func (l *loader) readSecretFlag(s string) error {
 	if r.ports != nil {
 		port = r.ports[0].first
 	}
-	if slices.ContainsFunc(n.allow, func(other *netRule) bool {
+	if slices.ContainsFunc(slices.Concat(central, n.allow), func(other *netRule) bool {
 		return other.coversHost(host, literalAddr(host)) && (other.coversScheme(port, true) || carriesHTTP(other.protocol) && other.coversPort(port))
 	}) {
 		return nil

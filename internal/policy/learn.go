@@ -37,7 +37,7 @@ func (l *loader) readMode(f field) {
 // finishMode hands the mode to the rules that are enforced elsewhere.
 func (l *loader) finishMode() {
 	p := l.policy
-	p.Models.Learn, p.Processes.Learn = p.Learning(), p.Learning() && p.Processes.Restricted
+	p.Models.Learn, p.Processes.Learn = p.Learning() && !l.firmModels, p.Learning() && p.Processes.Restricted && !l.firmPrograms
 }
 
 func (d *description) mode() {
@@ -129,6 +129,11 @@ func (n *Network) mayHideRequests(host string, t Target, protocol string) bool {
 // except that tls and tcp give way to inspection where a deny rule or a secret needs it.
 // Learn mode adds http and https, unless a rule carries them uninspected.
 func (n *Network) Protocols(t Target) []string {
+	names, _ := n.capProtocols(n.uncappedProtocols(t), t)
+	return names
+}
+
+func (n *Network) uncappedProtocols(t Target) []string {
 	names := n.listedProtocols(t)
 	if !n.Learns(t) || t.transport() != ProtocolTCP || slices.Contains(names, ProtocolTCP) {
 		return names

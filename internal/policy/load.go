@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"maps"
 	"net/netip"
 	"os"
 	"path"
@@ -40,13 +41,29 @@ type Options struct {
 	// changed the shared folders by then, so they are not looked at: Files and Secrets are those
 	// of Running, and the result is fit for use only if Running.FixedChanges finds nothing.
 	Running *Policy
+	// Package, unless it is nil, takes the place of File, and holds the flags to its Reach too.
+	Package *Package
+	// Central is what a hub lays over the policy. With Running, that policy's layers are taken instead.
+	Central Central
 
-	parts map[string][]byte // unless it is nil, it stands in for the files that the policy names
+	parts   map[string][]byte // unless it is nil, it stands in for the files that the policy names
+	offline bool              // nothing of this machine is looked at
+	lenient bool              // the sandbox was built under other layers
+	packer  *packer
 }
 
 // Load reads opts.File with the files and presets that it extends, and adds the flags.
 // Its error joins one error for each fault, and each of those has a method Hint() string.
 func Load(opts Options) (*Policy, error) {
+	if opts.Package != nil {
+		return load(opts, func(l *loader) {
+			if running := opts.Running; running != nil && !opts.offline {
+				l.repeats = running.Origin.Package == nil || running.Origin.Repeats
+			}
+			l.pkg, l.policy.Origin.Package, l.policy.Origin.Repeats = opts.Package, opts.Package, l.repeats
+			l.readPackage()
+		})
+	}
 	if opts.File == "" {
 		return load(opts, nil)
 	}
@@ -90,7 +107,7 @@ func readTop(name string) ([]byte, error) {
 	return io.ReadAll(io.LimitReader(file, maxFileBytes+1))
 }
 
-// loader merges documents into one policy, parents first.
+// loader merges the documents of one layer into a policy, parents first.
 type loader struct {
 	opts      Options
 	workspace string // resolved
@@ -99,6 +116,7 @@ type loader struct {
 	errs      []error
 
 	documents map[string]*document // by key
+	ruleFiles []string
 	depth     int
 	enforcer  string // a file that says "mode: enforce"
 
@@ -107,6 +125,16 @@ type loader struct {
 	shares  []share
 	excepts []exception
 	links   []access.FileRule // with plain paths for patterns; see protectLinks
+
+	layer   string   // the id of the central layer; empty for the sandbox's own policy
+	pkg     *Package // nil if the files are the host's
+	repeats bool     // see Origin.Repeats
+	merged  []*loader
+	unmet   []string // see keepBuilt
+	// These hold ceiling.locked and ceiling.unlocked, with the origin of each.
+	locked, unlocked map[string]string
+	// A layer has such a list, which learn mode below it does not lift.
+	firmPrograms, firmModels bool
 }
 
 // document is a policy file or a preset.
@@ -122,19 +150,55 @@ type document struct {
 	bounds map[string]bound
 }
 
+// load reads the policy twice if the layers have changed since the sandbox was built: some fields must stay as they were.
 func load(opts Options, read func(*loader)) (*Policy, error) {
 	workspace, err := filepath.Abs(opts.Workspace)
 	if err != nil {
 		return nil, fmt.Errorf("finding the workspace: %w", err)
 	}
+	if !opts.offline {
+		workspace = resolve(workspace).path
+	}
 	if opts.Getenv == nil {
 		opts.Getenv = os.Getenv
 	}
-	l := &loader{
+	var built *loader
+	if opts.Running != nil && !opts.offline {
+		origin := opts.Running.Origin
+		if origin.Moved {
+			opts.Central = origin.Built
+			if built, err = loadLayers(opts, workspace, read); err != nil {
+				return nil, err
+			}
+		}
+		opts.Central, opts.lenient = origin.Central, origin.Moved
+	}
+	l, err := loadLayers(opts, workspace, read)
+	if err != nil {
+		return nil, err
+	}
+	p := l.policy
+	if built != nil {
+		p.keepBuilt(built.policy, l.unmet)
+	}
+	for _, rules := range []access.FileRules{p.Files.Rules, p.Files.Sensitive} {
+		if _, err := access.Compile(rules); err != nil {
+			return nil, hinted("use fewer or shorter file patterns", "the file rules cannot be enforced: %w", err)
+		}
+	}
+	p.Origin.Files, p.Origin.Resolved, p.Origin.Origins = p.Files, p.Secrets, p.origins
+	p.Digest = p.digest()
+	return p, nil
+}
+
+func newLoader(opts Options, workspace string) *loader {
+	return &loader{
 		opts:      opts,
-		workspace: resolve(workspace).path,
+		workspace: workspace,
 		documents: map[string]*document{},
 		bounds:    map[string]bound{},
+		locked:    map[string]string{},
+		unlocked:  map[string]string{},
 		policy: &Policy{
 			Files:     Files{Workspace: WorkspaceWrite},
 			Network:   &Network{Hosts: map[string]netip.Addr{}},
@@ -142,36 +206,49 @@ func load(opts Options, read func(*loader)) (*Policy, error) {
 			Models:    Models{Context: DefaultContextTokens},
 			Hub:       Hub{Grace: DefaultGrace},
 			Approvals: Approvals{Timeout: DefaultApprovalTimeout, Notify: true},
-			Origin:    Origin{Parts: map[string][]byte{}, Allow: opts.Allow, Secrets: opts.Secrets},
+			Origin:    Origin{Parts: map[string][]byte{}, Allow: opts.Allow, Secrets: opts.Secrets, Central: opts.Central},
 			written:   map[string][]string{},
 			origins:   map[string]string{},
+			locks:     map[string]string{},
 		},
 	}
+}
+
+// loadLayers reads the central layers, the sandbox's own policy and the flags, and merges them.
+func loadLayers(opts Options, workspace string, read func(*loader)) (*loader, error) {
+	above, l := readLayers(opts, workspace), newLoader(opts, workspace)
 	if read != nil {
 		read(l)
 	}
-	l.readFlags()
+	l.readFlags(above)
+	l.checkReach()
+	l.checkShares(l.policy.shareCeilings)
+	own := *l.policy.Network
+	own.allow, own.Hosts, own.Resolvers, own.Trust = slices.Clone(own.allow), maps.Clone(own.Hosts), slices.Clone(own.Resolvers), slices.Clone(own.Trust)
+	l.policy.ownNetwork, own.ownProxy = &own, l.policy.origins[proxyOrigin] != ""
+	if len(l.locked) > 0 {
+		l.overrule("ceiling.locked", "it binds only the policies below one that a hub holds")
+	}
+	if above != nil {
+		l.under(above)
+	}
 	l.finishMode()
 	l.checkSecretsAreInspected()
 	l.finishProxy()
-	if opts.Running == nil {
+	if opts.Running == nil || opts.offline {
 		l.checkSecretsStayOut()
-		l.finishFiles()
+		if !opts.offline {
+			l.finishFiles()
+		}
 		l.checkDecoys()
 	} else {
 		l.keepFiles(opts.Running)
 	}
-	if len(l.errs) > 0 {
-		return nil, errors.Join(l.errs...)
+	var errs []error
+	for _, layer := range append(l.merged, l) { // a fault goes to the loader that has read the field
+		errs = append(errs, layer.errs...)
 	}
-	for _, rules := range []access.FileRules{l.policy.Files.Rules, l.policy.Files.Sensitive} {
-		if _, err := access.Compile(rules); err != nil {
-			return nil, hinted("use fewer or shorter file patterns", "the file rules cannot be enforced: %w", err)
-		}
-	}
-	l.policy.Origin.Files, l.policy.Origin.Resolved, l.policy.Origin.Origins = l.policy.Files, l.policy.Secrets, l.policy.origins
-	l.policy.Digest = l.policy.digest()
-	return l.policy, nil
+	return l, errors.Join(errs...)
 }
 
 func (l *loader) report(err error) {
@@ -185,6 +262,9 @@ func (l *loader) report(err error) {
 
 // addSource records a policy file and returns its resolved path.
 func (l *loader) addSource(abs string) string {
+	if l.pkg != nil {
+		return abs
+	}
 	r := resolve(abs)
 	l.policy.Sources = appendNew(l.policy.Sources, r.path)
 	l.protectLinks(SourcesRule, r)
@@ -229,6 +309,7 @@ func (l *loader) readDocument(doc *document, data []byte) {
 		"approvals":  l.readApprovals,
 		"hub":        l.readHub,
 		"decoys":     each(l.readDecoy),
+		"ceiling":    l.readCeiling,
 		"require":    nil,
 	})
 }
@@ -274,11 +355,10 @@ func (l *loader) findParent(f field) (parent *document, data []byte, ok bool) {
 		}
 		return &document{loader: l, key: s, name: s, label: s, preset: true}, data, err == nil
 	}
-	p, ok := f.path(f.doc.dir)
+	p, data, ok, err := f.part(maxFileBytes)
 	if !ok {
 		return nil, nil, false
 	}
-	data, err := l.readPart(p, maxFileBytes)
 	if err != nil {
 		hint := relativeToPolicy
 		if slices.Contains(presetNames(), s) {
@@ -288,11 +368,10 @@ func (l *loader) findParent(f field) (parent *document, data []byte, ok bool) {
 		return nil, nil, false
 	}
 	key := l.addSource(p)
-	label := key
-	if within(l.topDir, key) {
-		label = strings.TrimPrefix(key[len(l.topDir):], "/")
+	if parent = (&document{loader: l, key: key, name: key, label: l.short(key), dir: path.Dir(key)}); l.pkg != nil {
+		parent.dir = l.workspace
 	}
-	return &document{loader: l, key: key, name: key, label: label, dir: path.Dir(key)}, data, true
+	return parent, data, true
 }
 
 // Presets lists the built-in presets as extends names them.

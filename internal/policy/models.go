@@ -15,6 +15,7 @@ const DefaultContextTokens = 500_000
 type Names struct {
 	Set      bool // the policy has the list, if only an empty one
 	patterns []namePattern
+	within   *Names // the list of a layer above, which a name must be in too
 }
 
 type namePattern struct{ id, text string }
@@ -24,6 +25,11 @@ func (n Names) Match(name string) (id string, ok bool) {
 	i := slices.IndexFunc(n.patterns, func(p namePattern) bool { return matchStars(p.text, name) })
 	if i < 0 {
 		return "", false
+	}
+	if n.within != nil {
+		if _, ok := n.within.Match(name); !ok {
+			return "", false
+		}
 	}
 	return n.patterns[i].id, true
 }
@@ -78,7 +84,7 @@ func (n *Network) DecideRemote(host string, subdomains bool) Decision {
 	if d, denied := n.fleet.deniesBelow(host); denied && subdomains {
 		return d
 	}
-	return Decision{Allowed: true}
+	return n.capRemote(host, subdomains)
 }
 
 // DecideAnyHost is DecideRemote for a tool that can reach every host outside the domains in except. A block
@@ -92,6 +98,9 @@ func (n *Network) DecideAnyHost(fetches bool, except []string) Decision {
 	}
 	if d, denied := n.fleet.deniesSomeName(except); denied && fetches {
 		return d
+	}
+	if fetches {
+		return n.capRemote("*", false)
 	}
 	return Decision{Allowed: true}
 }
@@ -133,6 +142,14 @@ func (d *description) models() {
 	list := func(names Names, format string) {
 		for _, p := range names.patterns {
 			d.say(p.id, format, p.text)
+		}
+		for above := names.within; above != nil; above = above.within {
+			if len(above.patterns) == 0 {
+				d.say(ClosedRule, "no rule below the hub's may "+format, "*")
+			}
+			for _, p := range above.patterns {
+				d.say(p.id, "rules below may "+format, p.text)
+			}
 		}
 	}
 	m := d.Models

@@ -27,6 +27,8 @@ type Network struct {
 	ask         []*netRule // they match as deny rules do; allow has what each opens
 	secretHosts []string   // patterns
 	learning    bool       // see learn.go
+	ceilings    []ceiling
+	ownProxy    bool // the policy sets Proxy; only for Policy.ownNetwork
 
 	// These are set by Restricted.
 	unmarked            *Network // the rules but for the sensitive mark, if there is one
@@ -112,7 +114,8 @@ func byDefault(format string, args ...any) Decision {
 func (n *Network) DecideName(host string) Decision {
 	// No query leaves the gateway, so a name that only the sensitive mark closes may as well
 	// resolve. The client then learns why from a 403, and does not take it for a fault of DNS.
-	d := cmp.Or(n.unmarked, n).decideName(host)
+	n = cmp.Or(n.unmarked, n)
+	d := n.capped(n.decideName(host), func(rules *Network) Decision { return rules.enforceName(host) })
 	d.Ask = false
 	return d
 }
@@ -149,7 +152,7 @@ func unlisted(host string, addr netip.Addr) Decision {
 // DecideConnect says whether anything could be allowed to the target, going by host, port and
 // transport alone. The flow still needs DecideStream, or each request on it DecideRequest.
 func (n *Network) DecideConnect(t Target) Decision {
-	d := n.decideConnect(t)
+	d := n.capped(n.decideConnect(t), func(rules *Network) Decision { return rules.enforceConnect(t) })
 	d.Ask = false
 	return n.blame(d, func(n *Network) Decision { return n.decideConnect(t) })
 }
@@ -194,7 +197,7 @@ func (n *Network) enforceConnect(t Target) Decision {
 // DecideRequest says whether a request may be sent. The address that it is sent to
 // still needs DecideAddress.
 func (n *Network) DecideRequest(req Request) Decision {
-	return n.blame(n.decideRequest(req), func(n *Network) Decision { return n.decideRequest(req) })
+	return n.blame(n.capRequest(n.decideRequest(req), req), func(n *Network) Decision { return n.decideRequest(req) })
 }
 
 func (n *Network) enforceRequest(req Request) Decision {
@@ -307,6 +310,14 @@ func (r *netRule) missWords(m miss, req *Request, path *requestPath) string {
 // addr is the target's entry in Hosts, which lets it be a loopback, private or other special
 // address. A denied range wins over everything.
 func (n *Network) DecideAddress(t Target, addr netip.Addr, pinned bool) Decision {
+	d := n.decideAddress(t, addr, pinned)
+	if pinned {
+		return d
+	}
+	return n.capped(d, func(rules *Network) Decision { return rules.decideAddress(t, addr, false) })
+}
+
+func (n *Network) decideAddress(t Target, addr netip.Addr, pinned bool) Decision {
 	host, err := NormalizeHost(t.Host)
 	if err != nil {
 		return byDefault("%v", err)

@@ -3,7 +3,6 @@ package policy
 import (
 	"io/fs"
 	"maps"
-	"slices"
 )
 
 // Origin is all that a policy was made from, but for the presets.
@@ -16,6 +15,13 @@ type Origin struct {
 	Parts map[string][]byte
 	// Allow and Secrets are the flags, and Granted what zariba allow has added since.
 	Allow, Secrets, Granted []string
+	// Package, unless it is nil, takes the place of File, Text and Parts. Repeats says that it has
+	// replaced a policy from the host's files, and so may have more of the host than its Reach.
+	Package *Package
+	Repeats bool
+	// Central holds the hub's layers. If they have Moved since the sandbox was built, Built holds those of that time.
+	Central, Built Central
+	Moved          bool
 	// The rest is what its paths led to on the host, which a workload may have changed since.
 	Files    Files
 	Resolved []Secret
@@ -26,18 +32,25 @@ type Origin struct {
 func (o *Origin) Load(opts Options) (p *Policy, err error) {
 	opts.File, opts.Allow, opts.Secrets, opts.parts = o.File, o.Allow, o.Secrets, map[string][]byte{}
 	maps.Copy(opts.parts, o.Parts)
-	opts.Running = &Policy{Files: o.Files, Secrets: o.Resolved, origins: o.Origins}
-	if len(o.Text) == 0 {
+	opts.Package, opts.Running = o.Package, &Policy{Files: o.Files, Secrets: o.Resolved, origins: o.Origins, Origin: *o}
+	if o.Package != nil {
+		p, err = Load(opts)
+	} else if len(o.Text) == 0 {
 		p, err = load(opts, nil)
 	} else {
 		p, err = Parse(o.Text, opts)
 	}
-	for granted := range slices.Values(o.Granted) {
-		if err == nil {
-			p, err = p.WithAllow(granted)
+	if err != nil {
+		return nil, err
+	}
+	for _, granted := range o.Granted {
+		// One that a later version of a layer has closed opens again after a roll-back.
+		if next, err := p.WithAllow(granted); err == nil {
+			p = next
 		}
 	}
-	return p, err
+	p.Origin.Granted = o.Granted
+	return p, nil
 }
 
 // readPart reads a file that the policy names, and keeps its text.

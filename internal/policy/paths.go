@@ -149,20 +149,27 @@ func joinPattern(base, rest string) string {
 }
 
 // bothForms returns a pattern as it was written and, if that differs, with its base resolved.
-func bothForms(base, rest string) []string {
-	return appendNew(nil, joinPattern(base, rest), joinPattern(resolve(base).path, rest))
+func (l *loader) bothForms(base, rest string) []string {
+	return appendNew(nil, joinPattern(base, rest), joinPattern(l.resolve(base).path, rest))
 }
 
 // file reads the file that f names, from the policy's folder.
 func (f field) file(limit int64) (p string, data []byte, ok bool) {
-	if p, ok = f.path(f.doc.dir); !ok {
-		return "", nil, false
-	}
-	data, err := f.doc.loader.readPart(p, limit)
+	p, data, ok, err := f.part(limit)
 	if err != nil {
 		f.fail(fileError(relativeToPolicy, p, err))
 	}
-	return p, data, err == nil
+	return p, data, ok && err == nil
+}
+
+// part is file for a caller that reports a failure to read by itself. It has reported a bad path if ok is false.
+func (f field) part(limit int64) (p string, data []byte, ok bool, err error) {
+	if p, ok = f.path(f.doc.dir); ok && f.doc.loader.pkg != nil {
+		p, data, err = f.packaged(limit)
+	} else if ok {
+		data, err = f.doc.loader.readPart(p, limit)
+	}
+	return p, data, ok, err
 }
 
 // readRegular reads a file of bounded size, and does not wait on a pipe put in its place.

@@ -31,6 +31,13 @@ type Policy struct {
 	// Digest identifies the merged policy: "sha256:" and 64 hex digits.
 	Digest string
 	Origin Origin
+	// Overruled says which of its parts a central layer has set aside, and why.
+	Overruled []string
+	Shortfall Shortfall
+
+	locks         map[string]string // by name, the layer that has locked it
+	shareCeilings []shareCeiling
+	ownNetwork    *Network // without the central layers
 
 	origins map[string]string   // where each setting that is not a rule came from, for Describe
 	written map[string][]string // by field, the entries that hold paths, before symlinks are followed

@@ -2,7 +2,6 @@ package policy
 
 import (
 	"errors"
-	"path"
 	"regexp"
 	"slices"
 	"strings"
@@ -34,16 +33,11 @@ func (l *loader) readDetections(f field) {
 	if !ok {
 		return
 	}
-	again := slices.Contains(l.policy.Sources, resolve(p).path)
-	p = l.addSource(p)
-	if again && l.documents[p] == nil { // two policies may name one file
+	if p = l.addSource(p); slices.Contains(l.ruleFiles, p) { // two policies may name one file
 		return
 	}
-	origin := p
-	if within(l.topDir, p) {
-		origin = strings.TrimPrefix(p[len(path.Clean(l.topDir)):], "/")
-	}
-	ruleFile{l, f.doc, origin, l.finishedResponses()}.read(p, data)
+	l.ruleFiles = append(l.ruleFiles, p)
+	ruleFile{l, f.doc, l.short(p), l.finishedResponses()}.read(p, data)
 }
 
 // finishedResponses returns the responses of the policies that have been read to their end.

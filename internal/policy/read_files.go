@@ -1,6 +1,7 @@
 package policy
 
 import (
+	"cmp"
 	"os"
 	"slices"
 	"strings"
@@ -19,6 +20,7 @@ type share struct {
 	resolution
 	written         string // absolute, but not resolved
 	writable, isDir bool
+	guarded         bool // to name a single file lifts no built-in rule from it
 	by              field
 }
 
@@ -36,7 +38,7 @@ func (l *loader) readFiles(f field) {
 		"deny": each(func(f field) {
 			if base, rest, ok := f.pattern(l.workspace); ok {
 				f.wrote(joinPattern(base, rest))
-				l.addFileRule(access.FileRule{ID: f.ruleID(), Effect: access.Denied}, bothForms(base, rest)...)
+				l.addFileRule(access.FileRule{ID: f.ruleID(), Effect: access.Denied}, l.bothForms(base, rest)...)
 			}
 		}),
 		"except": each(func(f field) {
@@ -55,8 +57,14 @@ func (l *loader) readShare(f field, writable bool) {
 		return
 	}
 	f.wrote(p)
+	if l.confinesFixed() && f.fail(l.reachShare(p, writable)) {
+		return
+	}
+	if running := l.opts.Running; running != nil {
+		l.shares = append(l.shares, share{resolution: resolution{path: cmp.Or(running.Files.Links[p], p)}, written: p, writable: writable, by: f})
+		return
+	}
 	switch info, err := os.Stat(p); {
-	case l.opts.Running != nil:
 	case err != nil:
 		f.fail(fileError(relativeToWorkspace, p, err))
 	case !info.IsDir() && !info.Mode().IsRegular():
@@ -64,7 +72,7 @@ func (l *loader) readShare(f field, writable bool) {
 	case len(l.shares) >= maxShares:
 		f.failf("share a folder that holds several of them", "more than %d shared paths in all", maxShares)
 	default:
-		l.shares = append(l.shares, share{resolve(p), p, writable, info.IsDir(), f})
+		l.shares = append(l.shares, share{resolve(p), p, writable, info.IsDir(), l.confined() && !l.pkg.Reach.Except, f})
 	}
 }
 
@@ -77,6 +85,9 @@ func (l *loader) addFileRule(rule access.FileRule, patterns ...string) {
 
 // protectTrust keeps a workload from adding a root of its own for the next run.
 func (l *loader) protectTrust(f field, p string) {
+	if l.pkg != nil {
+		return
+	}
 	r := resolve(p)
 	l.addFileRule(access.FileRule{ID: f.ruleID(), Effect: access.ReadOnly}, access.Literal(r.path))
 	l.protectLinks(f.ruleID(), r)
@@ -115,7 +126,7 @@ func (l *loader) finishFiles() {
 	}
 	files.Read = slices.DeleteFunc(files.Read, func(p string) bool { return slices.Contains(files.Write, p) })
 	for _, e := range l.excepts {
-		patterns := bothForms(e.base, e.rest)
+		patterns := l.bothForms(e.base, e.rest)
 		if slices.ContainsFunc(resolve(e.base).links, l.plantable) { // it could point at .env
 			patterns = patterns[:1]
 		}
@@ -140,7 +151,7 @@ func (l *loader) keepFiles(running *Policy) {
 	mode := l.policy.Files.Workspace
 	l.policy.Files = running.Files
 	l.policy.Files.Workspace = mode
-	if l.opts.parts != nil || running.FixedChanges(l.policy) == nil {
+	if !l.opts.lenient && (l.opts.parts != nil || running.FixedChanges(l.policy) == nil) {
 		l.policy.Secrets = running.Secrets
 	}
 	for key, origin := range running.origins {
@@ -171,7 +182,7 @@ func (l *loader) addShare(s share) {
 	}
 	if s.isDir {
 		l.protectSecretsIn(s.path)
-	} else {
+	} else if !s.guarded {
 		files.Rules.Harmless = appendNew(files.Rules.Harmless, access.Literal(s.path))
 	}
 }
@@ -180,7 +191,7 @@ func (l *loader) addShare(s share) {
 func (l *loader) readSensitive(f field) {
 	if base, rest, ok := f.pattern(l.workspace); ok {
 		f.wrote(joinPattern(base, rest))
-		for _, pattern := range bothForms(base, rest) {
+		for _, pattern := range l.bothForms(base, rest) {
 			rules := &l.policy.Files.Sensitive.Rules
 			*rules = append(*rules, access.FileRule{ID: f.ruleID(), Pattern: pattern, Effect: access.Denied})
 		}

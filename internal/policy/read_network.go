@@ -118,16 +118,21 @@ func (n *Network) add(r *netRule) error {
 	case r.denies:
 		n.deny = append(n.deny, r)
 	default:
-		i := len(n.allow)
-		if r.rate != (Rate{}) {
-			r.bucket = r.String()
-			for i > 0 && r.rate.tighterThan(n.allow[i-1].rate) {
-				i--
-			}
-		}
-		n.allow = slices.Insert(n.allow, i, r)
+		n.insert(r)
 	}
 	return nil
+}
+
+// insert puts an allow rule in its place.
+func (n *Network) insert(r *netRule) {
+	i := len(n.allow)
+	if r.rate != (Rate{}) {
+		r.bucket = r.String()
+		for i > 0 && r.rate.tighterThan(n.allow[i-1].rate) {
+			i--
+		}
+	}
+	n.allow = slices.Insert(n.allow, i, r)
 }
 
 func (r *netRule) readMethod(f field) {
@@ -175,7 +180,7 @@ func (r *netRule) readBinary(f field) {
 		r.binaries = append(r.binaries, s)
 	default:
 		if p, ok := f.path(f.doc.dir); ok {
-			r.binaries = appendNew(r.binaries, p, resolve(p).path)
+			r.binaries = appendNew(r.binaries, p, f.doc.loader.resolve(p).path)
 		}
 	}
 }

@@ -46,7 +46,7 @@ func readProcessRule(f field, to *[]access.ProcessRule) {
 	case strings.Contains(s, "/"):
 		if base, rest, ok := f.pattern(f.doc.dir); ok {
 			f.wrote(joinPattern(base, rest))
-			for _, pattern := range bothForms(base, rest) {
+			for _, pattern := range f.doc.loader.bothForms(base, rest) {
 				*to = append(*to, access.ProcessRule{ID: f.ruleID(), Path: pattern})
 			}
 		}

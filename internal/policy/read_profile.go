@@ -25,9 +25,8 @@ func (l *loader) readProfile(f field) {
 	file := func(f field) {
 		if p, data, ok := f.file(maxFileBytes); ok {
 			p = l.addSource(p)
-			if c.Profile = l.parseProfile(p, data); within(l.topDir, p) {
-				c.Profile.Name = strings.TrimPrefix(p[len(path.Clean(l.topDir)):], "/")
-			}
+			c.Profile = l.parseProfile(p, data)
+			c.Profile.Name = l.short(p)
 		}
 	}
 	if f.kind != kindMap {
@@ -51,9 +50,13 @@ func (l *loader) readProfile(f field) {
 		f.failf("give that rule another id", "there is already a rule %q, at %s", DriftRule, rule.ID.at.pos)
 		return
 	}
-	// An event has one finding, from the first case that gives one.
 	rule.Cases = append(rule.Cases, c)
-	slices.SortStableFunc(rule.Cases, func(a, b DetectionCase) int {
+	gravestFirst(rule.Cases)
+}
+
+// gravestFirst sorts cases, since an event has one finding, from the first case that gives one.
+func gravestFirst(cases []DetectionCase) {
+	slices.SortStableFunc(cases, func(a, b DetectionCase) int {
 		return slices.Index(Severities, b.Severity) - slices.Index(Severities, a.Severity)
 	})
 }
@@ -68,7 +71,7 @@ func ParseProfile(name string, data []byte, opts Options) (*Profile, error) {
 func (l *loader) parseProfile(name string, data []byte) *Profile {
 	p := &Profile{Name: name, roots: []string{l.workspace}}
 	if path.IsAbs(l.opts.Home) {
-		p.roots = append(p.roots, resolve(l.opts.Home).path)
+		p.roots = append(p.roots, l.resolve(l.opts.Home).path)
 	}
 	root, err := parseYAML(name, data)
 	if err != nil {
@@ -195,7 +198,7 @@ func (r *profileReader) filePattern(f field) (string, bool) {
 			f.failf("set HOME, or write the whole path", "~ stands for no folder")
 			return "", false
 		}
-		s = access.Literal(resolve(r.opts.Home).path) + "/" + rest
+		s = access.Literal(r.resolve(r.opts.Home).path) + "/" + rest
 	} else if !path.IsAbs(s) {
 		s = access.Literal(r.workspace) + "/" + s
 	}

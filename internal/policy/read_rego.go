@@ -14,6 +14,8 @@ const maxModules = 64
 type Module struct {
 	Path string // resolved
 	Text string // UTF-8, with Unix line ends
+	// Group names the layer or bundle that it comes from. Groups are compiled apart, so that none can redefine what another uses.
+	Group string
 
 	origin string
 }
@@ -23,7 +25,7 @@ func (l *loader) readRego(f field) {
 	if !ok {
 		return
 	}
-	m := Module{Path: l.addSource(p), origin: f.ruleID()}
+	m := Module{Path: l.addSource(p), Group: l.layer, origin: f.ruleID()}
 	if slices.ContainsFunc(l.policy.Rego, func(other Module) bool { return other.Path == m.Path }) {
 		return
 	}

@@ -190,6 +190,16 @@ func (l *loader) readSource(f field, secret *Secret, ruleID string) {
 			return
 		}
 		p := path.Join(dir, rest)
+		if l.pkg != nil && !path.IsAbs(s[len("file:"):]) && !strings.HasPrefix(s, "file:~") {
+			f.failf("write the path in full", "a policy that goes through a hub has no folder for a secret's file to lie in")
+			return
+		}
+		// Whatever is out of reach is not looked at, and checkReach refuses it. A replacement can only repeat the source.
+		if secret.File = p; l.opts.Running != nil || l.confined() && l.secretReach(*secret) == nil {
+			f.wrote(p)
+			secret.File = l.runningFile(p)
+			return
+		}
 		info, err := os.Stat(p)
 		if err == nil && !info.Mode().IsRegular() {
 			err = errNotRegular
@@ -206,10 +216,20 @@ func (l *loader) readSource(f field, secret *Secret, ruleID string) {
 		l.addFileRule(access.FileRule{ID: ruleID, Effect: access.Denied}, access.Literal(r.path))
 		l.protectLinks(ruleID, r)
 	case scheme == "cmd" && strings.TrimSpace(rest) != "":
-		secret.Command, secret.Dir = strings.TrimSpace(rest), f.doc.dir
+		if secret.Command, secret.Dir = strings.TrimSpace(rest), f.doc.dir; l.pkg != nil {
+			secret.Dir = "/"
+		}
 	default:
 		f.failf(`write "env:VARIABLE", "file:PATH", "cmd:COMMAND" or identity; a policy never holds the value itself`, "unknown source")
 	}
+}
+
+// runningFile returns what the path of a secret stands for, as far as two sources of a replacement must be told apart.
+func (l *loader) runningFile(p string) string {
+	if l.pkg != nil {
+		return p
+	}
+	return resolve(p).path
 }
 
 func secretHost(s string) (string, error) {
@@ -274,7 +294,7 @@ func (l *loader) checkSecretsStayOut() {
 
 // placeSource relates a file or a command to the folders that the sandbox gets.
 func (l *loader) placeSource(s *Secret, origin string) error {
-	if s.File == "" && s.Command == "" {
+	if s.File == "" && s.Command == "" || l.opts.offline || len(l.errs) > 0 && l.confined() {
 		return nil
 	}
 	s.Writable = Folders{l.workspace} // as in writableFolder

@@ -31,6 +31,9 @@ func OverridingMethods(header map[string][]string) (methods []string) {
 
 // TestsHeaders reports whether the decision on a request could depend on its headers.
 func (n *Network) TestsHeaders(req Request) bool {
+	if slices.ContainsFunc(n.ceilings, func(c ceiling) bool { return c.rules.TestsHeaders(req) }) {
+		return true
+	}
 	host, _ := NormalizeHost(req.Host) // one that is malformed is covered by no rule
 	return slices.ContainsFunc(slices.Concat(n.allow, n.deny, n.ask), func(r *netRule) bool {
 		return r.headers != nil && (r.coversHost(host, literalAddr(host)) || r.coversHost(host, n.knownAddr(host))) &&

@@ -36,6 +36,7 @@ type Response struct {
 	Origin string // a rule ID, or DefaultRule
 	key    string // a severity, or a detection's id
 	by     field
+	bound  bool // a layer above keeps it from lowering the response to a critical finding
 }
 
 // Responses holds the entries of respond, file after file.
@@ -60,7 +61,7 @@ func (r Responses) For(rule, severity string, own Action) Response {
 		}
 	}
 	floor := Response{Action: Alert, Origin: DefaultRule}
-	if severity == "critical" && !slices.ContainsFunc(best, func(e Response) bool { return e.key == rule || e.key == severity }) {
+	if severity == "critical" && !slices.ContainsFunc(best, func(e Response) bool { return !e.bound && (e.key == rule || e.key == severity) }) {
 		floor.Action = Isolate
 	}
 	best = append(best, floor, Response{Action: own, Origin: DetectionPrefix + rule})
@@ -69,7 +70,9 @@ func (r Responses) For(rule, severity string, own Action) Response {
 
 // Same reports whether both have the same entries.
 func (r Responses) Same(other Responses) bool {
-	return slices.EqualFunc(r, other, func(a, b Response) bool { return a.key == b.key && a.Action == b.Action && a.Origin == b.Origin })
+	return slices.EqualFunc(r, other, func(a, b Response) bool {
+		return a.key == b.key && a.Action == b.Action && a.Origin == b.Origin && a.bound == b.bound
+	})
 }
 
 // DetectionPrefix and a detection's id name it as the rule of a denial.
@@ -100,7 +103,7 @@ func (l *loader) readResponse(key, f field) {
 		key.failf("respond by severity", "more than %d responses in all", maxListEntries)
 	default:
 		l.setBound(field{f.value, "respond." + name, f.doc}, float64(-action.Rank())) // only to tell a child that tries
-		l.policy.Respond = append(l.policy.Respond, Response{action, f.ruleID(), name, key})
+		l.policy.Respond = append(l.policy.Respond, Response{action, f.ruleID(), name, key, false})
 	}
 }
 

@@ -55,6 +55,7 @@ func (n *Network) Restricted(r Restrictions) *Network {
 		unmarked := next
 		next.unmarked, next.marked = &unmarked, Decision{Rule: SensitiveRule, Reason: r.Sensitive}
 		next.learning = false // nothing that is learnt is trusted
+		next.ceilings = n.trustedCeilings()
 		next.allow = slices.DeleteFunc(slices.Clone(n.allow), func(rule *netRule) bool { return !rule.trusted })
 		if r.Isolated == "" {
 			next.unpublished = next.marked

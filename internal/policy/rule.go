@@ -53,6 +53,7 @@ type netRule struct {
 	why      string       // the reason of a restriction
 	host     string       // a normalised name or wildcard
 	cidr     netip.Prefix // set instead of host
+	barred   []netip.Addr // the host's own addresses in cidr, which a package does not reach
 	ports    portSet
 	protocol string
 	methods  []string
@@ -96,7 +97,7 @@ func (r *netRule) coversHost(host string, addr netip.Addr) bool {
 	case r.cidr.IsValid() && r.denies:
 		return rangeForbids(r.cidr, addr)
 	case r.cidr.IsValid():
-		return rangeAdmits(r.cidr, addr)
+		return rangeAdmits(r.cidr, addr) && !slices.Contains(r.barred, destination(addr))
 	case r.denies:
 		return r.host == "" || matchName(r.host, host)
 	}

@@ -49,6 +49,9 @@ func (n *Network) DecideCaller(t Target) Decision {
 	if err != nil || !d.Allowed {
 		return d
 	}
+	if left, by := n.capProtocols(n.uncappedProtocols(t), t); by != nil && len(left) == 0 {
+		return by.denial("no rule allows " + host + " over the same protocol, from this program")
+	}
 	addr, denial := literalAddr(host), d
 	for _, r := range n.allow {
 		if !r.coversHost(host, addr) || !r.reaches(t) {
@@ -80,7 +83,8 @@ func (n *Network) needsInspection(host string, t Target) *netRule {
 // case, or "" if that is unknown or the client has not spoken; ask again once it has.
 // The address that the flow goes to still needs DecideAddress.
 func (n *Network) DecideStream(t Target, protocol string) Decision {
-	return n.blame(n.decideStream(t, protocol), func(n *Network) Decision { return n.decideStream(t, protocol) })
+	d := n.capped(n.decideStream(t, protocol), func(rules *Network) Decision { return rules.decideStream(t, protocol) })
+	return n.blame(d, func(n *Network) Decision { return n.decideStream(t, protocol) })
 }
 
 func (n *Network) enforceStream(t Target, protocol string) Decision {

@@ -63,7 +63,7 @@ func (r *Rules) choose(finding *event.Event, own policy.Action, c authorize.Cont
 	}
 	action, err := r.Rego.Respond(context.Background(), finding, c)
 	origin := "rego"
-	if err != nil {
+	if err != nil && action.Rank() <= policy.Isolate.Rank() {
 		action, origin, why = policy.Isolate, "rego:error", err.Error()
 	}
 	if action.Rank() > chosen.Action.Rank() {

@@ -14,7 +14,7 @@ const ClosedRule = "hub:policy"
 // Central is what a hub lays over a sandbox's own policy. Snapshots store it, so its fields keep their names.
 type Central struct {
 	Layers []Layer // each binds those after it
-	Reach  Reach   // of a change that comes through the hub
+	Reach  Reach   // what the tenant may reach now; see Origin.CheckReach
 }
 
 // Layer is one version of one of a hub's policies.

@@ -18,7 +18,7 @@ var shapeFaults = map[string]string{
 	"netwokr: {}":                       `policy:2:1: unknown key "netwokr" | did you mean "network"?`,
 	"network:\n  alow: []":              `policy:3:3: network: unknown key "alow" | did you mean "allow"?`,
 	"Limits: {}":                        `did you mean "limits"?`,
-	"zzz: 1":                            "the choices are approvals, capture, decoys",
+	"zzz: 1":                            "the choices are approvals, capture, ceiling",
 	"network: []":                       "expected a mapping, found a list",
 	"network: {allow: a.test}":          "network.allow: expected a list, found text",
 	"network: {allow: [a.test]}":        "{host: example.com}",

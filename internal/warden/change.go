@@ -11,6 +11,7 @@ import (
 	"connectrpc.com/connect"
 
 	zaribav1 "github.com/zariba-sandbox/zariba/api/zariba/v1"
+	"github.com/zariba-sandbox/zariba/internal/central"
 	"github.com/zariba-sandbox/zariba/internal/event"
 	"github.com/zariba-sandbox/zariba/internal/policy"
 	"github.com/zariba-sandbox/zariba/internal/respond"
@@ -21,6 +22,11 @@ const maxReason = 4096
 
 func (a *api) Allow(ctx context.Context, r *zaribav1.AllowRequest) (*zaribav1.AllowResponse, error) {
 	change, err := a.change(&event.Policy{Allow: r.GetDestination(), By: callerOf(ctx)}, func(now *policy.Policy) (*policy.Policy, []string, error) {
+		if r.GetReach() != nil {
+			if err := central.ReadReach(r.GetReach()).Allows(r.GetDestination()); err != nil {
+				return nil, nil, err
+			}
+		}
 		next, err := now.WithAllow(r.GetDestination())
 		warnings := loopbackWarnings([]string{r.GetDestination()})
 		for _, denial := range now.StillDenied(r.GetDestination()) {
@@ -36,22 +42,32 @@ func (a *api) Allow(ctx context.Context, r *zaribav1.AllowRequest) (*zaribav1.Al
 
 func (a *api) SetPolicy(ctx context.Context, r *zaribav1.SetPolicyRequest) (*zaribav1.SetPolicyResponse, error) {
 	change, err := a.change(&event.Policy{File: r.GetPath(), By: callerOf(ctx)}, func(now *policy.Policy) (*policy.Policy, []string, error) {
-		if !filepath.IsAbs(r.GetPath()) {
-			return nil, nil, errors.New("the policy's path must be absolute")
-		}
 		// The file replaces each --allow too. A secret cannot change, so --secret stays.
 		options := a.Options
 		options.File, options.Allow, options.Running = r.GetPath(), nil, now
-		next, err := policy.Parse(r.GetPolicy(), options)
+		next, err := parseReplacement(r, options)
 		if err != nil {
 			return nil, nil, err
 		}
 		if fixed := now.FixedChanges(next); len(fixed) > 0 {
 			return nil, nil, fmt.Errorf("%s cannot change while the sandbox runs", strings.Join(fixed, ", "))
 		}
-		return next, a.exposureWarnings(next), nil
+		return next, append(a.exposureWarnings(next), centralWarnings(next)...), nil
 	})
 	return &zaribav1.SetPolicyResponse{Change: change}, err
+}
+
+func parseReplacement(r *zaribav1.SetPolicyRequest, options policy.Options) (*policy.Policy, error) {
+	switch {
+	case r.GetReach() != nil && len(r.GetPolicy()) == 0:
+		return nil, errors.New("the policy is empty")
+	case r.GetReach() != nil:
+		options.Package = &policy.Package{Text: r.GetPolicy(), Files: r.GetFiles(), Reach: central.ReadReach(r.GetReach())}
+		return policy.Load(options)
+	case !filepath.IsAbs(r.GetPath()):
+		return nil, errors.New("the policy's path must be absolute")
+	}
+	return policy.Parse(r.GetPolicy(), options)
 }
 
 // exposureWarnings names the files of a new policy that the workload can write. Only
@@ -74,7 +90,10 @@ func (w *warden) change(details *event.Policy, derive func(now *policy.Policy) (
 		now := w.rules.Load().Policy
 		next, warnings, err := derive(now)
 		var rules *respond.Rules
-		if err == nil {
+		if errors.Is(err, errUnchanged) {
+			return err
+		} else if err == nil {
+			e.Reason = next.Shortfall.Reason
 			rules, err = respond.Compile(next)
 		}
 		if err != nil {

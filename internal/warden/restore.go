@@ -98,11 +98,17 @@ func (r *Run) restorePolicy() (err error) {
 	if slices.ContainsFunc(asked.Secrets, func(s string) bool { return !slices.Contains(origin.Secrets, s) }) {
 		return errors.New("--secret cannot be added to a snapshot, which has those of its sandbox")
 	}
+	if r.Central != nil { // without a hub, the layers stay those of the snapshot
+		*origin = origin.Over(*r.Central)
+		if err := origin.CheckReach(); err != nil {
+			return err
+		}
+	}
 	if r.Policy, err = origin.Load(r.Options); err != nil {
 		return err
 	}
-	if options := r.Options; asked.File != "" {
-		options.File, options.Running = asked.File, r.Policy
+	if options := r.Options; asked.File != "" || asked.Package != nil && len(asked.Package.Text) > 0 {
+		options.File, options.Package, options.Running = asked.File, asked.Package, r.Policy
 		next, err := policy.Load(options)
 		if err != nil {
 			return err
@@ -113,6 +119,11 @@ func (r *Run) restorePolicy() (err error) {
 		r.Policy = next
 	}
 	for _, destination := range asked.Allow {
+		if asked.Package != nil {
+			if err := asked.Package.Reach.Allows(destination); err != nil {
+				return err
+			}
+		}
 		if r.Policy, err = r.Policy.WithAllow(destination); err != nil {
 			return err
 		}

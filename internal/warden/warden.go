@@ -159,6 +159,9 @@ func (r *Run) Execute() (Result, error) {
 	w.umask = uint16(unix.Umask(0)) // nothing is creating files yet
 	unix.Umask(int(w.umask))
 	rules, err := respond.Compile(r.Policy)
+	if err == nil {
+		err = r.checkCentral()
+	}
 	if err != nil {
 		return Result{Status: StatusFailed}, err
 	}

@@ -1651,8 +1651,10 @@ type CentralPolicy struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Each binds those after it.
 	Layers []*PolicyLayer `protobuf:"bytes,1,rep,name=layers,proto3" json:"layers,omitempty"`
-	// What a change that comes through the hub may reach.
-	Reach         *HostReach `protobuf:"bytes,2,opt,name=reach,proto3" json:"reach,omitempty"`
+	// What the tenant may reach now, to which a snapshot of a hosted sandbox is held.
+	Reach *HostReach `protobuf:"bytes,2,opt,name=reach,proto3" json:"reach,omitempty"`
+	// It counts up to have the sandbox answer again.
+	Attempt       uint32 `protobuf:"varint,3,opt,name=attempt,proto3" json:"attempt,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1699,6 +1701,13 @@ func (x *CentralPolicy) GetReach() *HostReach {
 		return x.Reach
 	}
 	return nil
+}
+
+func (x *CentralPolicy) GetAttempt() uint32 {
+	if x != nil {
+		return x.Attempt
+	}
+	return 0
 }
 
 type PolicyLayer struct {
@@ -2128,10 +2137,11 @@ const file_zariba_v1_policies_proto_rawDesc = "" +
 	"\x06wanted\x18\x04 \x03(\tR\x06wanted\x12\"\n" +
 	"\facknowledged\x18\x05 \x03(\tR\facknowledged\x126\n" +
 	"\banswered\x18\x06 \x01(\v2\x1a.google.protobuf.TimestampR\banswered\x12\x16\n" +
-	"\x06reason\x18\a \x01(\tR\x06reason\"k\n" +
+	"\x06reason\x18\a \x01(\tR\x06reason\"\x85\x01\n" +
 	"\rCentralPolicy\x12.\n" +
 	"\x06layers\x18\x01 \x03(\v2\x16.zariba.v1.PolicyLayerR\x06layers\x12*\n" +
-	"\x05reach\x18\x02 \x01(\v2\x14.zariba.v1.HostReachR\x05reach\"\xfc\x01\n" +
+	"\x05reach\x18\x02 \x01(\v2\x14.zariba.v1.HostReachR\x05reach\x12\x18\n" +
+	"\aattempt\x18\x03 \x01(\rR\aattempt\"\xfc\x01\n" +
 	"\vPolicyLayer\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x1a\n" +
 	"\bbaseline\x18\x02 \x01(\bR\bbaseline\x12/\n" +

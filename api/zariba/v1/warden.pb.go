@@ -26,7 +26,9 @@ const (
 type AllowRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// HOST or HOST:PORT.
-	Destination   string `protobuf:"bytes,1,opt,name=destination,proto3" json:"destination,omitempty"`
+	Destination string `protobuf:"bytes,1,opt,name=destination,proto3" json:"destination,omitempty"`
+	// As in SetPolicyRequest.
+	Reach         *HostReach `protobuf:"bytes,2,opt,name=reach,proto3" json:"reach,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -66,6 +68,13 @@ func (x *AllowRequest) GetDestination() string {
 		return x.Destination
 	}
 	return ""
+}
+
+func (x *AllowRequest) GetReach() *HostReach {
+	if x != nil {
+		return x.Reach
+	}
+	return nil
 }
 
 type AllowResponse struct {
@@ -119,7 +128,9 @@ type SetPolicyRequest struct {
 	// The file's absolute path, from which its relative paths start.
 	Path string `protobuf:"bytes,2,opt,name=path,proto3" json:"path,omitempty"`
 	// Through a hub, the files that it names come along as in PolicySource, and path is only for the log.
-	Files         map[string][]byte `protobuf:"bytes,3,rep,name=files,proto3" json:"files,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	Files map[string][]byte `protobuf:"bytes,3,rep,name=files,proto3" json:"files,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	// A hub sets it, whatever its caller has sent. The policy then reaches no more of the host than this.
+	Reach         *HostReach `protobuf:"bytes,4,opt,name=reach,proto3" json:"reach,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -171,6 +182,13 @@ func (x *SetPolicyRequest) GetPath() string {
 func (x *SetPolicyRequest) GetFiles() map[string][]byte {
 	if x != nil {
 		return x.Files
+	}
+	return nil
+}
+
+func (x *SetPolicyRequest) GetReach() *HostReach {
+	if x != nil {
+		return x.Reach
 	}
 	return nil
 }
@@ -2718,15 +2736,17 @@ var File_zariba_v1_warden_proto protoreflect.FileDescriptor
 
 const file_zariba_v1_warden_proto_rawDesc = "" +
 	"\n" +
-	"\x16zariba/v1/warden.proto\x12\tzariba.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x16zariba/v1/access.proto\x1a\x18zariba/v1/download.proto\"0\n" +
+	"\x16zariba/v1/warden.proto\x12\tzariba.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x16zariba/v1/access.proto\x1a\x18zariba/v1/download.proto\x1a\x18zariba/v1/policies.proto\"\\\n" +
 	"\fAllowRequest\x12 \n" +
-	"\vdestination\x18\x01 \x01(\tR\vdestination\"@\n" +
+	"\vdestination\x18\x01 \x01(\tR\vdestination\x12*\n" +
+	"\x05reach\x18\x02 \x01(\v2\x14.zariba.v1.HostReachR\x05reach\"@\n" +
 	"\rAllowResponse\x12/\n" +
-	"\x06change\x18\x01 \x01(\v2\x17.zariba.v1.PolicyChangeR\x06change\"\xb6\x01\n" +
+	"\x06change\x18\x01 \x01(\v2\x17.zariba.v1.PolicyChangeR\x06change\"\xe2\x01\n" +
 	"\x10SetPolicyRequest\x12\x16\n" +
 	"\x06policy\x18\x01 \x01(\fR\x06policy\x12\x12\n" +
 	"\x04path\x18\x02 \x01(\tR\x04path\x12<\n" +
-	"\x05files\x18\x03 \x03(\v2&.zariba.v1.SetPolicyRequest.FilesEntryR\x05files\x1a8\n" +
+	"\x05files\x18\x03 \x03(\v2&.zariba.v1.SetPolicyRequest.FilesEntryR\x05files\x12*\n" +
+	"\x05reach\x18\x04 \x01(\v2\x14.zariba.v1.HostReachR\x05reach\x1a8\n" +
 	"\n" +
 	"FilesEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
@@ -2961,83 +2981,86 @@ var file_zariba_v1_warden_proto_goTypes = []any{
 	(*SignalExecRequest)(nil),      // 46: zariba.v1.SignalExecRequest
 	(*SignalExecResponse)(nil),     // 47: zariba.v1.SignalExecResponse
 	nil,                            // 48: zariba.v1.SetPolicyRequest.FilesEntry
-	(*EvidencePart)(nil),           // 49: zariba.v1.EvidencePart
-	(*CaptureQuery)(nil),           // 50: zariba.v1.CaptureQuery
-	(*CapturePart)(nil),            // 51: zariba.v1.CapturePart
-	(*OutputQuery)(nil),            // 52: zariba.v1.OutputQuery
-	(*OutputPart)(nil),             // 53: zariba.v1.OutputPart
-	(*durationpb.Duration)(nil),    // 54: google.protobuf.Duration
-	(*timestamppb.Timestamp)(nil),  // 55: google.protobuf.Timestamp
+	(*HostReach)(nil),              // 49: zariba.v1.HostReach
+	(*EvidencePart)(nil),           // 50: zariba.v1.EvidencePart
+	(*CaptureQuery)(nil),           // 51: zariba.v1.CaptureQuery
+	(*CapturePart)(nil),            // 52: zariba.v1.CapturePart
+	(*OutputQuery)(nil),            // 53: zariba.v1.OutputQuery
+	(*OutputPart)(nil),             // 54: zariba.v1.OutputPart
+	(*durationpb.Duration)(nil),    // 55: google.protobuf.Duration
+	(*timestamppb.Timestamp)(nil),  // 56: google.protobuf.Timestamp
 }
 var file_zariba_v1_warden_proto_depIdxs = []int32{
-	4,  // 0: zariba.v1.AllowResponse.change:type_name -> zariba.v1.PolicyChange
-	48, // 1: zariba.v1.SetPolicyRequest.files:type_name -> zariba.v1.SetPolicyRequest.FilesEntry
-	4,  // 2: zariba.v1.SetPolicyResponse.change:type_name -> zariba.v1.PolicyChange
-	4,  // 3: zariba.v1.IsolateResponse.change:type_name -> zariba.v1.PolicyChange
-	49, // 4: zariba.v1.ReadEvidenceResponse.part:type_name -> zariba.v1.EvidencePart
-	50, // 5: zariba.v1.ReadCaptureRequest.query:type_name -> zariba.v1.CaptureQuery
-	51, // 6: zariba.v1.ReadCaptureResponse.part:type_name -> zariba.v1.CapturePart
-	52, // 7: zariba.v1.ReadOutputRequest.query:type_name -> zariba.v1.OutputQuery
-	53, // 8: zariba.v1.ReadOutputResponse.part:type_name -> zariba.v1.OutputPart
-	54, // 9: zariba.v1.SnapshotResponse.pause:type_name -> google.protobuf.Duration
-	54, // 10: zariba.v1.StopRequest.grace:type_name -> google.protobuf.Duration
-	55, // 11: zariba.v1.Approval.asked:type_name -> google.protobuf.Timestamp
-	55, // 12: zariba.v1.Approval.expires:type_name -> google.protobuf.Timestamp
-	30, // 13: zariba.v1.ListApprovalsResponse.approvals:type_name -> zariba.v1.Approval
-	30, // 14: zariba.v1.AnswerApprovalResponse.approval:type_name -> zariba.v1.Approval
-	37, // 15: zariba.v1.DescribeResponse.protected:type_name -> zariba.v1.FileRules
-	37, // 16: zariba.v1.DescribeResponse.sensitive:type_name -> zariba.v1.FileRules
-	38, // 17: zariba.v1.FileRules.rules:type_name -> zariba.v1.FileRule
-	40, // 18: zariba.v1.ExecRequest.start:type_name -> zariba.v1.ExecStart
-	54, // 19: zariba.v1.ExecStart.timeout:type_name -> google.protobuf.Duration
-	41, // 20: zariba.v1.ExecStart.terminal:type_name -> zariba.v1.TerminalSize
-	42, // 21: zariba.v1.ExecStart.copy:type_name -> zariba.v1.Copy
-	43, // 22: zariba.v1.ExecStart.file:type_name -> zariba.v1.FileAct
-	45, // 23: zariba.v1.ExecResponse.end:type_name -> zariba.v1.ExecEnd
-	41, // 24: zariba.v1.SignalExecRequest.resize:type_name -> zariba.v1.TerminalSize
-	0,  // 25: zariba.v1.WardenService.Allow:input_type -> zariba.v1.AllowRequest
-	2,  // 26: zariba.v1.WardenService.SetPolicy:input_type -> zariba.v1.SetPolicyRequest
-	6,  // 27: zariba.v1.WardenService.FlushCapture:input_type -> zariba.v1.FlushCaptureRequest
-	8,  // 28: zariba.v1.WardenService.SubmitFinding:input_type -> zariba.v1.SubmitFindingRequest
-	10, // 29: zariba.v1.WardenService.Isolate:input_type -> zariba.v1.IsolateRequest
-	12, // 30: zariba.v1.WardenService.Release:input_type -> zariba.v1.ReleaseRequest
-	22, // 31: zariba.v1.WardenService.Pause:input_type -> zariba.v1.PauseRequest
-	24, // 32: zariba.v1.WardenService.Resume:input_type -> zariba.v1.ResumeRequest
-	26, // 33: zariba.v1.WardenService.Snapshot:input_type -> zariba.v1.SnapshotRequest
-	28, // 34: zariba.v1.WardenService.Stop:input_type -> zariba.v1.StopRequest
-	31, // 35: zariba.v1.WardenService.ListApprovals:input_type -> zariba.v1.ListApprovalsRequest
-	33, // 36: zariba.v1.WardenService.AnswerApproval:input_type -> zariba.v1.AnswerApprovalRequest
-	14, // 37: zariba.v1.WardenService.TakeEvidence:input_type -> zariba.v1.TakeEvidenceRequest
-	16, // 38: zariba.v1.WardenService.ReadEvidence:input_type -> zariba.v1.ReadEvidenceRequest
-	18, // 39: zariba.v1.WardenService.ReadCapture:input_type -> zariba.v1.ReadCaptureRequest
-	20, // 40: zariba.v1.WardenService.ReadOutput:input_type -> zariba.v1.ReadOutputRequest
-	35, // 41: zariba.v1.WardenService.Describe:input_type -> zariba.v1.DescribeRequest
-	39, // 42: zariba.v1.WardenService.Exec:input_type -> zariba.v1.ExecRequest
-	46, // 43: zariba.v1.WardenService.SignalExec:input_type -> zariba.v1.SignalExecRequest
-	1,  // 44: zariba.v1.WardenService.Allow:output_type -> zariba.v1.AllowResponse
-	3,  // 45: zariba.v1.WardenService.SetPolicy:output_type -> zariba.v1.SetPolicyResponse
-	7,  // 46: zariba.v1.WardenService.FlushCapture:output_type -> zariba.v1.FlushCaptureResponse
-	9,  // 47: zariba.v1.WardenService.SubmitFinding:output_type -> zariba.v1.SubmitFindingResponse
-	11, // 48: zariba.v1.WardenService.Isolate:output_type -> zariba.v1.IsolateResponse
-	13, // 49: zariba.v1.WardenService.Release:output_type -> zariba.v1.ReleaseResponse
-	23, // 50: zariba.v1.WardenService.Pause:output_type -> zariba.v1.PauseResponse
-	25, // 51: zariba.v1.WardenService.Resume:output_type -> zariba.v1.ResumeResponse
-	27, // 52: zariba.v1.WardenService.Snapshot:output_type -> zariba.v1.SnapshotResponse
-	29, // 53: zariba.v1.WardenService.Stop:output_type -> zariba.v1.StopResponse
-	32, // 54: zariba.v1.WardenService.ListApprovals:output_type -> zariba.v1.ListApprovalsResponse
-	34, // 55: zariba.v1.WardenService.AnswerApproval:output_type -> zariba.v1.AnswerApprovalResponse
-	15, // 56: zariba.v1.WardenService.TakeEvidence:output_type -> zariba.v1.TakeEvidenceResponse
-	17, // 57: zariba.v1.WardenService.ReadEvidence:output_type -> zariba.v1.ReadEvidenceResponse
-	19, // 58: zariba.v1.WardenService.ReadCapture:output_type -> zariba.v1.ReadCaptureResponse
-	21, // 59: zariba.v1.WardenService.ReadOutput:output_type -> zariba.v1.ReadOutputResponse
-	36, // 60: zariba.v1.WardenService.Describe:output_type -> zariba.v1.DescribeResponse
-	44, // 61: zariba.v1.WardenService.Exec:output_type -> zariba.v1.ExecResponse
-	47, // 62: zariba.v1.WardenService.SignalExec:output_type -> zariba.v1.SignalExecResponse
-	44, // [44:63] is the sub-list for method output_type
-	25, // [25:44] is the sub-list for method input_type
-	25, // [25:25] is the sub-list for extension type_name
-	25, // [25:25] is the sub-list for extension extendee
-	0,  // [0:25] is the sub-list for field type_name
+	49, // 0: zariba.v1.AllowRequest.reach:type_name -> zariba.v1.HostReach
+	4,  // 1: zariba.v1.AllowResponse.change:type_name -> zariba.v1.PolicyChange
+	48, // 2: zariba.v1.SetPolicyRequest.files:type_name -> zariba.v1.SetPolicyRequest.FilesEntry
+	49, // 3: zariba.v1.SetPolicyRequest.reach:type_name -> zariba.v1.HostReach
+	4,  // 4: zariba.v1.SetPolicyResponse.change:type_name -> zariba.v1.PolicyChange
+	4,  // 5: zariba.v1.IsolateResponse.change:type_name -> zariba.v1.PolicyChange
+	50, // 6: zariba.v1.ReadEvidenceResponse.part:type_name -> zariba.v1.EvidencePart
+	51, // 7: zariba.v1.ReadCaptureRequest.query:type_name -> zariba.v1.CaptureQuery
+	52, // 8: zariba.v1.ReadCaptureResponse.part:type_name -> zariba.v1.CapturePart
+	53, // 9: zariba.v1.ReadOutputRequest.query:type_name -> zariba.v1.OutputQuery
+	54, // 10: zariba.v1.ReadOutputResponse.part:type_name -> zariba.v1.OutputPart
+	55, // 11: zariba.v1.SnapshotResponse.pause:type_name -> google.protobuf.Duration
+	55, // 12: zariba.v1.StopRequest.grace:type_name -> google.protobuf.Duration
+	56, // 13: zariba.v1.Approval.asked:type_name -> google.protobuf.Timestamp
+	56, // 14: zariba.v1.Approval.expires:type_name -> google.protobuf.Timestamp
+	30, // 15: zariba.v1.ListApprovalsResponse.approvals:type_name -> zariba.v1.Approval
+	30, // 16: zariba.v1.AnswerApprovalResponse.approval:type_name -> zariba.v1.Approval
+	37, // 17: zariba.v1.DescribeResponse.protected:type_name -> zariba.v1.FileRules
+	37, // 18: zariba.v1.DescribeResponse.sensitive:type_name -> zariba.v1.FileRules
+	38, // 19: zariba.v1.FileRules.rules:type_name -> zariba.v1.FileRule
+	40, // 20: zariba.v1.ExecRequest.start:type_name -> zariba.v1.ExecStart
+	55, // 21: zariba.v1.ExecStart.timeout:type_name -> google.protobuf.Duration
+	41, // 22: zariba.v1.ExecStart.terminal:type_name -> zariba.v1.TerminalSize
+	42, // 23: zariba.v1.ExecStart.copy:type_name -> zariba.v1.Copy
+	43, // 24: zariba.v1.ExecStart.file:type_name -> zariba.v1.FileAct
+	45, // 25: zariba.v1.ExecResponse.end:type_name -> zariba.v1.ExecEnd
+	41, // 26: zariba.v1.SignalExecRequest.resize:type_name -> zariba.v1.TerminalSize
+	0,  // 27: zariba.v1.WardenService.Allow:input_type -> zariba.v1.AllowRequest
+	2,  // 28: zariba.v1.WardenService.SetPolicy:input_type -> zariba.v1.SetPolicyRequest
+	6,  // 29: zariba.v1.WardenService.FlushCapture:input_type -> zariba.v1.FlushCaptureRequest
+	8,  // 30: zariba.v1.WardenService.SubmitFinding:input_type -> zariba.v1.SubmitFindingRequest
+	10, // 31: zariba.v1.WardenService.Isolate:input_type -> zariba.v1.IsolateRequest
+	12, // 32: zariba.v1.WardenService.Release:input_type -> zariba.v1.ReleaseRequest
+	22, // 33: zariba.v1.WardenService.Pause:input_type -> zariba.v1.PauseRequest
+	24, // 34: zariba.v1.WardenService.Resume:input_type -> zariba.v1.ResumeRequest
+	26, // 35: zariba.v1.WardenService.Snapshot:input_type -> zariba.v1.SnapshotRequest
+	28, // 36: zariba.v1.WardenService.Stop:input_type -> zariba.v1.StopRequest
+	31, // 37: zariba.v1.WardenService.ListApprovals:input_type -> zariba.v1.ListApprovalsRequest
+	33, // 38: zariba.v1.WardenService.AnswerApproval:input_type -> zariba.v1.AnswerApprovalRequest
+	14, // 39: zariba.v1.WardenService.TakeEvidence:input_type -> zariba.v1.TakeEvidenceRequest
+	16, // 40: zariba.v1.WardenService.ReadEvidence:input_type -> zariba.v1.ReadEvidenceRequest
+	18, // 41: zariba.v1.WardenService.ReadCapture:input_type -> zariba.v1.ReadCaptureRequest
+	20, // 42: zariba.v1.WardenService.ReadOutput:input_type -> zariba.v1.ReadOutputRequest
+	35, // 43: zariba.v1.WardenService.Describe:input_type -> zariba.v1.DescribeRequest
+	39, // 44: zariba.v1.WardenService.Exec:input_type -> zariba.v1.ExecRequest
+	46, // 45: zariba.v1.WardenService.SignalExec:input_type -> zariba.v1.SignalExecRequest
+	1,  // 46: zariba.v1.WardenService.Allow:output_type -> zariba.v1.AllowResponse
+	3,  // 47: zariba.v1.WardenService.SetPolicy:output_type -> zariba.v1.SetPolicyResponse
+	7,  // 48: zariba.v1.WardenService.FlushCapture:output_type -> zariba.v1.FlushCaptureResponse
+	9,  // 49: zariba.v1.WardenService.SubmitFinding:output_type -> zariba.v1.SubmitFindingResponse
+	11, // 50: zariba.v1.WardenService.Isolate:output_type -> zariba.v1.IsolateResponse
+	13, // 51: zariba.v1.WardenService.Release:output_type -> zariba.v1.ReleaseResponse
+	23, // 52: zariba.v1.WardenService.Pause:output_type -> zariba.v1.PauseResponse
+	25, // 53: zariba.v1.WardenService.Resume:output_type -> zariba.v1.ResumeResponse
+	27, // 54: zariba.v1.WardenService.Snapshot:output_type -> zariba.v1.SnapshotResponse
+	29, // 55: zariba.v1.WardenService.Stop:output_type -> zariba.v1.StopResponse
+	32, // 56: zariba.v1.WardenService.ListApprovals:output_type -> zariba.v1.ListApprovalsResponse
+	34, // 57: zariba.v1.WardenService.AnswerApproval:output_type -> zariba.v1.AnswerApprovalResponse
+	15, // 58: zariba.v1.WardenService.TakeEvidence:output_type -> zariba.v1.TakeEvidenceResponse
+	17, // 59: zariba.v1.WardenService.ReadEvidence:output_type -> zariba.v1.ReadEvidenceResponse
+	19, // 60: zariba.v1.WardenService.ReadCapture:output_type -> zariba.v1.ReadCaptureResponse
+	21, // 61: zariba.v1.WardenService.ReadOutput:output_type -> zariba.v1.ReadOutputResponse
+	36, // 62: zariba.v1.WardenService.Describe:output_type -> zariba.v1.DescribeResponse
+	44, // 63: zariba.v1.WardenService.Exec:output_type -> zariba.v1.ExecResponse
+	47, // 64: zariba.v1.WardenService.SignalExec:output_type -> zariba.v1.SignalExecResponse
+	46, // [46:65] is the sub-list for method output_type
+	27, // [27:46] is the sub-list for method input_type
+	27, // [27:27] is the sub-list for extension type_name
+	27, // [27:27] is the sub-list for extension extendee
+	0,  // [0:27] is the sub-list for field type_name
 }
 
 func init() { file_zariba_v1_warden_proto_init() }
@@ -3047,6 +3070,7 @@ func file_zariba_v1_warden_proto_init() {
 	}
 	file_zariba_v1_access_proto_init()
 	file_zariba_v1_download_proto_init()
+	file_zariba_v1_policies_proto_init()
 	file_zariba_v1_warden_proto_msgTypes[39].OneofWrappers = []any{
 		(*ExecRequest_Start)(nil),
 		(*ExecRequest_Stdin)(nil),

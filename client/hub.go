@@ -40,11 +40,12 @@ type Config struct {
 
 // Hub is a client of a hub's API. It is safe for concurrent use.
 type Hub struct {
-	Access zaribav1connect.AccessServiceClient
-	Cases  zaribav1connect.CaseServiceClient
-	Fleet  zaribav1connect.FleetServiceClient
-	Link   zaribav1connect.LinkServiceClient
-	Events zaribav1connect.EventServiceClient
+	Access   zaribav1connect.AccessServiceClient
+	Cases    zaribav1connect.CaseServiceClient
+	Fleet    zaribav1connect.FleetServiceClient
+	Link     zaribav1connect.LinkServiceClient
+	Policies zaribav1connect.PolicyServiceClient
+	Events   zaribav1connect.EventServiceClient
 
 	config    Config
 	transport *http.Transport
@@ -87,6 +88,7 @@ func Dial(c Config) (*Hub, error) {
 	}}
 	calls := h.HTTP("")
 	h.Access = zaribav1connect.NewAccessServiceClient(calls, c.URL)
+	h.Policies = zaribav1connect.NewPolicyServiceClient(calls, c.URL)
 	h.Cases = zaribav1connect.NewCaseServiceClient(calls, c.URL)
 	h.Fleet = zaribav1connect.NewFleetServiceClient(calls, c.URL)
 	h.Link = zaribav1connect.NewLinkServiceClient(calls, c.URL)

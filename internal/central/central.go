@@ -26,14 +26,14 @@ func Read(order *zaribav1.CentralPolicy) policy.Central {
 	return c
 }
 
-// Of returns the layers among a sandbox's first orders, or nil if there is no such order.
-func Of(orders []*zaribav1.Order) *policy.Central {
+// Of returns the layers among a sandbox's first orders.
+func Of(orders []*zaribav1.Order) policy.Central {
 	for _, order := range orders {
 		if layers := order.GetPolicy(); layers != nil {
-			return new(Read(layers))
+			return Read(layers)
 		}
 	}
-	return nil
+	return policy.Central{}
 }
 
 // ReadReach is the reverse of WriteReach.

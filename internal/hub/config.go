@@ -5,6 +5,7 @@ import (
 	"path/filepath"
 	"strings"
 
+	"github.com/zariba-sandbox/zariba/internal/hub/policies"
 	"github.com/zariba-sandbox/zariba/internal/policy"
 )
 
@@ -12,6 +13,8 @@ import (
 type Config struct {
 	// Dir is the file's folder, where its relative paths start.
 	Dir string `json:"-"`
+
+	Policies policies.Config `json:"policies"`
 }
 
 // ReadConfig reads a strict YAML file.

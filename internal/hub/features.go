@@ -5,6 +5,7 @@ func (h *hub) features() error {
 	for _, add := range []func() error{
 		// Each is a method in a file of its own. Orders are given in this order.
 		h.addCases,
+		h.addPolicies,
 	} {
 		if err := add(); err != nil {
 			return err

@@ -21,6 +21,7 @@ import (
 	"github.com/zariba-sandbox/zariba/internal/hub/bus"
 	"github.com/zariba-sandbox/zariba/internal/hub/db"
 	"github.com/zariba-sandbox/zariba/internal/hub/fleet"
+	"github.com/zariba-sandbox/zariba/internal/hub/policies"
 	"github.com/zariba-sandbox/zariba/internal/hub/relay"
 	"github.com/zariba-sandbox/zariba/internal/link"
 	"github.com/zariba-sandbox/zariba/internal/state"
@@ -51,6 +52,9 @@ type hub struct {
 	link  *fleet.Link
 	relay *relay.Relay
 	mux   *http.ServeMux
+
+	policies *policies.Service
+
 	// handler is what the port serves: mux, or something around it.
 	handler http.Handler
 	// workers run once all is set up, until their context ends. An error stops the hub.

@@ -12,6 +12,7 @@ const (
 	lockWaivers     = "waivers"
 	lockCritical    = "respond.critical"
 	lockCapture     = "capture"
+	lockGrace       = "hub.grace"
 	lockHosts       = "network.hosts"
 	lockResolvers   = "network.resolvers"
 	lockTrust       = "network.trust"
@@ -26,7 +27,7 @@ const (
 )
 
 var lockNames = []string{
-	lockLearn, lockExcept, lockWaivers, lockCritical, lockCapture, lockHosts, lockResolvers, lockTrust, lockProxy,
+	lockLearn, lockExcept, lockWaivers, lockCritical, lockCapture, lockGrace, lockHosts, lockResolvers, lockTrust, lockProxy,
 	lockUninspected, lockTrusted, lockPublish, lockSearchPath, lockHostEnv, lockSecrets, lockDev,
 }
 
@@ -51,7 +52,7 @@ func (l *loader) deriveLocks(baseline bool) {
 	readsRequests := m.Allow.Set || m.ProviderTools.Set || m.MCPAllow.Set || m.MCPDeny.Set || m.Tokens != 0 || m.StoreText || p.origins["models.context"] != "" ||
 		len(p.Rego) > 0 || len(p.Detections.Rules) > 0 || anyRule(func(r *netRule) bool { return r.rate != Rate{} })
 
-	lock(baseline, lockExcept, lockWaivers, lockCritical, lockCapture)
+	lock(baseline, lockExcept, lockWaivers, lockCritical, lockCapture, lockGrace)
 	lock(baseline && !n.learning, lockLearn)
 	// With these, a name that is listed could lead anywhere.
 	lock(capped || sensitive && anyRule(func(r *netRule) bool { return r.trusted }), lockHosts, lockResolvers, lockTrust, lockProxy)

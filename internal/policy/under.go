@@ -100,6 +100,10 @@ func (m merger) limits() {
 	holdLeast(m, "limits.time", &limits.Time, above.Time)
 	holdLeast(m, "limits.egress", &limits.Egress, above.Egress)
 	holdLeast(m, "limits.tokens", &m.p.Models.Tokens, m.up.Models.Tokens)
+	if m.p.Hub.Grace > m.up.Hub.Grace && m.up.origins[lockGrace] == "" && m.locked(lockGrace, m.p.origins[lockGrace]) {
+		m.p.Hub.Grace, m.p.origins[lockGrace] = m.up.Hub.Grace, ""
+	}
+	holdLeast(m, "hub.grace", &m.p.Hub.Grace, m.up.Hub.Grace)
 }
 
 func (m merger) files() {

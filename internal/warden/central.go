@@ -19,8 +19,8 @@ var errUnchanged = errors.New("the policy is in force already")
 func (w *warden) obeyPolicy(order *zaribav1.CentralPolicy) (*zaribav1.ObeyResponse, error) {
 	layers := central.Read(order)
 	var short policy.Shortfall
-	details := &event.Policy{File: "hub:" + strings.Join(layers.Versions(), ","), By: "hub"}
-	_, err := w.change(details, func(now *policy.Policy) (*policy.Policy, []string, error) {
+	details := &event.Policy{File: "hub:" + strings.Join(layers.Versions(), ","), By: hubCaller("").String()}
+	_, err := w.changeHeld(details, func(now *policy.Policy) (*policy.Policy, []string, error) {
 		if short = now.Shortfall; reflect.DeepEqual(now.Origin.Central.Layers, layers.Layers) {
 			return nil, nil, errUnchanged
 		}

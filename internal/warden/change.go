@@ -83,40 +83,49 @@ func (w *warden) exposureWarnings(next *policy.Policy) (warnings []string) {
 	return warnings
 }
 
+// derivation makes the next policy from the one in force.
+type derivation func(now *policy.Policy) (next *policy.Policy, warnings []string, err error)
+
 // change logs a change of policy, and then puts it in force, or logs why it is refused.
-func (w *warden) change(details *event.Policy, derive func(now *policy.Policy) (next *policy.Policy, warnings []string, err error)) (change *zaribav1.PolicyChange, _ error) {
-	e := &event.Event{Kind: event.PolicyChange, Verdict: event.Allow, Policy: details}
-	err := w.whileRunning(func() error {
-		now := w.rules.Load().Policy
-		next, warnings, err := derive(now)
-		var rules *respond.Rules
-		if errors.Is(err, errUnchanged) {
-			return err
-		} else if err == nil {
-			e.Reason = next.Shortfall.Reason
-			rules, err = respond.Compile(next)
-		}
-		if err != nil {
-			reason := w.secrets.Redact(err.Error())
-			e.Verdict, e.Rule, e.Reason, details.Previous = event.Deny, "warden:policy", reason[:min(len(reason), maxReason)], w.state().Digest
-			_ = w.emit(e) // a log that fails ends the sandbox by itself
-			return refusal(err)
-		}
-		change = &zaribav1.PolicyChange{Warnings: warnings}
-		// Whichever of the two is tightened must not lag behind the other being loosened.
-		if was, egress := now.Limits.Egress, next.Limits.Egress; egress != 0 && (was == 0 || egress < was) {
-			w.gateway.SetEgress(egress)
-		}
-		if change.Closed, err = w.settle(func() error { return w.setRules(rules, e) }); err != nil {
-			return connect.NewError(connect.CodeInternal, err)
-		}
-		w.gateway.SetEgress(next.Limits.Egress)
-		if change.Digest = details.Digest; len(w.state().Words) > 0 {
-			change.Warnings = append(change.Warnings, "the sandbox is still "+strings.Join(w.state().Words, " and ")+"; zariba release lifts that")
-		}
-		return nil
+func (w *warden) change(details *event.Policy, derive derivation) (change *zaribav1.PolicyChange, _ error) {
+	err := w.whileRunning(func() (err error) {
+		change, err = w.changeHeld(details, derive)
+		return err
 	})
 	return change, err
+}
+
+// changeHeld is change for a caller that holds changing.
+func (w *warden) changeHeld(details *event.Policy, derive derivation) (*zaribav1.PolicyChange, error) {
+	e := &event.Event{Kind: event.PolicyChange, Verdict: event.Allow, Policy: details}
+	now := w.rules.Load().Policy
+	next, warnings, err := derive(now)
+	var rules *respond.Rules
+	if errors.Is(err, errUnchanged) {
+		return nil, err
+	} else if err == nil {
+		e.Reason = next.Shortfall.Reason
+		rules, err = respond.Compile(next)
+	}
+	if err != nil {
+		reason := w.secrets.Redact(err.Error())
+		e.Verdict, e.Rule, e.Reason, details.Previous = event.Deny, "warden:policy", reason[:min(len(reason), maxReason)], w.state().Digest
+		_ = w.emit(e) // a log that fails ends the sandbox by itself
+		return nil, refusal(err)
+	}
+	change := &zaribav1.PolicyChange{Warnings: warnings}
+	// Whichever of the two is tightened must not lag behind the other being loosened.
+	if was, egress := now.Limits.Egress, next.Limits.Egress; egress != 0 && (was == 0 || egress < was) {
+		w.gateway.SetEgress(egress)
+	}
+	if change.Closed, err = w.settle(func() error { return w.setRules(rules, e) }); err != nil {
+		return nil, connect.NewError(connect.CodeInternal, err)
+	}
+	w.gateway.SetEgress(next.Limits.Egress)
+	if change.Digest = details.Digest; len(w.state().Words) > 0 {
+		change.Warnings = append(change.Warnings, "the sandbox is still "+strings.Join(w.state().Words, " and ")+"; zariba release lifts that")
+	}
+	return change, nil
 }
 
 // setRules needs mu. Nothing is opened before e is on the disk.

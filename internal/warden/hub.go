@@ -12,6 +12,7 @@ import (
 
 	zaribav1 "github.com/zariba-sandbox/zariba/api/zariba/v1"
 	"github.com/zariba-sandbox/zariba/api/zariba/v1/zaribav1connect"
+	"github.com/zariba-sandbox/zariba/internal/central"
 	"github.com/zariba-sandbox/zariba/internal/event"
 	"github.com/zariba-sandbox/zariba/internal/evidence"
 	"github.com/zariba-sandbox/zariba/internal/link"
@@ -40,7 +41,9 @@ func (r *Run) Enrol() (err error) {
 	if request.LogKey, err = evidence.OwnKey(r.Store.Log("").Keys); err != nil {
 		return err
 	}
-	r.Hub, err = r.Join(request)
+	if r.Hub, err = r.Join(request); err == nil {
+		r.Options.Central = central.Of(r.Hub.Orders())
+	}
 	return err
 }
 

@@ -16,6 +16,8 @@ func (w *warden) obey(order *zaribav1.Order) (*zaribav1.ObeyResponse, error) {
 	switch order := order.GetOrder().(type) {
 	case *zaribav1.Order_Assignment:
 		return new(zaribav1.ObeyResponse), w.assign(order.Assignment)
+	case *zaribav1.Order_Policy:
+		return w.obeyPolicy(order.Policy)
 	default:
 		return &zaribav1.ObeyResponse{Refused: "Zariba " + w.Version + " on its node does not know this order"}, nil
 	}
@@ -36,7 +38,7 @@ func (w *warden) obeyFirstOrders() error {
 			response, err := w.obey(order)
 			if err != nil {
 				return fmt.Errorf("obeying the hub: %w", err)
-			} else if response.GetRefused() != "" {
+			} else if response.GetRefused() != "" && order.GetPolicy() == nil { // checkCentral has judged that one
 				return fmt.Errorf("the sandbox cannot obey its hub: %s", response.GetRefused())
 			}
 		}

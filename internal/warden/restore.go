@@ -98,8 +98,8 @@ func (r *Run) restorePolicy() (err error) {
 	if slices.ContainsFunc(asked.Secrets, func(s string) bool { return !slices.Contains(origin.Secrets, s) }) {
 		return errors.New("--secret cannot be added to a snapshot, which has those of its sandbox")
 	}
-	if r.Central != nil { // without a hub, the layers stay those of the snapshot
-		*origin = origin.Over(*r.Central)
+	if r.Hub != nil { // without a hub, the layers stay those of the snapshot
+		*origin = origin.Over(asked.Central)
 		if err := origin.CheckReach(); err != nil {
 			return err
 		}

@@ -1,0 +1,86 @@
+package policies
+
+import (
+	"context"
+	"errors"
+
+	"connectrpc.com/connect"
+
+	zaribav1 "github.com/zariba-sandbox/zariba/api/zariba/v1"
+	"github.com/zariba-sandbox/zariba/internal/central"
+	"github.com/zariba-sandbox/zariba/internal/hub/fleet"
+	"github.com/zariba-sandbox/zariba/internal/plain"
+	"github.com/zariba-sandbox/zariba/internal/policy"
+	"github.com/zariba-sandbox/zariba/internal/respond"
+)
+
+// Submitted checks the policy that a tenant gives to a sandbox which the hub is to start, under the central layers
+// that its labels choose, without a look at the hub's files. Source may be nil, for the default policy. Its error is
+// fit to return from a call. The second result is the merged policy, to read limits and the like from; it cannot be run.
+//
+// Set the first result as policy.Options.Package where the warden loads its policy, even if source is nil; it can
+// travel as JSON. That load decides again, on the real files and addresses, and holds Options.Allow and
+// Options.Secrets to the same bounds. The central layers come with the enrolment, as for any sandbox.
+func (s *Service) Submitted(ctx context.Context, tenant string, labels map[string]string, source *zaribav1.PolicySource) (*policy.Package, *policy.Policy, error) {
+	pkg := &policy.Package{Text: source.GetPolicy(), Files: source.GetFiles(), Reach: s.config.Tenants[tenant]}
+	merged, err := s.check(ctx, policy.Options{Package: pkg, Central: central.Read(s.layered(tenant, s.chosen(tenant, labels)))})
+	if err != nil {
+		return nil, nil, err
+	}
+	return pkg, merged, nil
+}
+
+// Allow is the relay's OnAllow. The warden decides, since only it knows its host's addresses.
+func (s *Service) Allow(ctx context.Context, b *fleet.Box, r *zaribav1.AllowRequest) (*zaribav1.AllowResponse, error) {
+	r.Reach = central.WriteReach(s.config.Tenants[b.Tenant])
+	return b.Warden().Allow(ctx, r)
+}
+
+// SetPolicy is the relay's OnSetPolicy.
+func (s *Service) SetPolicy(ctx context.Context, b *fleet.Box, r *zaribav1.SetPolicyRequest) (*zaribav1.SetPolicyResponse, error) {
+	r.Reach = central.WriteReach(s.config.Tenants[b.Tenant])
+	return b.Warden().SetPolicy(ctx, r)
+}
+
+// check loads and compiles a policy as a warden would.
+func (s *Service) check(ctx context.Context, opts policy.Options) (*policy.Policy, error) {
+	select {
+	case s.checking <- struct{}{}:
+		defer func() { <-s.checking }()
+	case <-ctx.Done():
+		return nil, ctx.Err()
+	}
+	p, err := policy.Check(opts)
+	if err == nil {
+		_, err = respond.Compile(p)
+	}
+	if err != nil {
+		return nil, refusal(err)
+	}
+	return p, nil
+}
+
+// refusal describes each of the faults that err joins, with its hint.
+func refusal(err error) error {
+	refused := connect.NewError(connect.CodeInvalidArgument, errors.New(plain.Valid(err.Error())))
+	for _, fault := range faults(err) {
+		described := &zaribav1.Fault{Message: plain.Valid(fault.Error())}
+		if h, ok := errors.AsType[interface {
+			error
+			Hint() string
+		}](fault); ok {
+			described.Hint = plain.Valid(h.Hint())
+		}
+		if detail, err := connect.NewErrorDetail(described); err == nil {
+			refused.AddDetail(detail)
+		}
+	}
+	return refused
+}
+
+func faults(err error) []error {
+	if joined, ok := err.(interface{ Unwrap() []error }); ok {
+		return joined.Unwrap()
+	}
+	return []error{err}
+}

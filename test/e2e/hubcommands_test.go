@@ -202,7 +202,7 @@ func TestHubVerifiesEachCopyOfALog(t *testing.T) {
 
 	// The hub's machine has the folder of a sandbox that ran there.
 	id = w.with("ZARIBA_HOME="+h.home).detach("--", "echo", "beside the hub")
-	w.zariba("stop", id).exits(0)
+	h.inState(id, "exited")
 	node.zariba("output", id).exits(0).prints("beside the hub\n")
 	node.zariba("evidence", id, "-o", "whole.tar").exits(0)
 	node.zariba("verify", "whole.tar").exits(0).says("whole.tar is intact", "asked for by node, through the hub")

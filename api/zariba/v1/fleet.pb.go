@@ -470,7 +470,16 @@ type ListSandboxesRequest struct {
 	// 1,000 by default, and at most.
 	Limit uint32 `protobuf:"varint,3,opt,name=limit,proto3" json:"limit,omitempty"`
 	// The next of an earlier response.
-	After         string `protobuf:"bytes,4,opt,name=after,proto3" json:"after,omitempty"`
+	After string `protobuf:"bytes,4,opt,name=after,proto3" json:"after,omitempty"`
+	// Only those in this state, or those that are "live", "ended" or "restricted".
+	State string `protobuf:"bytes,5,opt,name=state,proto3" json:"state,omitempty"`
+	// Only those whose id, name, owner, labels, image, node or command hold each of these words, in any case. Up to 500 bytes.
+	Contains string `protobuf:"bytes,6,opt,name=contains,proto3" json:"contains,omitempty"`
+	// name, state, owner, started, findings (by the gravest, then by number), denials or events: the least
+	// first, or with "-" before it the greatest. Such a list is paged by offset, and has no next.
+	Order string `protobuf:"bytes,7,opt,name=order,proto3" json:"order,omitempty"`
+	// How many to pass over.
+	Offset        uint32 `protobuf:"varint,8,opt,name=offset,proto3" json:"offset,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -533,13 +542,43 @@ func (x *ListSandboxesRequest) GetAfter() string {
 	return ""
 }
 
+func (x *ListSandboxesRequest) GetState() string {
+	if x != nil {
+		return x.State
+	}
+	return ""
+}
+
+func (x *ListSandboxesRequest) GetContains() string {
+	if x != nil {
+		return x.Contains
+	}
+	return ""
+}
+
+func (x *ListSandboxesRequest) GetOrder() string {
+	if x != nil {
+		return x.Order
+	}
+	return ""
+}
+
+func (x *ListSandboxesRequest) GetOffset() uint32 {
+	if x != nil {
+		return x.Offset
+	}
+	return 0
+}
+
 type ListSandboxesResponse struct {
 	state     protoimpl.MessageState `protogen:"open.v1"`
 	Sandboxes []*Sandbox             `protobuf:"bytes,1,rep,name=sandboxes,proto3" json:"sandboxes,omitempty"`
 	// It is empty on the last page.
 	Next string `protobuf:"bytes,2,opt,name=next,proto3" json:"next,omitempty"`
-	// How many match, on all pages together, by state.
-	States        map[string]uint32 `protobuf:"bytes,3,rep,name=states,proto3" json:"states,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"varint,2,opt,name=value"`
+	// How many match selector and live, on all pages together, by state.
+	States map[string]uint32 `protobuf:"bytes,3,rep,name=states,proto3" json:"states,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"varint,2,opt,name=value"`
+	// How many match all of the request.
+	Total         uint32 `protobuf:"varint,4,opt,name=total,proto3" json:"total,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -593,6 +632,13 @@ func (x *ListSandboxesResponse) GetStates() map[string]uint32 {
 		return x.States
 	}
 	return nil
+}
+
+func (x *ListSandboxesResponse) GetTotal() uint32 {
+	if x != nil {
+		return x.Total
+	}
+	return 0
 }
 
 type GetSandboxRequest struct {
@@ -938,19 +984,24 @@ const file_zariba_v1_fleet_proto_rawDesc = "" +
 	"\x05chain\x18\x04 \x01(\fR\x05chain\x12\x1a\n" +
 	"\bcomplete\x18\x05 \x01(\bR\bcomplete\x12\x17\n" +
 	"\ahub_key\x18\x06 \x01(\fR\x06hubKey\x12\x1c\n" +
-	"\tsignature\x18\a \x01(\fR\tsignature\"\xde\x01\n" +
+	"\tsignature\x18\a \x01(\fR\tsignature\"\xbe\x02\n" +
 	"\x14ListSandboxesRequest\x12I\n" +
 	"\bselector\x18\x01 \x03(\v2-.zariba.v1.ListSandboxesRequest.SelectorEntryR\bselector\x12\x12\n" +
 	"\x04live\x18\x02 \x01(\bR\x04live\x12\x14\n" +
 	"\x05limit\x18\x03 \x01(\rR\x05limit\x12\x14\n" +
-	"\x05after\x18\x04 \x01(\tR\x05after\x1a;\n" +
+	"\x05after\x18\x04 \x01(\tR\x05after\x12\x14\n" +
+	"\x05state\x18\x05 \x01(\tR\x05state\x12\x1a\n" +
+	"\bcontains\x18\x06 \x01(\tR\bcontains\x12\x14\n" +
+	"\x05order\x18\a \x01(\tR\x05order\x12\x16\n" +
+	"\x06offset\x18\b \x01(\rR\x06offset\x1a;\n" +
 	"\rSelectorEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xde\x01\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xf4\x01\n" +
 	"\x15ListSandboxesResponse\x120\n" +
 	"\tsandboxes\x18\x01 \x03(\v2\x12.zariba.v1.SandboxR\tsandboxes\x12\x12\n" +
 	"\x04next\x18\x02 \x01(\tR\x04next\x12D\n" +
-	"\x06states\x18\x03 \x03(\v2,.zariba.v1.ListSandboxesResponse.StatesEntryR\x06states\x1a9\n" +
+	"\x06states\x18\x03 \x03(\v2,.zariba.v1.ListSandboxesResponse.StatesEntryR\x06states\x12\x14\n" +
+	"\x05total\x18\x04 \x01(\rR\x05total\x1a9\n" +
 	"\vStatesEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\rR\x05value:\x028\x01\"-\n" +

@@ -1,53 +1,21 @@
 package fleet
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"io"
-	"strconv"
 
 	"connectrpc.com/connect"
 
 	zaribav1 "github.com/zariba-sandbox/zariba/api/zariba/v1"
 	"github.com/zariba-sandbox/zariba/internal/evidence"
-	"github.com/zariba-sandbox/zariba/internal/hub/access"
 )
 
-const (
-	maxListed = 1000
-	readBytes = 256 << 10
-)
+const readBytes = 256 << 10
 
 // Service implements FleetService.
 type Service struct{ Fleet *Fleet }
-
-// ListSandboxes implements FleetService.
-func (s Service) ListSandboxes(ctx context.Context, r *zaribav1.ListSandboxesRequest) (*zaribav1.ListSandboxesResponse, error) {
-	var after uint64
-	if r.GetAfter() != "" {
-		var err error
-		if after, err = strconv.ParseUint(r.GetAfter(), 10, 64); err != nil {
-			return nil, connect.NewError(connect.CodeInvalidArgument, fmt.Errorf("%.80q is not the next of an earlier response", r.GetAfter()))
-		}
-	}
-	response := &zaribav1.ListSandboxesResponse{States: map[string]uint32{}}
-	limit, last := int(min(cmp.Or(r.GetLimit(), maxListed), maxListed)), uint64(0)
-	for _, b := range s.Fleet.Select(access.From(ctx).Tenant, r.GetSelector()) {
-		if r.GetLive() && !b.Live() {
-			continue
-		}
-		switch response.States[b.State()]++; {
-		case after != 0 && b.serial >= after:
-		case len(response.Sandboxes) < limit:
-			response.Sandboxes, last = append(response.Sandboxes, b.Info()), b.serial
-		default:
-			response.Next = strconv.FormatUint(last, 10)
-		}
-	}
-	return response, nil
-}
 
 // GetSandbox implements FleetService.
 func (s Service) GetSandbox(ctx context.Context, r *zaribav1.GetSandboxRequest) (*zaribav1.GetSandboxResponse, error) {

@@ -47,7 +47,7 @@ const (
 
 // FleetServiceClient is a client for the zariba.v1.FleetService service.
 type FleetServiceClient interface {
-	// ListSandboxes returns the newest first.
+	// ListSandboxes returns the newest first, unless the request has an order.
 	ListSandboxes(context.Context, *v1.ListSandboxesRequest) (*v1.ListSandboxesResponse, error)
 	GetSandbox(context.Context, *v1.GetSandboxRequest) (*v1.GetSandboxResponse, error)
 	// ReadLog returns the hub's copy of a log, in the format of docs/log.md.
@@ -136,7 +136,7 @@ func (c *fleetServiceClient) RemoveSandbox(ctx context.Context, req *v1.RemoveSa
 
 // FleetServiceHandler is an implementation of the zariba.v1.FleetService service.
 type FleetServiceHandler interface {
-	// ListSandboxes returns the newest first.
+	// ListSandboxes returns the newest first, unless the request has an order.
 	ListSandboxes(context.Context, *v1.ListSandboxesRequest) (*v1.ListSandboxesResponse, error)
 	GetSandbox(context.Context, *v1.GetSandboxRequest) (*v1.GetSandboxResponse, error)
 	// ReadLog returns the hub's copy of a log, in the format of docs/log.md.

@@ -6,6 +6,7 @@ func (h *hub) features() error {
 		// Each is a method in a file of its own. Orders are given in this order.
 		h.addCases,
 		h.addPolicies,
+		h.addConsole,
 	} {
 		if err := add(); err != nil {
 			return err

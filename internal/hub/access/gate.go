@@ -1,6 +1,7 @@
 package access
 
 import (
+	"cmp"
 	"context"
 	"crypto/sha256"
 	"errors"
@@ -63,8 +64,14 @@ func (g *Gate) find(secret string) *held {
 	return nil
 }
 
-// Valid reports whether secret is a token that is in force.
-func (g *Gate) Valid(secret string) bool { return g.find(secret) != nil }
+// Identify returns who holds secret, if that is a token that is in force. A root token acts in the default tenant.
+func (g *Gate) Identify(secret string) (Caller, bool) {
+	t := g.find(secret)
+	if t == nil {
+		return Caller{}, false
+	}
+	return Caller{Tenant: cmp.Or(t.GetTenant(), DefaultTenant), Name: t.GetName(), Role: t.GetRole(), Root: t.GetRoot(), token: t.Token}, true
+}
 
 // admit returns a context with the caller, which ends when its token does.
 func (g *Gate) admit(r *http.Request, role zaribav1.Role) (context.Context, context.CancelFunc, error) {

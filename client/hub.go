@@ -46,6 +46,7 @@ type Hub struct {
 	Link     zaribav1connect.LinkServiceClient
 	Policies zaribav1connect.PolicyServiceClient
 	Events   zaribav1connect.EventServiceClient
+	Loop     zaribav1connect.LoopServiceClient
 
 	config    Config
 	transport *http.Transport
@@ -91,6 +92,7 @@ func Dial(c Config) (*Hub, error) {
 	h.Policies = zaribav1connect.NewPolicyServiceClient(calls, c.URL)
 	h.Cases = zaribav1connect.NewCaseServiceClient(calls, c.URL)
 	h.Fleet = zaribav1connect.NewFleetServiceClient(calls, c.URL)
+	h.Loop = zaribav1connect.NewLoopServiceClient(calls, c.URL)
 	h.Link = zaribav1connect.NewLinkServiceClient(calls, c.URL)
 	h.Events = zaribav1connect.NewEventServiceClient(calls, c.URL)
 	return h, nil

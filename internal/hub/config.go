@@ -5,6 +5,7 @@ import (
 	"path/filepath"
 	"strings"
 
+	"github.com/zariba-sandbox/zariba/internal/hub/loop"
 	"github.com/zariba-sandbox/zariba/internal/hub/policies"
 	"github.com/zariba-sandbox/zariba/internal/policy"
 )
@@ -14,7 +15,8 @@ type Config struct {
 	// Dir is the file's folder, where its relative paths start.
 	Dir string `json:"-"`
 
-	Policies policies.Config `json:"policies"`
+	Policies   policies.Config `json:"policies"`
+	Blocklists loop.Config     `json:"blocklists"`
 }
 
 // ReadConfig reads a strict YAML file.

@@ -7,6 +7,7 @@ func (h *hub) features() error {
 		h.addCases,
 		h.addPolicies,
 		h.addConsole,
+		h.addLoop,
 	} {
 		if err := add(); err != nil {
 			return err

@@ -21,6 +21,7 @@ import (
 	"github.com/zariba-sandbox/zariba/internal/hub/bus"
 	"github.com/zariba-sandbox/zariba/internal/hub/db"
 	"github.com/zariba-sandbox/zariba/internal/hub/fleet"
+	"github.com/zariba-sandbox/zariba/internal/hub/loop"
 	"github.com/zariba-sandbox/zariba/internal/hub/policies"
 	"github.com/zariba-sandbox/zariba/internal/hub/relay"
 	"github.com/zariba-sandbox/zariba/internal/link"
@@ -51,6 +52,7 @@ type hub struct {
 	fleet *fleet.Fleet
 	link  *fleet.Link
 	relay *relay.Relay
+	loop  *loop.Loop
 	mux   *http.ServeMux
 
 	policies *policies.Service

@@ -6,6 +6,9 @@ import (
 	"fmt"
 	"net/netip"
 	"slices"
+	"strings"
+
+	"github.com/goccy/go-yaml"
 )
 
 // The rules under which a hub's blocks and blocklists deny.
@@ -173,4 +176,19 @@ func (n *Network) FleetDenial(hostport string) string {
 	host := cmp.Or(r.host, r.cidr.Addr().String())
 	d, _ := n.fleet.denies(host, n.knownAddr(host))
 	return d.Reason
+}
+
+// PresetHosts returns the names that the presets allow, sorted.
+func PresetHosts() (hosts []string) {
+	for _, preset := range Presets() {
+		var file struct {
+			Network struct{ Allow []struct{ Host string } }
+		}
+		data, _ := presetFiles.ReadFile("presets/" + strings.TrimPrefix(preset, presetPrefix) + ".yaml") // embedded, and
+		_ = yaml.Unmarshal(data, &file)                                                                  // tested
+		for _, rule := range file.Network.Allow {
+			hosts = append(hosts, rule.Host)
+		}
+	}
+	return asSet(hosts)
 }

@@ -129,3 +129,13 @@ func FuzzOpenHostSet(f *testing.F) {
 		}
 	})
 }
+
+func TestPresetHostsAreThoseThatPresetsAllow(t *testing.T) {
+	p, err := Parse(fmt.Appendf(nil, "version: 1\nextends: [%s]", strings.Join(Presets(), ", ")), Options{Workspace: t.TempDir(), Home: t.TempDir()})
+	if err != nil {
+		t.Fatal(err)
+	}
+	if got, want := PresetHosts(), p.Network.AllowedHosts(); len(want) == 0 || !slices.Equal(got, want) {
+		t.Errorf("got %q, want %q", got, want)
+	}
+}

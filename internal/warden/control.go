@@ -46,6 +46,7 @@ func (s *supervision) onOrder(o order) ending {
 
 // catchUp makes the kernel follow the responses and the user's wishes. The network has done so already.
 func (s *supervision) catchUp() ending {
+	s.followHalt()
 	state := s.state()
 	frozen := state.Frozen != ""
 	switch {

@@ -13,6 +13,9 @@ import (
 
 // obey puts an order in force. The caller holds changing. The kernel may not have booted, so it must not wait for the supervisor.
 func (w *warden) obey(order *zaribav1.Order) (*zaribav1.ObeyResponse, error) {
+	if response, err := w.obeyFleet(order); response != nil || err != nil {
+		return response, err
+	}
 	switch order := order.GetOrder().(type) {
 	case *zaribav1.Order_Assignment:
 		return new(zaribav1.ObeyResponse), w.assign(order.Assignment)
@@ -24,6 +27,9 @@ func (w *warden) obey(order *zaribav1.Order) (*zaribav1.ObeyResponse, error) {
 }
 
 func (a *api) Obey(_ context.Context, r *zaribav1.ObeyRequest) (response *zaribav1.ObeyResponse, _ error) {
+	if response, err := a.obeyFleet(r.GetOrder()); response != nil || err != nil { // it must not wait behind a call
+		return response, err
+	}
 	err := a.whileRunning(func() (err error) {
 		response, err = a.obey(r.GetOrder())
 		return err

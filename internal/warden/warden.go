@@ -145,6 +145,7 @@ type warden struct {
 	mu       sync.Mutex
 	summary  *summary.Summary
 	loop     *respond.Loop
+	fleet    fleetOrders
 	lastSeq  uint64
 	finished bool // events are no longer judged
 }

@@ -1397,7 +1397,7 @@ type ListDestinationsRequest struct {
 	Denied bool `protobuf:"varint,4,opt,name=denied,proto3" json:"denied,omitempty"`
 	// The largest first, by "last" (the default), "first", "sandboxes", "sent", "received", "allowed" or "denied".
 	Order string `protobuf:"bytes,5,opt,name=order,proto3" json:"order,omitempty"`
-	// At most 5,000. The default is 100.
+	// The default is 100. The inventory holds up to 50,000.
 	Limit  uint32 `protobuf:"varint,6,opt,name=limit,proto3" json:"limit,omitempty"`
 	Offset uint32 `protobuf:"varint,7,opt,name=offset,proto3" json:"offset,omitempty"`
 	// Only those whose host holds this text.

@@ -27,12 +27,12 @@ func CheckName(name string) error {
 
 // Source is a list that the hub's operator has set.
 type Source struct {
-	Name       string        `yaml:"name"`
-	File       string        `yaml:"file"`
-	URL        string        `yaml:"url"`
-	Refresh    time.Duration `yaml:"refresh"`
-	Subdomains bool          `yaml:"subdomains"`
-	Tenants    []string      `yaml:"tenants"` // all, if it is empty
+	Name       string        `json:"name"`
+	File       string        `json:"file"`
+	URL        string        `json:"url"`
+	Refresh    time.Duration `json:"refresh"`
+	Subdomains bool          `json:"subdomains"`
+	Tenants    []string      `json:"tenants"` // all, if it is empty
 }
 
 // Check refuses a source that could never be read.

@@ -295,3 +295,16 @@ func (v *Inventory) Users(target string, since, now time.Time) map[string]bool {
 	}
 	return users
 }
+
+// Share returns one sandbox's traffic, or that of all for "". It is nil for one that is not among the visitors.
+func (e *Entry) Share(sandbox string) *Traffic {
+	if sandbox == "" {
+		return &e.Traffic
+	}
+	for i := range e.Visitors {
+		if e.Visitors[i].Sandbox == sandbox {
+			return &e.Visitors[i].Traffic
+		}
+	}
+	return nil
+}

@@ -34,11 +34,12 @@ type Reader struct {
 	ending Ending
 	buf    []byte
 
-	raw   []byte
-	block decoder
-	start position // of block
-	seq   uint64
-	err   error
+	raw       []byte
+	block     decoder
+	start     position // of block
+	seq       uint64
+	stopAfter *int64 // see OneBlock
+	err       error
 }
 
 // Open opens the log l, which key must have signed. It returns a *Damage if the log
@@ -196,6 +197,9 @@ func (r *Reader) Next() (*event.Event, error) {
 			r.seq++
 			e.Seq, e.Sandbox = r.seq, r.id
 			return e, nil
+		}
+		if r.stopAfter != nil && r.end.size > *r.stopAfter && r.ending == Unfinished {
+			return nil, ErrUnfinished
 		}
 		r.start = r.end
 		f, packed, err := r.nextBlock()

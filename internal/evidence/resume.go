@@ -40,6 +40,9 @@ func Resume(id string, key ed25519.PublicKey, data io.ReaderAt, from Position) (
 	return r, nil
 }
 
+// OneBlock has Next return ErrUnfinished after the next block, as if no more had been written.
+func (r *Reader) OneBlock() { r.stopAfter = new(r.end.size) }
+
 // Between reports whether Next has returned all the events of the blocks that it has checked.
 func (r *Reader) Between() bool { return r.seq == r.end.events }
 

@@ -29,7 +29,7 @@ import (
 const busy = `end=$(($(date +%s) + 300))
 while [ ! -e "$1" ] && [ $(date +%s) -lt $end ]; do
 	for i in $(seq 300); do : > /tmp/f$i; done
-	curl -sS -o /dev/null http://api.example.test/$1 || echo cut off > failed
+	curl -sSf -o /dev/null http://api.example.test/$1 || echo cut off > failed
 	sleep 0.05
 done`
 
@@ -78,7 +78,7 @@ func (l *load) endsWhole() {
 		if box := l.h.holdsTheLog(id); box.GetState() != "exited" || box.GetStatus() != 0 {
 			w.Fatalf("got %v", box)
 		}
-		requests += strings.Count(w.zariba("events", id, "--where", `http.status == 200`).exits(0).stdout, "\n")
+		requests += strings.Count(w.zariba("events", id, "--where", `kind == "http.request" && verdict == "allow"`).exits(0).stdout, "\n")
 	}
 	if l.served += len(l.api.take()); requests != l.served || exists(w.path("failed")) {
 		w.Fatalf("the hub has %d requests, and the mock has served %d; a sandbox was cut off: %v", requests, l.served, exists(w.path("failed")))
@@ -288,7 +288,7 @@ func TestHubNoticesALogThatIsCutShort(t *testing.T) {
 		}
 		w.write(log, early)
 		w.local(w.state, "ls")
-		box := h.sandbox(id, "has an alarm", func(box *zaribav1.Sandbox) bool { return box.GetAlarm() != "" })
+		box := h.sandbox(id, "has an alarm", func(box *zaribav1.Sandbox) bool { return box.GetAlarm() != "" && box.GetState() == "failed" })
 		if !strings.Contains(box.GetAlarm(), "cut short") && !strings.Contains(box.GetAlarm(), "countersigned") {
 			t.Fatalf("got %v", box)
 		}

@@ -27,20 +27,25 @@ type Box struct {
 	serial uint64 // orders sandboxes by age
 	key    ed25519.PublicKey
 	news   signal
+	queued bool // in turns, whose lock guards it
+
+	// writing is held while the copy of the log changes. It comes before mu.
+	writing sync.Mutex
 
 	mu   sync.Mutex
 	info *zaribav1.Sandbox // its Labels are replaced, never changed
 	end  *ending           // what the last sandbox.end has said
 	// The copy of the log has size bytes. They are verified up to at, and on the disk and countersigned up to durable.
-	size        int64
-	at, durable evidence.Position
-	receipt     *zaribav1.Receipt // for durable; nil until somebody asks
-	refused     string            // why no more of the log is taken
-	gap         bool              // a batch has come from beyond size
-	reported    report
-	tunnel      *tunnel // nil while the warden is not connected
-	deliveries  []delivery
-	removed     bool
+	// Up to examined, they hold no further whole block.
+	size, examined int64
+	at, durable    evidence.Position
+	receipt        *zaribav1.Receipt // for durable; nil until somebody asks
+	refused        string            // why no more of the log is taken
+	gap            bool              // a batch has come from beyond size
+	reported       report
+	tunnel         *tunnel // nil while the warden is not connected
+	deliveries     []delivery
+	removed        bool
 }
 
 // report is how things stood when the warden last reported.

@@ -67,12 +67,13 @@ type Fleet struct {
 	saveDue    chan struct{}
 	waiting    atomic.Uint64 // batches in the stream, when the last one came
 	news       signal
+	turns      turns
 	// life ends when Run does. It bounds the deliveries of orders, which workers counts.
 	life    context.Context
 	end     context.CancelFunc
 	workers sync.WaitGroup
 
-	// ingest is held while a batch is taken in, and while a watcher runs.
+	// ingest is held while a block is verified, and while a watcher runs.
 	ingest sync.Mutex
 	block  []*event.Event
 
@@ -86,7 +87,7 @@ type Fleet struct {
 // Open loads the sandboxes, and cuts each log back to what was countersigned.
 func Open(config Config) (*Fleet, error) {
 	f := &Fleet{
-		Config: config, opened: time.Now(), saveDue: make(chan struct{}, 1),
+		Config: config, opened: time.Now(), saveDue: make(chan struct{}, 1), turns: turns{due: make(chan struct{}, 1)},
 		boxes: map[string]*Box{}, tenants: map[string][]*Box{}, dirty: map[*Box]struct{}{},
 	}
 	f.life, f.end = context.WithCancel(context.Background())
@@ -191,6 +192,8 @@ func (f *Fleet) Remove(b *Box) error {
 	if err != nil {
 		return err
 	}
+	b.writing.Lock()
+	defer b.writing.Unlock()
 	if err := os.Remove(f.logPath(b.ID)); !errors.Is(err, fs.ErrNotExist) {
 		return err
 	}

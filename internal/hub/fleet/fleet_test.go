@@ -109,6 +109,8 @@ func (r *rig) take(offset int, data []byte) {
 	batches, err := link.NewBatches(r.batchKey(r.id))
 	r.check(err)
 	r.Take(r.id, batches.Seal(int64(offset), data), 0)
+	for r.takeTurn() {
+	}
 }
 
 func (r *rig) report(request *zaribav1.ReportRequest) *zaribav1.ReportResponse {
@@ -152,6 +154,24 @@ func TestEachEventCountsOnceThroughLossRepeatsAndCrashes(t *testing.T) {
 			rt.Fatalf("read %v (%v), saw %v, with the alarms %v: %v", read, err, r.seen, r.alarms, info)
 		}
 	})
+}
+
+func TestSandboxesTakeTurnsByTheBlock(t *testing.T) {
+	r := newRig(t.TempDir(), t.Fatal)
+	for range 2 {
+		batches, err := link.NewBatches(r.batchKey(r.id))
+		r.check(err)
+		r.Take(r.id, batches.Seal(0, r.log), 0)
+		next, _, err := r.Enrol(context.Background(), access.Caller{Tenant: "t"}, &zaribav1.EnrolRequest{LogKey: r.Get(r.id).key})
+		r.check(err)
+		r.id = next.ID
+		r.log = r.write(r.id)
+	}
+	for r.takeTurn() {
+	}
+	if len(r.seen) != 2*logged || slices.Index(r.seen[1:], 1) >= 10 {
+		t.Fatalf("the second sandbox has waited for the first: %v", r.seen)
+	}
 }
 
 func TestAGapOrALostBatchIsAskedForAgain(t *testing.T) {

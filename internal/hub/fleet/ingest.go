@@ -5,28 +5,11 @@ import (
 	"fmt"
 	"io"
 	"os"
-	"strings"
-	"time"
+	"sync"
 
-	"google.golang.org/protobuf/types/known/timestamppb"
-
-	zaribav1 "github.com/zariba-sandbox/zariba/api/zariba/v1"
 	"github.com/zariba-sandbox/zariba/internal/event"
 	"github.com/zariba-sandbox/zariba/internal/evidence"
 	"github.com/zariba-sandbox/zariba/internal/link"
-	"github.com/zariba-sandbox/zariba/internal/plain"
-)
-
-// The rules of alarms.
-const (
-	// AlarmDamaged means that a node's log is not the one that the hub has countersigned, or is cut short.
-	AlarmDamaged = "hub:log-damaged"
-	// AlarmSilent means that a log has stopped without its signed end.
-	AlarmSilent = "hub:log-silent"
-	// AlarmTooLarge means that the hub takes no more of a log.
-	AlarmTooLarge = "hub:log-too-large"
-
-	silentMessage = "its warden has been silent for five minutes, and its log has no end"
 )
 
 const (
@@ -36,64 +19,162 @@ const (
 	maxHanded = 16 << 10
 )
 
-// ending is what a sandbox.end has said. It takes effect when the log is complete.
-type ending struct {
-	Time    time.Time `json:"time"`
-	Outcome string    `json:"outcome"`
-	Reason  string    `json:"reason,omitempty"`
-	Status  *int32    `json:"status,omitempty"`
-}
-
 func (f *Fleet) batchKey(id string) []byte { return Secret(f.Key, "batches "+id) }
 
-// Take adds a batch to a sandbox's log. Of bytes that the hub has already, or that leave a gap, it takes none.
+// Take adds a batch to a sandbox's log, for Run to verify. Of bytes that the hub has already, or that leave a gap, it takes none.
 func (f *Fleet) Take(id string, batch []byte, waiting uint64) {
 	f.waiting.Store(waiting)
+	b := f.Get(id)
 	batches, err := link.NewBatches(f.batchKey(id))
-	if err != nil {
+	if b == nil || err != nil {
 		return
 	}
 	offset, data, err := batches.Open(batch)
 	if err != nil {
 		return
 	}
-	f.ingest.Lock()
-	defer f.ingest.Unlock()
-	b := f.Get(id)
-	if b == nil {
-		return
+	switch grown, err := b.append(offset, data); {
+	case errors.Is(err, errTooLarge):
+		f.ingest.Lock()
+		defer f.ingest.Unlock()
+		f.refuse(b, AlarmTooLarge, err.Error())
+	case err != nil: // the warden is asked for it again
+		f.Log.Error("cannot store a sandbox's events", "sandbox", id, "error", err)
+	case grown:
+		f.turns.add(b)
 	}
+}
+
+var errTooLarge = fmt.Errorf("its log has reached %d GiB, and the hub takes no more of it", maxLogBytes>>30)
+
+func (b *Box) append(offset int64, data []byte) (grown bool, _ error) {
+	b.writing.Lock()
+	defer b.writing.Unlock()
 	b.mu.Lock()
-	size, from, closed := b.size, b.at, b.refused != ""
+	size, closed, end := b.size, b.refused != "" || b.removed, offset+int64(len(data))
 	b.gap = offset > size
 	b.mu.Unlock()
-	switch end := offset + int64(len(data)); {
-	case closed || offset > size || end <= size:
-	case end > maxLogBytes:
-		f.refuse(b, AlarmTooLarge, fmt.Sprintf("its log has reached %d GiB, and the hub takes no more of it", maxLogBytes>>30))
+	if closed || offset > size || end <= size {
+		return false, nil
+	} else if end > maxLogBytes {
+		return false, errTooLarge
+	}
+	file, err := os.OpenFile(b.fleet.logPath(b.ID), os.O_WRONLY|os.O_CREATE, 0o600)
+	if err != nil {
+		return false, err
+	}
+	_, err = file.WriteAt(data[size-offset:], size)
+	if err := errors.Join(err, file.Close()); err != nil {
+		return false, err
+	}
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	b.size = end
+	return true, nil
+}
+
+// turns is the sandboxes that have bytes to verify. Each turn is one block, so a flood from one sandbox holds up no other's finding.
+type turns struct {
+	due chan struct{}
+
+	mu    sync.Mutex
+	queue []*Box // each at most once
+}
+
+func (t *turns) add(b *Box) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if !b.queued {
+		t.queue, b.queued = append(t.queue, b), true
+	}
+	select {
+	case t.due <- struct{}{}:
 	default:
-		err := f.extend(b, from, size, data[size-offset:])
-		if damage, ok := errors.AsType[*evidence.Damage](err); ok {
-			f.refuse(b, AlarmDamaged, "its log does not go on from what the hub has countersigned: "+damage.Error())
-		} else if err != nil { // the warden is asked for it again
-			f.Log.Error("cannot store a sandbox's events", "sandbox", id, "error", err)
+	}
+}
+
+func (t *turns) next() (b *Box) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if len(t.queue) > 0 {
+		b, t.queue[0], t.queue = t.queue[0], nil, t.queue[1:]
+		b.queued = false
+	}
+	return b
+}
+
+func (f *Fleet) keepVerifying() {
+	for {
+		select {
+		case <-f.turns.due:
+			for f.life.Err() == nil && f.takeTurn() {
+			}
+		case <-f.life.Done():
+			return
 		}
 	}
 }
 
-// extend writes data at size, and hands on the events of each block that is whole now.
-func (f *Fleet) extend(b *Box, from evidence.Position, size int64, data []byte) error {
-	file, err := os.OpenFile(f.logPath(b.ID), os.O_RDWR|os.O_CREATE, 0o600)
+// takeTurn reports whether a sandbox was waiting.
+func (f *Fleet) takeTurn() bool {
+	b := f.turns.next()
+	if b == nil {
+		return false
+	}
+	f.ingest.Lock()
+	defer f.ingest.Unlock()
+	b.mu.Lock()
+	from, size, removed := b.at, b.size, b.removed
+	b.mu.Unlock()
+	if removed {
+		return true
+	}
+	to, err := f.verifyBlock(b, from, size)
+	damage, damaged := errors.AsType[*evidence.Damage](err)
+	more := err == nil && to.Size > from.Size && to.Size < size
+	b.mu.Lock()
+	if b.at = to; err == nil && !more {
+		b.examined = size
+	}
+	b.finish()
+	b.mu.Unlock()
+	switch b.touch(); {
+	case more:
+		f.turns.add(b)
+	case damaged:
+		f.refuse(b, AlarmDamaged, "its log does not go on from what the hub has countersigned: "+damage.Error())
+		b.dropUnverified()
+	case err != nil:
+		f.Log.Error("cannot read a sandbox's events", "sandbox", b.ID, "error", err)
+		b.dropUnverified()
+	case to.Complete():
+		f.SaveSoon()
+	}
+	return true
+}
+
+// dropUnverified has the warden asked for those bytes again, unless its log is refused.
+func (b *Box) dropUnverified() {
+	b.writing.Lock()
+	defer b.writing.Unlock()
+	b.mu.Lock()
+	b.size, b.examined = b.at.Size, b.at.Size
+	size := b.size
+	b.mu.Unlock()
+	_ = os.Truncate(b.fleet.logPath(b.ID), size) // nothing reads past it
+}
+
+// verifyBlock hands on the events of the block at from, if the first size bytes have all of it, and returns the place behind it.
+func (f *Fleet) verifyBlock(b *Box, from evidence.Position, size int64) (evidence.Position, error) {
+	file, err := b.OpenLog()
 	if err != nil {
-		return err
+		return from, err
 	}
 	defer file.Close()
-	if _, err := file.WriteAt(data, size); err != nil {
-		return err
-	}
-	size += int64(len(data))
-	defer b.touch()
 	r, err := evidence.Resume(b.ID, b.key, io.NewSectionReader(file, 0, size), from)
+	if err == nil {
+		r.OneBlock()
+	}
 	for err == nil {
 		var e *event.Event
 		if e, err = r.Next(); err != nil {
@@ -107,22 +188,13 @@ func (f *Fleet) extend(b *Box, from evidence.Position, size int64, data []byte) 
 		f.hand(b, from)
 	}
 	f.block = f.block[:0]
-	if errors.Is(err, io.EOF) || errors.Is(err, evidence.ErrUnfinished) {
-		if err = nil; r != nil {
-			from = r.Position() // the header and the last block may hold no event
-		}
-	} else {
-		size = from.Size
-		err = errors.Join(err, file.Truncate(size))
+	switch {
+	case !errors.Is(err, io.EOF) && !errors.Is(err, evidence.ErrUnfinished):
+		return from, err
+	case r == nil:
+		return from, nil
 	}
-	b.mu.Lock()
-	b.size, b.at = size, from
-	b.finish()
-	b.mu.Unlock()
-	if from.Complete() {
-		f.SaveSoon()
-	}
-	return err
+	return r.Position(), nil // the header and the last block may hold no event
 }
 
 // hand counts the events of f.block, and shows the watchers those that they have not seen before a crash.
@@ -142,92 +214,4 @@ func (f *Fleet) hand(b *Box, at evidence.Position) {
 	}
 	clear(f.block)
 	f.block = f.block[:0]
-}
-
-func text(s string) string { return strings.Clone(plain.Cut(s, maxTextBytes)) }
-
-// count needs mu.
-func (b *Box) count(events []*event.Event) {
-	info := b.info
-	for _, e := range events {
-		if e.Verdict == event.Deny {
-			info.Denials++
-		}
-		switch {
-		case e.Kind == event.FindingRaised && e.Finding != nil:
-			if info.Findings++; e.Finding.Severity.Rank() > event.Severity(info.Gravest).Rank() {
-				info.Gravest = text(string(e.Finding.Severity))
-			}
-		case e.Kind == event.PolicyChange && e.Policy != nil && e.Policy.Digest != "":
-			info.Policy = text(e.Policy.Digest)
-		case e.Kind == event.SandboxStart && e.Run != nil:
-			if info.Policy, info.Command = text(e.Run.Policy), shortCommand(e.Run.Command); e.Run.Image != nil {
-				info.Image = text(e.Run.Image.Reference)
-			}
-		case e.Kind == event.SandboxEnd && e.Run != nil:
-			if b.end = (&ending{Time: e.Time, Outcome: text(string(e.Run.End)), Reason: text(e.Reason)}); e.Run.Status != nil {
-				b.end.Status = new(int32(*e.Run.Status))
-			}
-		}
-	}
-	if n := len(events); n > 0 {
-		info.Events, info.LastEvent = events[n-1].Seq, timestamppb.New(events[n-1].Time)
-	}
-}
-
-// finish needs mu.
-func (b *Box) finish() {
-	if !b.at.Complete() {
-		return
-	}
-	end := b.end
-	if end == nil || end.Outcome == "" {
-		end = &ending{Time: time.Now(), Outcome: string(event.EndFailed), Reason: "its log ends without saying why"}
-	}
-	b.info.Ended, b.info.Outcome, b.info.Reason, b.info.Status, b.info.Restrictions = timestamppb.New(end.Time), end.Outcome, end.Reason, end.Status, nil
-}
-
-// shortCommand keeps 4 KiB of a command line. The log has all of it.
-func shortCommand(argv []string) (short []string) {
-	room := 4 * maxTextBytes
-	for _, arg := range argv {
-		if room <= 0 {
-			return append(short, "…")
-		}
-		short = append(short, text(arg))
-		room -= len(arg) + 16
-	}
-	return short
-}
-
-// refuse closes a log to further batches. It needs ingest.
-func (f *Fleet) refuse(b *Box, rule, message string) {
-	message = text(message)
-	b.mu.Lock()
-	first := b.refused == ""
-	if first {
-		b.refused = message
-	}
-	b.mu.Unlock()
-	if first {
-		f.tell(b, rule, message)
-	}
-}
-
-func (f *Fleet) alarm(b *Box, rule, message string) {
-	f.ingest.Lock()
-	defer f.ingest.Unlock()
-	f.tell(b, rule, message)
-}
-
-// tell needs ingest.
-func (f *Fleet) tell(b *Box, rule, message string) {
-	f.Log.Warn("alarm", "sandbox", b.ID, "tenant", b.Tenant, "rule", rule, "message", message)
-	b.Edit(func(info *zaribav1.Sandbox) { info.Alarm = message })
-	for _, w := range f.watchers {
-		if w.Alarm != nil {
-			w.Alarm(b, rule, message)
-		}
-	}
-	f.SaveSoon()
 }

@@ -8,6 +8,9 @@ import (
 	"time"
 
 	"connectrpc.com/connect"
+	"google.golang.org/protobuf/types/known/timestamppb"
+
+	"github.com/zariba-sandbox/zariba/internal/event"
 
 	zaribav1 "github.com/zariba-sandbox/zariba/api/zariba/v1"
 	"github.com/zariba-sandbox/zariba/internal/hub/access"
@@ -94,6 +97,9 @@ func (l *Link) Report(ctx context.Context, r *zaribav1.ReportRequest) (*zaribav1
 	if changed {
 		b.info.Alarm = ""
 	}
+	if r.GetFinal() && b.refused != "" && b.info.Outcome == "" { // no signed end will come
+		b.info.Ended, b.info.Outcome, b.info.Reason, b.info.Restrictions, changed = timestamppb.Now(), string(event.EndFailed), b.refused, nil, true
+	}
 	if b.info.Outcome == "" && !slices.Equal(restrictions, b.info.Restrictions) {
 		b.info.Restrictions, changed = restrictions, true
 	}
@@ -115,11 +121,11 @@ func (f *Fleet) awaitEnd(ctx context.Context, b *Box, size, sent int64) {
 		switch {
 		case b.at.Complete() && b.at.Size == size:
 			return b.durable.Complete()
-		case b.size >= size:
+		case b.examined >= size:
 			problem = fmt.Sprintf("its log was cut short on its node: it has %d bytes there, and no signed end; the hub holds %d events in %d bytes",
 				size, b.at.Events, b.at.Size)
 		}
-		return problem != "" || b.refused != "" || b.gap || sent < size
+		return problem != "" || b.refused != "" || b.gap || sent < size && b.size < size
 	})
 	if problem != "" {
 		f.ingest.Lock()

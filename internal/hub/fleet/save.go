@@ -48,7 +48,7 @@ func (f *Fleet) load() error {
 			}
 			boxes = append(boxes, &Box{
 				ID: id, Tenant: info.Tenant, fleet: f, serial: r.Serial, key: info.LogKey, info: info, end: r.End,
-				size: r.Durable.Size, at: r.Durable, durable: r.Durable, refused: r.Refused,
+				size: r.Durable.Size, examined: r.Durable.Size, at: r.Durable, durable: r.Durable, refused: r.Refused,
 			})
 			return nil
 		})
@@ -86,9 +86,10 @@ func (b *Box) put(tx *db.Tx, durable evidence.Position) error {
 	return boxTable.Put(tx, b.ID, &record{b.serial, info, durable, b.end, b.refused})
 }
 
-// Run saves the fleet every second, and once more when ctx ends. After an error the hub must stop.
+// Run verifies what Take has added. It saves the fleet every second, and once more when ctx ends. After an error the hub must stop.
 func (f *Fleet) Run(ctx context.Context) error {
 	defer f.stop()
+	f.workers.Go(f.keepVerifying)
 	saves, audits := time.NewTicker(saveInterval), time.NewTicker(auditInterval)
 	defer saves.Stop()
 	defer audits.Stop()

@@ -14,6 +14,7 @@ import (
 
 	zaribav1 "github.com/zariba-sandbox/zariba/api/zariba/v1"
 	"github.com/zariba-sandbox/zariba/internal/plain"
+	"github.com/zariba-sandbox/zariba/internal/policy"
 )
 
 func init() { commands = append(commands, allowCommand) }
@@ -59,7 +60,7 @@ Responses and the sensitive mark stay in force. The file also replaces what --al
 		RunE: func(cmd *cobra.Command, args []string) error {
 			request, err := readPolicyFile(args[1])
 			if err != nil {
-				return fmt.Errorf("%w; the old policy stays in force", err)
+				return errors.Join(err, errOldPolicy)
 			}
 			return changePolicy(cmd, args[0], "has the new policy", func(ctx context.Context, warden wardenClient) (*zaribav1.PolicyChange, error) {
 				response, err := warden.SetPolicy(ctx, request)
@@ -79,6 +80,14 @@ func twoArgs(usage string) cobra.PositionalArgs {
 }
 
 func readPolicyFile(name string) (*zaribav1.SetPolicyRequest, error) {
+	if hub, _ := hubClient(); hub != nil { // the warden may be on another machine, so the files that it names go along
+		pkg, err := policy.Pack(name, os.Getenv("HOME"))
+		if err != nil {
+			return nil, err
+		}
+		path, err := filepath.Abs(name)
+		return &zaribav1.SetPolicyRequest{Policy: pkg.Text, Files: pkg.Files, Path: plain.Valid(path)}, err
+	}
 	file, err := os.Open(name)
 	if err != nil {
 		return nil, err
@@ -99,7 +108,7 @@ func changePolicy(cmd *cobra.Command, name, done string, call func(context.Conte
 	return steer(cmd, name, func(ctx context.Context, warden wardenClient) (string, error) {
 		change, err := call(ctx, warden)
 		if connect.CodeOf(err) == connect.CodeInvalidArgument {
-			return "", errors.Join(append(faultsOf(err), errors.New("the old policy stays in force"))...)
+			return "", errors.Join(append(faultsOf(err), errOldPolicy)...)
 		}
 		for _, warning := range change.GetWarnings() {
 			warn(warning)
@@ -117,7 +126,10 @@ func closedWords(change *zaribav1.PolicyChange) string {
 
 func warn(warning string) { fmt.Fprintln(os.Stderr, "zariba: warning:", plain.Text(warning)) }
 
-var errNotRunning = errors.New("is not running")
+var (
+	errNotRunning = errors.New("is not running")
+	errOldPolicy  = errors.New("the old policy stays in force")
+)
 
 // callWarden makes a call to the sandbox id, and again after a pause for as long as its warden is unavailable
 // and running says that it runs. That is given the error of the last try, which is nil at first.

@@ -63,6 +63,9 @@ func printError(w io.Writer, err error) {
 		}
 		return
 	}
+	if hub, _ := hubClient(); hub != nil {
+		err = explainHub(hub, err)
+	}
 	for line := range strings.Lines(err.Error()) {
 		if line = strings.TrimSpace(line); line != "" {
 			fmt.Fprintln(w, "zariba:", plain.Text(line))

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"crypto/ed25519"
-	"errors"
 	"fmt"
 	"strings"
 	"sync"
@@ -65,8 +64,8 @@ func (f hubFault) Unwrap() error { return f.cause }
 
 // explainHub words the error of a call to the hub, and keeps its code.
 func explainHub(hub *client.Hub, err error) error {
-	failure, ok := errors.AsType[*connect.Error](err)
-	if _, explained := errors.AsType[hubFault](err); !ok || explained {
+	failure, ok := err.(*connect.Error) //nolint:errorlint // one that is wrapped has been put into words
+	if !ok {
 		return err
 	}
 	// Some of the message may be a sandbox's, and must not pass for further lines of ours.

@@ -167,6 +167,33 @@ func TestHubCommandsWorkFromAnotherMachine(t *testing.T) {
 	}
 }
 
+func TestHubChangesAPolicyFromAnotherMachine(t *testing.T) {
+	t.Parallel()
+	w := newWorld(t)
+	w.needs("curl")
+	h := w.hub()
+	node, desk := h.machine("node", "operator"), h.machine("desk", "operator")
+	n := node.internet()
+	api := n.serve("api.example.test", nil)
+	node.box(n.policy(""))
+	const fetch = "curl -fsS https://api.example.test/x || exit 1"
+	desk.exec(fetch).exits(1)
+	api.untouched()
+	desk.zariba("allow", "box", "not a host").exits(125).says("the old policy stays")
+	desk.zariba("allow", "box", "api.example.test").exits(0)
+	desk.exec(fetch).exits(0)
+	api.got("GET /x")
+
+	desk.zariba("policy", "set", "box", desk.write("bad.yaml", "version: 1\nnetwrk: {}\n")).exits(125).says("netwrk", "the old policy stays")
+	desk.zariba("policy", "set", "box", desk.write("fixed.yaml", "version: 1\nprocesses: {deny: [nc]}\n")).exits(125).says("cannot change", "the old policy stays")
+	desk.write("closed.yaml", "version: 1\nnetwork: {deny: [{host: api.example.test}]}\n")
+	desk.zariba("policy", "set", "box", desk.write("new.yaml", "version: 1\nextends: [closed.yaml]\n")).exits(0).says("has the new policy")
+	desk.check(os.Remove(desk.path("closed.yaml")))
+	desk.exec(fetch).exits(1)
+	api.got()
+	node.logged(`verdict == "deny" && rule.contains("closed.yaml")`)
+}
+
 func TestHubVerifiesEachCopyOfALog(t *testing.T) {
 	t.Parallel()
 	w := newWorld(t)

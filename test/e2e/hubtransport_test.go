@@ -293,7 +293,8 @@ func TestHubNoticesALogThatIsCutShort(t *testing.T) {
 			t.Fatalf("got %v", box)
 		}
 		w.zariba("events", id).says("/secret")
-		w.zariba("verify", id).exits(1)
+		w.zariba("verify", id).exits(1).says("the hub has raised an alarm")
+		w.zariba("ls").says(",alarm")
 		w.check(os.Remove(w.path("secret")))
 	}
 }

@@ -20,6 +20,7 @@ import (
 type measurement struct {
 	name, unit string
 	rounds     int
+	tail       bool          // Zariba is judged by its 99th percentile, not its median
 	needs      []string      // programs; a measurement that has any also takes root
 	anyUser    bool          // unless this is set
 	remark     func() string // what else was measured; may be nil
@@ -89,8 +90,11 @@ func measureAll() int {
 			return 1
 		}
 		for i, b := range m.baselines {
-			ratio := quantile(samples[0], 2) / quantile(samples[i+1], 2)
-			fmt.Fprintf(table, "%s\t%s\t%s\t%s\t%.2f×\t%s\n", m.name, m.describe(samples[0]), b.name, m.describe(samples[i+1]), ratio, b.judge(ratio))
+			ratio, ours := quantile(samples[0], 2)/quantile(samples[i+1], 2), m.describe(samples[0])
+			if m.tail {
+				ratio, ours = p99(samples[0])/quantile(samples[i+1], 2), fmt.Sprintf("p99 %.0f %s, median %s", p99(samples[0]), m.unit, ours)
+			}
+			fmt.Fprintf(table, "%s\t%s\t%s\t%s\t%.2f×\t%s\n", m.name, ours, b.name, m.describe(samples[i+1]), ratio, b.judge(ratio))
 		}
 		if m.remark != nil {
 			remarks += fmt.Sprintf("\n%s: %s\n", m.name, m.remark())
@@ -138,6 +142,11 @@ func (m *measurement) sample() ([][]float64, error) {
 
 func quantile(values []float64, quarters int) float64 {
 	return slices.Sorted(slices.Values(values))[(len(values)-1)*quarters/4]
+}
+
+// p99 goes by the nearest rank.
+func p99(values []float64) float64 {
+	return slices.Sorted(slices.Values(values))[(len(values)*99+99)/100-1]
 }
 
 func (m *measurement) describe(values []float64) string {

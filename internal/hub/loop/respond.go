@@ -118,6 +118,7 @@ func (t *tenant) block(f *zaribav1.Finding, r *responses.Response, now time.Time
 	}
 	delete(t.Proposals, target)
 	t.Blocks[target], t.Acts, t.newest = b, append(t.Acts, act{Time: now, Sandbox: b.Sandbox}), now
+	t.inventory.Discount(target, b.Sandbox, b.Expires)
 	t.blocksChanged()
 	t.audit("block", b.Sandbox, target+": "+b.Reason)
 	return "blocked " + target
@@ -155,7 +156,8 @@ func (t *tenant) reliance(b *block, now time.Time) string {
 		return ""
 	}
 	users := t.inventory.Users(b.Target, now.Add(-t.settings.RelyAfter), now)
-	switch delete(users, b.Sandbox); len(users) {
+	maps.DeleteFunc(users, func(sandbox string, relies bool) bool { return !relies || sandbox == b.Sandbox })
+	switch len(users) {
 	case 0:
 		return ""
 	case 1:
@@ -174,6 +176,7 @@ func (t *tenant) reconsider(c *inventory.Contact, now time.Time) {
 			continue
 		}
 		delete(t.Blocks, target)
+		t.inventory.Discount(target, b.Sandbox, time.Time{})
 		t.blocksChanged()
 		t.audit("unblock", b.Sandbox, target+": "+b.Held)
 		words := "took the block back, and " + t.propose(b, now)

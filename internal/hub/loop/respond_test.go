@@ -94,6 +94,11 @@ func TestByDefaultGraveFindingsAndBlocksProtectTheOthers(t *testing.T) {
 	s.wantBlocked("*.tunnel.test", "high.test", "low.test")
 	s.tick(s.now.Add(time.Hour), false)
 	s.wantBlocked()
+
+	s.now = s.now.Add(2 * time.Hour)
+	s.log("a", request("low.test", event.Allow))
+	s.says(s.trip("b", event.High, "high.test", "alert"), "blocked high.test") // the first culprit's use does not protect it
+	s.says(s.trip("b", event.High, "low.test", "alert"), "sandbox a uses it")
 }
 
 func TestOneSandboxCannotCloseWhatOthersRelyOn(t *testing.T) {

@@ -2,6 +2,7 @@ package inventory
 
 import (
 	"net/netip"
+	"strings"
 	"time"
 
 	"github.com/zariba-sandbox/zariba/internal/event"
@@ -46,10 +47,13 @@ func ContactOf(e *event.Event, now time.Time) (c Contact, ok bool) {
 	if c.Host, err = policy.NormalizeHost(c.Host); err != nil {
 		return c, false
 	}
+	if strings.Contains(c.Host, ":") { // NAT64 leads to the IPv4 address, as blocks have it
+		c.Host = policy.RangeOf(c.Host).Addr().String()
+	}
 	if c.Upstream != "" {
 		to, err := netip.ParseAddrPort(c.Upstream)
 		if c.Upstream = ""; err == nil {
-			c.Upstream = to.Addr().WithZone("").Unmap().String()
+			c.Upstream = policy.RangeOf(to.Addr().String()).Addr().String()
 		}
 	}
 	return c, true

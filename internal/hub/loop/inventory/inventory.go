@@ -44,6 +44,8 @@ type Visitor struct {
 	Sandbox string
 	Name    string `json:",omitempty"`
 	Traffic
+	// Discounted is the time up to which its use is no sign of reliance.
+	Discounted time.Time `json:",omitzero"`
 }
 
 // Entry is a name or an address. It is stored as JSON, so its fields keep their names.
@@ -280,7 +282,7 @@ func (v *Inventory) Within(target string) (entries []*Entry) {
 }
 
 // Users returns the sandboxes that were let through to a destination within Memory, as far as it was first used
-// by the time since. Whoever uses a domain counts for its wildcard too.
+// by the time since, and for each whether that counts as reliance. Whoever uses a domain counts for its wildcard too.
 func (v *Inventory) Users(target string, since, now time.Time) map[string]bool {
 	users, entries := map[string]bool{}, v.Within(target)
 	if domain, wild := strings.CutPrefix(target, "*."); wild {
@@ -288,12 +290,21 @@ func (v *Inventory) Users(target string, since, now time.Time) map[string]bool {
 	}
 	for _, e := range entries {
 		for i := range e.Visitors {
-			if !e.FirstUse.After(since) && now.Sub(e.Visitors[i].LastUse) < Memory {
-				users[e.Visitors[i].Sandbox] = true
+			if u := &e.Visitors[i]; !e.FirstUse.After(since) && now.Sub(u.LastUse) < Memory {
+				users[u.Sandbox] = users[u.Sandbox] || u.LastUse.After(u.Discounted)
 			}
 		}
 	}
 	return users
+}
+
+// Discount keeps the use that has led to a block from protecting the destination the next time.
+func (v *Inventory) Discount(target, sandbox string, until time.Time) {
+	for _, e := range v.Within(target) {
+		if i := slices.IndexFunc(e.Visitors, func(u Visitor) bool { return u.Sandbox == sandbox }); i >= 0 {
+			e.Visitors[i].Discounted, v.changed[e.Host] = until, struct{}{}
+		}
+	}
 }
 
 // Share returns one sandbox's traffic, or that of all for "". It is nil for one that is not among the visitors.

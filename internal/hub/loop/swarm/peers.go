@@ -144,6 +144,9 @@ func (j *job) outliers(now time.Time, settle time.Duration) (found []Finding) {
 					alike++
 				}
 			}
+			if alike*10 > len(j.members) {
+				break
+			}
 		}
 		if now.Sub(at) < settle || peers < minPeers || alike*10 > peers {
 			j.unsettled = j.unsettled || j.running > 0 || now.Sub(at) < settle

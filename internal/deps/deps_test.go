@@ -62,6 +62,14 @@ func TestInitLinksNoGVisor(t *testing.T) {
 	}
 }
 
+func TestZaribaLinksNoHub(t *testing.T) {
+	for _, pkg := range linked(t, "./cmd/zariba", "{{.ImportPath}}") {
+		if within(pkg, module+"/internal/hub") || within(pkg, "github.com/nats-io/nats-server") {
+			t.Errorf("zariba must not link %s, which would slow every start", pkg)
+		}
+	}
+}
+
 func TestModuleLists(t *testing.T) {
 	programs, err := os.ReadDir(root + "/cmd")
 	if err != nil {

@@ -20,6 +20,7 @@ import (
 	"github.com/zariba-sandbox/zariba/client"
 	"github.com/zariba-sandbox/zariba/internal/evidence"
 	"github.com/zariba-sandbox/zariba/internal/plain"
+	"github.com/zariba-sandbox/zariba/internal/retention"
 )
 
 func init() { commands = append(commands, tokenCommand, whoamiCommand, auditCommand) }
@@ -125,7 +126,7 @@ func tokenCreateCommand() *cobra.Command {
 			return usageError(cmd, fmt.Sprintf("--role takes viewer, operator or admin, not %q", *role))
 		}
 		if cmd.Flags().Changed("expires") {
-			lifetime := parseAge(*expires)
+			lifetime := retention.ParseAge(*expires)
 			if lifetime <= 0 {
 				return usageError(cmd, fmt.Sprintf("--expires takes a time above zero, such as 12h or 30d, not %q", *expires))
 			}

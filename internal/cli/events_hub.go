@@ -98,6 +98,7 @@ type exportRow struct {
 	Sent        uint64    `json:"sent"`
 	Failures    uint64    `json:"failures"`
 	Refused     uint64    `json:"refused"`
+	Undecided   uint64    `json:"undecided"`
 	LastSuccess time.Time `json:"last_success,omitzero"`
 	Error       string    `json:"error,omitempty"`
 }
@@ -122,7 +123,7 @@ func exportsCommand() *cobra.Command {
 		var rows []exportRow
 		table := tabwriter.NewWriter(cmd.OutOrStdout(), 0, 0, 2, ' ', 0)
 		for _, x := range answer.GetExports() {
-			row := exportRow{Name: x.GetName(), Kind: x.GetKind(), Lag: x.GetLagEvents(), Sent: x.GetSent(), Failures: x.GetFailures(), Refused: x.GetRefused(), Error: x.GetError()}
+			row := exportRow{Name: x.GetName(), Kind: x.GetKind(), Lag: x.GetLagEvents(), Sent: x.GetSent(), Failures: x.GetFailures(), Refused: x.GetRefused(), Undecided: x.GetUndecided(), Error: x.GetError()}
 			if x.GetLastSuccess() != nil {
 				row.LastSuccess = x.GetLastSuccess().AsTime()
 			}
@@ -131,13 +132,13 @@ func exportsCommand() *cobra.Command {
 		if *format == formatJSON {
 			return writeJSONLines(cmd.OutOrStdout(), rows)
 		}
-		fmt.Fprintln(table, "NAME\tKIND\tLAG\tSENT\tFAILURES\tREFUSED\tLAST SUCCESS\tERROR")
+		fmt.Fprintln(table, "NAME\tKIND\tLAG\tSENT\tFAILURES\tREFUSED\tUNDECIDED\tLAST SUCCESS\tERROR")
 		for _, r := range rows {
 			last := "-"
 			if !r.LastSuccess.IsZero() {
 				last = r.LastSuccess.Local().Format(time.DateTime)
 			}
-			fmt.Fprintf(table, "%s\t%s\t%d\t%d\t%d\t%d\t%s\t%s\n", plain.Text(r.Name), plain.Text(r.Kind), r.Lag, r.Sent, r.Failures, r.Refused, last, cmp.Or(plain.Text(r.Error), "-"))
+			fmt.Fprintf(table, "%s\t%s\t%d\t%d\t%d\t%d\t%d\t%s\t%s\n", plain.Text(r.Name), plain.Text(r.Kind), r.Lag, r.Sent, r.Failures, r.Refused, r.Undecided, last, cmp.Or(plain.Text(r.Error), "-"))
 		}
 		return ignoreClosedPipe(table.Flush())
 	}

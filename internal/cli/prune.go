@@ -4,7 +4,6 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"strconv"
 	"strings"
 	"time"
 
@@ -42,23 +41,13 @@ func (f removal) check(store *state.Store, r *state.Record) error {
 	return errors.Join(errs...)
 }
 
-// parseAge reads a duration or a number of days, and returns zero for anything else.
-func parseAge(text string) (age time.Duration) {
-	if days, ok := strings.CutSuffix(text, "d"); !ok {
-		age, _ = time.ParseDuration(text) // which leaves zero on an error
-	} else if n, err := strconv.ParseUint(days, 10, 16); err == nil {
-		age = time.Duration(n) * day
-	}
-	return age
-}
-
 // limitFlags adds the flags for limits to cmd, and returns what reads them.
 func limitFlags(cmd *cobra.Command) func() (retention.Limits, error) {
 	age := cmd.Flags().String("older-than", "", "remove the sandboxes that ended more than `AGE` ago, such as 12h or 30d")
 	size := cmd.Flags().String("max-size", "", "remove the oldest sandboxes until all take up `SIZE` at most, such as 10GiB")
 	return func() (l retention.Limits, err error) {
 		if cmd.Flags().Changed("older-than") {
-			if l.Age = parseAge(*age); l.Age <= 0 {
+			if l.Age = retention.ParseAge(*age); l.Age <= 0 {
 				return l, usageError(cmd, fmt.Sprintf("--older-than takes a time above zero, such as 12h or 30d, not %q", *age))
 			}
 		}

@@ -5,13 +5,18 @@ import (
 	"path/filepath"
 	"strings"
 
+	"github.com/zariba-sandbox/zariba/internal/hub/exports"
 	"github.com/zariba-sandbox/zariba/internal/hub/loop"
 	"github.com/zariba-sandbox/zariba/internal/hub/policies"
+	"github.com/zariba-sandbox/zariba/internal/hub/prune"
 	"github.com/zariba-sandbox/zariba/internal/policy"
 )
 
 // Config is the operator's file. Its keys are the fields' JSON names.
 type Config struct {
+	Exports   []exports.Config `json:"exports"`
+	Retention prune.Config     `json:"retention"`
+
 	// Dir is the file's folder, where its relative paths start.
 	Dir string `json:"-"`
 

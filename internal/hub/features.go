@@ -8,6 +8,7 @@ func (h *hub) features() error {
 		h.addPolicies,
 		h.addConsole,
 		h.addLoop,
+		h.addExports,
 	} {
 		if err := add(); err != nil {
 			return err

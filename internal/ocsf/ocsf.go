@@ -127,6 +127,18 @@ func Convert(o *event.Origin, e *event.Event, release string) Object {
 	return r.out
 }
 
+// AboutMany changes a converted finding that is in no log: it gets the given uid, and lists the sandboxes that it is about.
+func AboutMany(finding Object, uid string, sandboxes []string) {
+	metadata := finding["metadata"].(Object)
+	delete(metadata, "sequence")
+	metadata["uid"], finding["finding_info"].(Object)["uid"] = uid, uid
+	resources := make([]Object, len(sandboxes))
+	for i, id := range sandboxes {
+		resources[i] = Object{"type": "sandbox", "uid": id}
+	}
+	finding["resources"] = resources
+}
+
 // judge adds the attributes of the profile security_control.
 func (r *record) judge() {
 	switch r.Verdict {

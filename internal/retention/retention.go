@@ -9,6 +9,8 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strconv"
+	"strings"
 	"syscall"
 	"time"
 
@@ -28,6 +30,19 @@ const (
 type Limits struct {
 	Age   time.Duration `json:"age_ns,omitempty"` // since a sandbox ended
 	Bytes int64         `json:"bytes,omitempty"`  // of all of them together
+}
+
+// ParseAge reads a length of time such as 12h or 30d. It returns 0 for anything else.
+func ParseAge(text string) time.Duration {
+	if days, ok := strings.CutSuffix(text, "d"); ok {
+		n, err := strconv.ParseUint(days, 10, 16)
+		if err != nil {
+			return 0
+		}
+		return time.Duration(n) * 24 * time.Hour
+	}
+	age, _ := time.ParseDuration(text) // which gives 0 on an error
+	return age
 }
 
 type stored struct {
@@ -84,7 +99,7 @@ func (l Limits) Apply(store *state.Store, now time.Time, remove func(Candidate) 
 	records, err := store.List()
 	var ended []Candidate
 	for _, r := range records {
-		c := Candidate{r, sizeOf(store.Dir(r.ID))}
+		c := Candidate{r, SizeOf(store.Dir(r.ID))}
 		total += c.Bytes
 		if running, err := store.Running(r.ID); !running && err == nil {
 			ended = append(ended, c)
@@ -106,8 +121,8 @@ func (c Candidate) ended() time.Time {
 	return c.End
 }
 
-// sizeOf counts the room on the disk of all that it can see.
-func sizeOf(dir string) (bytes int64) {
+// SizeOf counts the room on the disk of all that it can see.
+func SizeOf(dir string) (bytes int64) {
 	_ = filepath.WalkDir(dir, func(_ string, entry fs.DirEntry, _ error) error {
 		if entry != nil {
 			if info, err := entry.Info(); err == nil {

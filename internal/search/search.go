@@ -169,6 +169,11 @@ func NewQuery(where []string, since, until time.Time) (*Query, error) {
 	return q, nil
 }
 
+// Admits reports whether an event of this kind may be chosen.
+func (q *Query) Admits(kind event.Kind) bool {
+	return q.kinds&cmp.Or(kindBits()[kind], otherKinds) != 0
+}
+
 // overlaps reports whether the query wants some of the time from first to last.
 func (q *Query) overlaps(first, last int64) bool { return last >= q.since && first < q.until }
 
@@ -224,6 +229,8 @@ func (t *Trouble) read(ctx context.Context, l *Log, from evidence.Position, visi
 		return stopped, nil
 	case err != nil:
 		return stopped, err
+	case readErr != nil && ctx.Err() != nil:
+		return stopped, ctx.Err()
 	case readErr == nil && open:
 		return caughtUp, nil
 	case readErr == nil, errors.Is(readErr, fs.ErrNotExist):

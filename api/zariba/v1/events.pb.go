@@ -957,7 +957,9 @@ type ExportStatus struct {
 	Refused     uint64                 `protobuf:"varint,6,opt,name=refused,proto3" json:"refused,omitempty"`
 	LastSuccess *timestamppb.Timestamp `protobuf:"bytes,7,opt,name=last_success,json=lastSuccess,proto3" json:"last_success,omitempty"`
 	// Why the last attempt failed; empty if it did not. Only the hub's operator gets the details.
-	Error         string `protobuf:"bytes,8,opt,name=error,proto3" json:"error,omitempty"`
+	Error string `protobuf:"bytes,8,opt,name=error,proto3" json:"error,omitempty"`
+	// Events on which its filter failed, and which it has left out.
+	Undecided     uint64 `protobuf:"varint,9,opt,name=undecided,proto3" json:"undecided,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1048,6 +1050,13 @@ func (x *ExportStatus) GetError() string {
 	return ""
 }
 
+func (x *ExportStatus) GetUndecided() uint64 {
+	if x != nil {
+		return x.Undecided
+	}
+	return 0
+}
+
 var File_zariba_v1_events_proto protoreflect.FileDescriptor
 
 const file_zariba_v1_events_proto_rawDesc = "" +
@@ -1130,7 +1139,7 @@ const file_zariba_v1_events_proto_rawDesc = "" +
 	"\x04sums\x18\x05 \x03(\x03R\x04sums\"\x14\n" +
 	"\x12ListExportsRequest\"H\n" +
 	"\x13ListExportsResponse\x121\n" +
-	"\aexports\x18\x01 \x03(\v2\x17.zariba.v1.ExportStatusR\aexports\"\xf4\x01\n" +
+	"\aexports\x18\x01 \x03(\v2\x17.zariba.v1.ExportStatusR\aexports\"\x92\x02\n" +
 	"\fExportStatus\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x12\n" +
 	"\x04kind\x18\x02 \x01(\tR\x04kind\x12\x1d\n" +
@@ -1140,7 +1149,8 @@ const file_zariba_v1_events_proto_rawDesc = "" +
 	"\bfailures\x18\x05 \x01(\x04R\bfailures\x12\x18\n" +
 	"\arefused\x18\x06 \x01(\x04R\arefused\x12=\n" +
 	"\flast_success\x18\a \x01(\v2\x1a.google.protobuf.TimestampR\vlastSuccess\x12\x14\n" +
-	"\x05error\x18\b \x01(\tR\x05error2\xfe\x02\n" +
+	"\x05error\x18\b \x01(\tR\x05error\x12\x1c\n" +
+	"\tundecided\x18\t \x01(\x04R\tundecided2\xfe\x02\n" +
 	"\fEventService\x12X\n" +
 	"\fSearchEvents\x12\x1e.zariba.v1.SearchEventsRequest\x1a\x1f.zariba.v1.SearchEventsResponse\"\a\x88\x99\x19\x01\x90\x02\x01\x12Z\n" +
 	"\fStreamEvents\x12\x1e.zariba.v1.StreamEventsRequest\x1a\x1f.zariba.v1.StreamEventsResponse\"\a\x88\x99\x19\x01\x90\x02\x010\x01\x12a\n" +

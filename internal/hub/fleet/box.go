@@ -100,6 +100,11 @@ func (b *Box) Labels() map[string]string {
 	return b.info.Labels
 }
 
+// Origin describes the sandbox for exports of its events.
+func (b *Box) Origin() *event.Origin {
+	return &event.Origin{ID: b.ID, Name: b.Name(), Tenant: b.Tenant, Labels: b.Labels()}
+}
+
 // Matches reports whether the sandbox has every label in selector.
 func (b *Box) Matches(selector map[string]string) bool {
 	labels := b.Labels()
@@ -188,6 +193,11 @@ func (b *Box) OpenLog() (*os.File, error) { return os.Open(b.fleet.logPath(b.ID)
 // Read shows visit the events from a position on, as far as the hub has them now, and checks their signatures again.
 // It returns the place behind the last block whose events visit has all taken, also with visit's error.
 func (b *Box) Read(from evidence.Position, visit func(*event.Event) error) (evidence.Position, error) {
+	return b.ReadWith(from, func(*evidence.Reader) func(*event.Event) error { return visit })
+}
+
+// ReadWith is Read for a visitor that asks the reader where its blocks end.
+func (b *Box) ReadWith(from evidence.Position, visitor func(*evidence.Reader) func(*event.Event) error) (evidence.Position, error) {
 	to := b.Position()
 	if from.Size >= to.Size {
 		return from, nil
@@ -198,7 +208,7 @@ func (b *Box) Read(from evidence.Position, visit func(*event.Event) error) (evid
 	}
 	defer file.Close()
 	r, err := evidence.Resume(b.ID, b.key, io.NewSectionReader(file, 0, to.Size), from)
-	for err == nil {
+	for visit := visitor(r); err == nil; {
 		var e *event.Event
 		if e, err = r.Next(); err != nil {
 			break

@@ -11,6 +11,7 @@ import (
 	zaribav1 "github.com/zariba-sandbox/zariba/api/zariba/v1"
 	"github.com/zariba-sandbox/zariba/client"
 	"github.com/zariba-sandbox/zariba/internal/plain"
+	"github.com/zariba-sandbox/zariba/internal/retention"
 )
 
 func init() { commands = append(commands, blockCommand, unblockCommand, blocksCommand, haltCommand) }
@@ -32,7 +33,7 @@ func blockCommand() *cobra.Command {
 	all, wait := allTenantsFlag(cmd), waitFlag(cmd)
 	return onHub(cmd, func(hub *client.Hub, args []string) error {
 		r := &zaribav1.BlockRequest{Target: plain.Valid(args[0]), Reason: plain.Valid(*reason), AllTenants: *all, Forever: *lasts == "ever" || *lasts == "forever"}
-		if d := parseAge(*lasts); d > 0 {
+		if d := retention.ParseAge(*lasts); d > 0 {
 			r.Duration = durationpb.New(d)
 		} else if !r.Forever {
 			return usageError(cmd, fmt.Sprintf("--for takes a time above zero, such as 30m or 7d, or 'ever', not %q", *lasts))

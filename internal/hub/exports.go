@@ -9,7 +9,7 @@ import (
 	"github.com/zariba-sandbox/zariba/internal/hub/prune"
 )
 
-// addExports adds questions about events, exports, metrics and retention.
+// addExports adds questions about events, exports, metrics and retention. It follows addLoop.
 func (h *hub) addExports() error {
 	x, err := exports.Open(h.Config.Exports, exports.Setting{Dir: h.Config.Dir, Release: h.Version}, h.fleet, h.gate)
 	if err != nil {
@@ -25,6 +25,7 @@ func (h *hub) addExports() error {
 	}
 	h.serve(zaribav1connect.NewEventServiceHandler(questions, h.gate.Options()))
 	h.mux.Handle("GET /metrics", h.gate.Require(zaribav1.Role_ROLE_VIEWER, metrics.New(h.fleet, x)))
+	h.loop.Raised = append(h.loop.Raised, x.Raised, pruner.Raised)
 	h.work(x.Run, pruner.Run)
 	return nil
 }

@@ -39,8 +39,14 @@ const (
 // Config is the operator's part: the blocklists that the hub reads by itself.
 type Config []blocklist.Source
 
+// Raised is told of a finding that is in no sandbox's log, in the transaction that first stores it. It must not wait.
+type Raised func(tx *db.Tx, tenant string, f *zaribav1.Finding) error
+
 // Loop is the LoopService.
 type Loop struct {
+	// Raised may be set until the fleet runs.
+	Raised []Raised
+
 	fleet    *fleet.Fleet
 	gate     *access.Gate
 	log      *slog.Logger
@@ -140,7 +146,7 @@ func (l *Loop) load(tx *db.Tx) error {
 func (l *Loop) save(tx *db.Tx) error {
 	for _, t := range l.everyTenant() {
 		t.mu.Lock()
-		err := errors.Join(t.saveDecisions(tx), t.inventory.Save(func(host string, e *inventory.Entry) error {
+		err := errors.Join(t.saveDecisions(tx, l.Raised), t.inventory.Save(func(host string, e *inventory.Entry) error {
 			return putOrDelete(tx, destinationTable, db.Key(t.name, host), e)
 		}))
 		if t.mu.Unlock(); err != nil {
@@ -158,7 +164,7 @@ func putOrDelete[T any](tx *db.Tx, table db.Table[T], key string, value *T) erro
 }
 
 // saveDecisions stores the ledger with the findings, so that none is answered twice after a crash.
-func (t *tenant) saveDecisions(tx *db.Tx) error {
+func (t *tenant) saveDecisions(tx *db.Tx, raised []Raised) error {
 	if t.unsaved || t.DroppedFindings != t.findings.Dropped || t.DroppedDestinations != t.inventory.Dropped {
 		t.DroppedFindings, t.DroppedDestinations = t.findings.Dropped, t.inventory.Dropped
 		if err := ledgerTable.Put(tx, db.Key(t.name), &t.ledger); err != nil {
@@ -167,7 +173,17 @@ func (t *tenant) saveDecisions(tx *db.Tx) error {
 		t.unsaved = false
 	}
 	return t.findings.Save(func(id string, f *zaribav1.Finding) error {
-		return putOrDelete(tx, findingTable, db.Key(t.name, id), f)
+		key := db.Key(t.name, id)
+		if f != nil && f.Source != fromSandbox {
+			stored, err := findingTable.Get(tx, key)
+			for i := 0; stored == nil && err == nil && i < len(raised); i++ {
+				err = raised[i](tx, t.name, f)
+			}
+			if err != nil {
+				return err
+			}
+		}
+		return putOrDelete(tx, findingTable, key, f)
 	})
 }
 
@@ -201,7 +217,7 @@ func (l *Loop) decide(t *tenant, change func(now time.Time) error) (err error) {
 	err = l.fleet.DB.Update(func(tx *db.Tx) error {
 		t.mu.Lock()
 		defer t.mu.Unlock()
-		return t.saveDecisions(tx)
+		return t.saveDecisions(tx, l.Raised)
 	})
 	if err != nil {
 		l.with(t, func(time.Time) { t.unsaved = true })

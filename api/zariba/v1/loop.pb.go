@@ -238,8 +238,10 @@ type ListFindingsRequest struct {
 	// At most 1,000. The default is 100.
 	Limit uint32 `protobuf:"varint,7,opt,name=limit,proto3" json:"limit,omitempty"`
 	// The next_page of the call before.
-	Page          string `protobuf:"bytes,8,opt,name=page,proto3" json:"page,omitempty"`
-	Id            string `protobuf:"bytes,9,opt,name=id,proto3" json:"id,omitempty"`
+	Page string `protobuf:"bytes,8,opt,name=page,proto3" json:"page,omitempty"`
+	Id   string `protobuf:"bytes,9,opt,name=id,proto3" json:"id,omitempty"`
+	// Words, in any case, each of which its rule, message, host, binary or a sandbox's id or name must hold. Up to 500 bytes.
+	Contains      string `protobuf:"bytes,10,opt,name=contains,proto3" json:"contains,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -333,6 +335,13 @@ func (x *ListFindingsRequest) GetPage() string {
 func (x *ListFindingsRequest) GetId() string {
 	if x != nil {
 		return x.Id
+	}
+	return ""
+}
+
+func (x *ListFindingsRequest) GetContains() string {
+	if x != nil {
+		return x.Contains
 	}
 	return ""
 }
@@ -2396,7 +2405,7 @@ const file_zariba_v1_loop_proto_rawDesc = "" +
 	"\x0ffleet_responses\x18\x10 \x03(\tR\x0efleetResponses\x12>\n" +
 	"\facknowledged\x18\x11 \x01(\v2\x1a.google.protobuf.TimestampR\facknowledged\x12'\n" +
 	"\x0facknowledged_by\x18\x12 \x01(\tR\x0eacknowledgedBy\x12\x12\n" +
-	"\x04note\x18\x13 \x01(\tR\x04note\"\xf3\x01\n" +
+	"\x04note\x18\x13 \x01(\tR\x04note\"\x8f\x02\n" +
 	"\x13ListFindingsRequest\x12\x1a\n" +
 	"\bseverity\x18\x01 \x01(\tR\bseverity\x12\x12\n" +
 	"\x04rule\x18\x02 \x01(\tR\x04rule\x12\x18\n" +
@@ -2406,7 +2415,9 @@ const file_zariba_v1_loop_proto_rawDesc = "" +
 	"\x04open\x18\x06 \x01(\bR\x04open\x12\x14\n" +
 	"\x05limit\x18\a \x01(\rR\x05limit\x12\x12\n" +
 	"\x04page\x18\b \x01(\tR\x04page\x12\x0e\n" +
-	"\x02id\x18\t \x01(\tR\x02id\"\x8b\x02\n" +
+	"\x02id\x18\t \x01(\tR\x02id\x12\x1a\n" +
+	"\bcontains\x18\n" +
+	" \x01(\tR\bcontains\"\x8b\x02\n" +
 	"\x14ListFindingsResponse\x12.\n" +
 	"\bfindings\x18\x01 \x03(\v2\x12.zariba.v1.FindingR\bfindings\x12\x1b\n" +
 	"\tnext_page\x18\x02 \x01(\tR\bnextPage\x12\x14\n" +

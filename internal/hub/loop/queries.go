@@ -55,6 +55,10 @@ func (l *Loop) ListFindings(ctx context.Context, r *zaribav1.ListFindingsRequest
 	if mildest < 0 && r.GetSeverity() != "" {
 		return nil, invalid(fmt.Errorf("the severity %.80q is none of %s", r.GetSeverity(), strings.Join(policy.Severities, ", ")))
 	}
+	if err := checkText("filter", r.GetContains()); err != nil {
+		return nil, err
+	}
+	words := strings.Fields(strings.ToLower(r.GetContains()))
 	var after *zaribav1.Finding
 	if r.GetPage() != "" {
 		var nanos int64
@@ -74,7 +78,7 @@ func (l *Loop) ListFindings(ctx context.Context, r *zaribav1.ListFindingsRequest
 		switch {
 		case event.Severity(f.Severity).Rank() < mildest, r.GetRule() != "" && !strings.EqualFold(r.GetRule(), f.Rule), r.GetId() != "" && r.GetId() != f.Id:
 		case sandbox != "" && !slices.Contains(f.Sandboxes, sandbox), target != "" && !policy.Covers(target, f.Host):
-		case r.GetOpen() && f.Acknowledged != nil, f.Time.AsTime().Before(r.GetSince().AsTime()):
+		case r.GetOpen() && f.Acknowledged != nil, f.Time.AsTime().Before(r.GetSince().AsTime()), len(words) > 0 && !mentions(f, words):
 		default:
 			if response.Total++; after == nil || findings.ByAge(after, f) < 0 {
 				response.Findings = append(response.Findings, f)
@@ -87,6 +91,12 @@ func (l *Loop) ListFindings(ctx context.Context, r *zaribav1.ListFindingsRequest
 		response.Findings, response.NextPage = response.Findings[:limit], fmt.Sprintf("%d-%s", last.Time.AsTime().UnixNano(), last.Id)
 	}
 	return response, nil
+}
+
+// mentions reports whether f has each of the words, which are in lower case.
+func mentions(f *zaribav1.Finding, words []string) bool {
+	text := strings.ToLower(strings.Join(append([]string{f.Rule, f.Message, f.Host, f.Binary, f.SandboxName}, f.Sandboxes...), " "))
+	return !slices.ContainsFunc(words, func(word string) bool { return !strings.Contains(text, word) })
 }
 
 // AcknowledgeFindings implements LoopService.

@@ -29,7 +29,7 @@ export function open(page) {
   }, (data) => (data?.sandbox.ended ? 10000 : 2000));
 
   let parts;
-  return () => loaded(record, (data) => (parts ??= openParts(page, record))(data));
+  return () => [!record.data && record.error && heading(h("bdi", id), h("a", { href: link(["sandboxes"]) }, "All sandboxes")), loaded(record, (data) => (parts ??= openParts(page, record))(data))];
 }
 
 /** Sets up what needs the sandbox's id. */

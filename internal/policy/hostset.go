@@ -28,14 +28,17 @@ func ParseDestination(s string) (string, error) {
 	host, err := normalizeHostPattern(s)
 	if h, ok := errors.AsType[*hintedError](err); ok { // its hint is about rules
 		return "", hinted(`give a name, "*.name", an address or a range such as 10.0.0.0/8, without scheme, port or path`, "%s", h.Error())
-	} else if addr := literalAddr(host); addr.IsValid() {
-		return destination(addr).String(), nil
+	} else if r := RangeOf(host); r.IsValid() {
+		return r.Addr().String(), nil
 	}
 	return host, err
 }
 
 // RangeOf returns the addresses of a destination that ParseDestination has spelt. It is not valid for a name or a wildcard.
 func RangeOf(target string) netip.Prefix {
+	if target == "" || target[len(target)-1] > '9' && !strings.Contains(target, ":") { // most names, at no cost for errors
+		return netip.Prefix{}
+	}
 	if addr := literalAddr(target); addr.IsValid() {
 		return addressRange(addr)
 	}

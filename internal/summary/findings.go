@@ -24,6 +24,7 @@ type findings struct {
 	sensitive string
 	answers   tally
 	actions   tally // that people took
+	ordered   tally // by a hub
 }
 
 func (f *findings) of(rule string) *finding {
@@ -39,6 +40,8 @@ func (f *findings) observe(e *event.Event) {
 		if e.Approval.State != event.Asked {
 			f.answers.add(string(e.Approval.State), 1)
 		}
+	case e.Response != nil && e.Response.By == "hub":
+		f.ordered.add(e.Response.Action, 1)
 	case e.Response != nil && (e.Response.Finding == 0 || e.Response.Action == "release"):
 		f.actions.add(e.Response.Action, 1)
 	case e.Response != nil:
@@ -63,6 +66,7 @@ func (f *findings) write(line func(label, text string)) {
 	line("sensitive", f.sensitive)
 	line("asked", f.answers.list(shownNames, counted))
 	line("by hand", f.actions.list(shownNames, counted))
+	line("by hub", f.ordered.list(shownNames, counted))
 	gravest := slices.SortedStableFunc(slices.Values(f.list), func(a, b *finding) int { return cmp.Compare(b.severity.Rank(), a.severity.Rank()) })
 	more := f.others
 	for i, entry := range gravest {

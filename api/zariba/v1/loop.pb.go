@@ -1153,7 +1153,7 @@ type Traffic struct {
 	state     protoimpl.MessageState `protogen:"open.v1"`
 	FirstSeen *timestamppb.Timestamp `protobuf:"bytes,1,opt,name=first_seen,json=firstSeen,proto3" json:"first_seen,omitempty"`
 	LastSeen  *timestamppb.Timestamp `protobuf:"bytes,2,opt,name=last_seen,json=lastSeen,proto3" json:"last_seen,omitempty"`
-	// Decisions on look-ups, connections and requests.
+	// Decisions on connections and requests. Denied also counts look-ups.
 	Allowed uint64 `protobuf:"varint,3,opt,name=allowed,proto3" json:"allowed,omitempty"`
 	Denied  uint64 `protobuf:"varint,4,opt,name=denied,proto3" json:"denied,omitempty"`
 	// Bytes from and to the sandboxes, on connections that have ended.

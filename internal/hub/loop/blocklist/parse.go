@@ -134,8 +134,10 @@ func targetsOf(line string) (targets []string, _ error) {
 		if hostsFile && (slices.Contains(ownNames, strings.ToLower(word)) || strings.HasPrefix(word, "ip6-") && !strings.Contains(word, ".")) {
 			continue
 		}
-		if r, err := netip.ParsePrefix(word); err == nil {
-			word = r.Masked().String()
+		if strings.Contains(word, "/") {
+			if r, err := netip.ParsePrefix(word); err == nil {
+				word = r.Masked().String()
+			}
 		}
 		target, err := policy.ParseDestination(word)
 		if err != nil {

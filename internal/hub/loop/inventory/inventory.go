@@ -163,10 +163,10 @@ func (t *Traffic) count(c *Contact) {
 	if span(&t.First, &t.Last); c.Use() {
 		span(&t.FirstUse, &t.LastUse)
 	}
-	switch c.Verdict {
-	case event.Allow:
+	switch {
+	case c.Verdict == event.Allow && c.Use(): // a look-up reaches nothing
 		t.Allowed++
-	case event.Deny:
+	case c.Verdict == event.Deny:
 		t.Denied++
 	}
 	t.Sent += min(c.Sent, math.MaxUint64-t.Sent)

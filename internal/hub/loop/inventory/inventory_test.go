@@ -33,7 +33,7 @@ func TestEventsAreCountedOnce(t *testing.T) {
 		}
 	}
 	e := v.Within("api.test")[0]
-	if e.Allowed != 3 || e.Denied != 1 || e.Sent != 2<<20 || e.Received != 5 || !e.Last.Equal(start) || !slices.Equal(e.Related, []string{"8.8.8.8"}) || len(v.Within("")) != 3 {
+	if e.Allowed != 2 || e.Denied != 1 || e.Sent != 2<<20 || e.Received != 5 || !e.Last.Equal(start) || !slices.Equal(e.Related, []string{"8.8.8.8"}) || len(v.Within("")) != 3 {
 		t.Errorf("%+v", e)
 	}
 	for target, want := range map[string]int{"api.test": 1, "*.api.test": 1, "*.test": 1, "8.8.8.8": 1, "8.0.0.0/8": 1, "only-asked.test": 0, "9.0.0.0/8": 0} {

@@ -40,13 +40,15 @@ type Config struct {
 
 // Hub is a client of a hub's API. It is safe for concurrent use.
 type Hub struct {
-	Access   zaribav1connect.AccessServiceClient
-	Cases    zaribav1connect.CaseServiceClient
-	Fleet    zaribav1connect.FleetServiceClient
-	Link     zaribav1connect.LinkServiceClient
-	Policies zaribav1connect.PolicyServiceClient
-	Events   zaribav1connect.EventServiceClient
-	Loop     zaribav1connect.LoopServiceClient
+	Access    zaribav1connect.AccessServiceClient
+	Cases     zaribav1connect.CaseServiceClient
+	Fleet     zaribav1connect.FleetServiceClient
+	Link      zaribav1connect.LinkServiceClient
+	Identity  zaribav1connect.IdentityServiceClient
+	Sandboxes zaribav1connect.SandboxServiceClient
+	Policies  zaribav1connect.PolicyServiceClient
+	Events    zaribav1connect.EventServiceClient
+	Loop      zaribav1connect.LoopServiceClient
 
 	config    Config
 	transport *http.Transport
@@ -93,6 +95,8 @@ func Dial(c Config) (*Hub, error) {
 	h.Cases = zaribav1connect.NewCaseServiceClient(calls, c.URL)
 	h.Fleet = zaribav1connect.NewFleetServiceClient(calls, c.URL)
 	h.Loop = zaribav1connect.NewLoopServiceClient(calls, c.URL)
+	h.Identity = zaribav1connect.NewIdentityServiceClient(calls, c.URL)
+	h.Sandboxes = zaribav1connect.NewSandboxServiceClient(calls, c.URL)
 	h.Link = zaribav1connect.NewLinkServiceClient(calls, c.URL)
 	h.Events = zaribav1connect.NewEventServiceClient(calls, c.URL)
 	return h, nil

@@ -21,11 +21,14 @@ type hubFlags struct {
 	session string
 	// enrolmentFD is how a hub that starts the sandbox hands over a zariba.v1.EnrolResponse.
 	enrolmentFD int
+	hostedFD    int // likewise for a link.Hosted
 }
 
 func (f *hubFlags) register(cmd *cobra.Command) {
 	cmd.Flags().StringVar(&f.session, "session", "", "under a hub, put the session `ID` in the sandbox's identity and on every event")
 	cmd.Flags().IntVar(&f.enrolmentFD, "enrolment-fd", 0, "")
+	cmd.Flags().IntVar(&f.hostedFD, "hosted-fd", 0, "")
+	_ = cmd.Flags().MarkHidden("hosted-fd")    // as below
 	_ = cmd.Flags().MarkHidden("enrolment-fd") // fails only if there is no such flag
 }
 
@@ -33,6 +36,9 @@ func (f *hubFlags) apply(ctx context.Context, r *warden.Run) error {
 	if r.Session = f.session; f.enrolmentFD != 0 {
 		joined, err := readEnrolment(os.NewFile(uintptr(f.enrolmentFD), "the enrolment"))
 		r.Hub, r.Join = joined, func(*zaribav1.EnrolRequest) (*link.Link, error) { return joined, nil }
+		if err == nil && f.hostedFD != 0 {
+			err = host(r, os.NewFile(uintptr(f.hostedFD), "the hub's wishes"))
+		}
 		return err
 	}
 	hub, err := hubClient()

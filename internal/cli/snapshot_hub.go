@@ -5,17 +5,12 @@ import (
 	"time"
 
 	zaribav1 "github.com/zariba-sandbox/zariba/api/zariba/v1"
-	"github.com/zariba-sandbox/zariba/api/zariba/v1/zaribav1connect"
 	"github.com/zariba-sandbox/zariba/client"
 	"github.com/zariba-sandbox/zariba/internal/plain"
 )
 
 // hubSnapshots are those of the sandboxes that a hub hosts.
 type hubSnapshots struct{ *client.Hub }
-
-func (s hubSnapshots) service() zaribav1connect.SandboxServiceClient {
-	return zaribav1connect.NewSandboxServiceClient(s.HTTP(""), s.Config().URL)
-}
 
 // hubSnapshot is what --format json prints of one.
 type hubSnapshot struct {
@@ -31,7 +26,7 @@ type hubSnapshot struct {
 }
 
 func (s hubSnapshots) list(ctx context.Context) (rows []snapshotRow, _ error) {
-	response, err := askHub(ctx, s.Hub, s.service().ListSnapshots, new(zaribav1.ListSnapshotsRequest))
+	response, err := askHub(ctx, s.Hub, s.Sandboxes.ListSnapshots, new(zaribav1.ListSnapshotsRequest))
 	for _, i := range response.GetSnapshots() {
 		e := hubSnapshot{i.GetName(), i.GetId(), i.GetSandbox(), i.GetSeq(), i.GetTaken().AsTime(), i.GetSize(), i.GetCommand(), i.GetRestrictions(), i.GetError()}
 		rows = append(rows, snapshotRow{
@@ -43,7 +38,7 @@ func (s hubSnapshots) list(ctx context.Context) (rows []snapshotRow, _ error) {
 }
 
 func (s hubSnapshots) remove(ctx context.Context, name string) error {
-	_, err := askHub(ctx, s.Hub, s.service().RemoveSnapshot, &zaribav1.RemoveSnapshotRequest{Name: plain.Valid(name)})
+	_, err := askHub(ctx, s.Hub, s.Sandboxes.RemoveSnapshot, &zaribav1.RemoveSnapshotRequest{Name: plain.Valid(name)})
 	return err
 }
 
@@ -53,7 +48,7 @@ func (t *hubTarget) snapshot(ctx context.Context, request *zaribav1.SnapshotRequ
 		saved, err := snapshotByWarden(ctx, t, request)
 		return saved, " on " + plain.Word(t.info.GetNode()), err
 	}
-	response, err := hubSnapshots{t.Hub}.service().TakeSnapshot(ctx, &zaribav1.TakeSnapshotRequest{Sandbox: t.id, Name: request.GetName(), Replace: request.GetReplace()})
+	response, err := t.Sandboxes.TakeSnapshot(ctx, &zaribav1.TakeSnapshotRequest{Sandbox: t.id, Name: request.GetName(), Replace: request.GetReplace()})
 	saved := response.GetSnapshot()
 	return &zaribav1.SnapshotResponse{Size: uint64(saved.GetSize()), Pause: saved.GetPause()}, " on the hub", explainHub(t.Hub, err)
 }

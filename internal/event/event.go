@@ -136,7 +136,7 @@ type Run struct {
 	// Snapshot is the one that was taken, in sandbox.snapshot. Parent is the one that it starts from, in sandbox.start.
 	Snapshot *Snapshot `json:"snapshot,omitempty"`
 	Parent   *Snapshot `json:"parent,omitempty"`
-	// Limit is cpu, memory, disk, processes, time, egress or tokens, in sandbox.limit and in a
+	// Limit is cpu, memory, disk, processes, time, egress, tokens or expiry, in sandbox.limit and in a
 	// sandbox.end that it caused.
 	Limit  string `json:"limit,omitempty"`
 	End    End    `json:"end,omitempty"`

@@ -6,6 +6,7 @@ import (
 	"strings"
 
 	"github.com/zariba-sandbox/zariba/internal/hub/exports"
+	"github.com/zariba-sandbox/zariba/internal/hub/hosting"
 	"github.com/zariba-sandbox/zariba/internal/hub/loop"
 	"github.com/zariba-sandbox/zariba/internal/hub/policies"
 	"github.com/zariba-sandbox/zariba/internal/hub/prune"
@@ -18,9 +19,11 @@ type Config struct {
 	Retention prune.Config     `json:"retention"`
 
 	// Dir is the file's folder, where its relative paths start.
-	Dir string `json:"-"`
+	Dir  string `json:"-"`
+	File string `json:"-"`
 
 	Policies   policies.Config `json:"policies"`
+	Hosting    hosting.Config  `json:"hosting"`
 	Blocklists loop.Config     `json:"blocklists"`
 }
 
@@ -29,6 +32,7 @@ func ReadConfig(path string) (c Config, err error) {
 	if err := policy.DecodeFile(path, &c); err != nil {
 		return c, err
 	}
+	c.File = path
 	c.Dir, err = filepath.Abs(filepath.Dir(path))
 	return c, err
 }

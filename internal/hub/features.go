@@ -6,8 +6,10 @@ func (h *hub) features() error {
 		// Each is a method in a file of its own. Orders are given in this order.
 		h.addCases,
 		h.addPolicies,
+		h.addIdentity,
 		h.addConsole,
 		h.addLoop,
+		h.addHosting,
 		h.addExports,
 	} {
 		if err := add(); err != nil {

@@ -21,6 +21,7 @@ import (
 	"github.com/zariba-sandbox/zariba/internal/hub/bus"
 	"github.com/zariba-sandbox/zariba/internal/hub/db"
 	"github.com/zariba-sandbox/zariba/internal/hub/fleet"
+	"github.com/zariba-sandbox/zariba/internal/hub/hosting"
 	"github.com/zariba-sandbox/zariba/internal/hub/loop"
 	"github.com/zariba-sandbox/zariba/internal/hub/policies"
 	"github.com/zariba-sandbox/zariba/internal/hub/relay"
@@ -56,6 +57,7 @@ type hub struct {
 	mux   *http.ServeMux
 
 	policies *policies.Service
+	host     *hosting.Host
 
 	// handler is what the port serves: mux, or something around it.
 	handler http.Handler

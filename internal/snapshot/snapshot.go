@@ -57,6 +57,8 @@ type Index struct {
 	Image        string   `json:"image,omitempty"`
 	Restrictions []string `json:"restrictions,omitempty"`
 	Kernel       Kernel   `json:"kernel"`
+	// Tenant is the start of the sandbox's identity, if it had a hub.
+	Tenant string `json:"tenant,omitempty"`
 	// Copies is the id of the snapshot that holds the copies of the shares: this one, or the first of its line.
 	Copies string          `json:"copies"`
 	Parts  map[string]Part `json:"parts"`

@@ -346,6 +346,8 @@ func (b *builder) share(p string, writable bool) error {
 		return err
 	case reserved(resolved):
 		return fmt.Errorf("%s cannot be shared with a sandbox", resolved)
+	case b.Hosted != nil && within(resolved, b.Workspace):
+		return fmt.Errorf("%s lies in the workspace, which is not the host's", resolved)
 	case within(resolved, b.State):
 		return fmt.Errorf("%s is part of Zariba's state, which no sandbox may see", resolved)
 	case !info.IsDir() && !info.Mode().IsRegular():

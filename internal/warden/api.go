@@ -58,7 +58,8 @@ func (w *warden) serveAPI() (*api, error) {
 	listener.SetUnlinkOnClose(false) // that name dies with folder
 	a := &api{warden: w, served: make(chan struct{})}
 	mux := http.NewServeMux()
-	mux.Handle(zaribav1connect.NewWardenServiceHandler(a, connect.WithReadMaxBytes(maxRequestBytes)))
+	route, service := zaribav1connect.NewWardenServiceHandler(a, connect.WithReadMaxBytes(maxRequestBytes))
+	mux.Handle(route, w.unlessWaiting(service))
 	var protocols http.Protocols
 	protocols.SetHTTP1(true)
 	protocols.SetUnencryptedHTTP2(true) // for Exec, which streams both ways

@@ -44,7 +44,7 @@ func (w *warden) boot() error {
 	for _, warning := range v.Warnings {
 		w.Warn(warning)
 	}
-	limits := w.Policy.Limits
+	limits := w.limits()
 	p := &plan.Plan{
 		ID: w.record.ID, Hostname: hostname, UID: w.account.UID, GID: w.account.GID, Groups: w.account.Groups,
 		CPUs: runtime.NumCPU(), Memory: limits.Memory, Terminal: w.console.Terminal != nil,

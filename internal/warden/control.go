@@ -145,6 +145,9 @@ func (s *supervision) stopFor(by string, grace time.Duration) {
 }
 
 func (s *supervision) stoppedWith(status int, abrupt bool) ending {
+	if s.expired {
+		return ending{how: event.EndLimit, limit: expiryLimit, status: StatusOutOfTime, reason: "it has expired", abrupt: abrupt}
+	}
 	return ending{how: event.EndStopped, status: status, reason: s.stopping, abrupt: abrupt}
 }
 

@@ -63,7 +63,7 @@ func (w *warden) finish(end ending) (Result, error) {
 	}
 	if w.group != nil {
 		if w.group.CPUThrottled() {
-			errs = append(errs, w.emitLimit("cpu", fmt.Sprintf("the sandbox was slowed down to %g cores", w.Policy.Limits.CPU)))
+			errs = append(errs, w.emitLimit("cpu", fmt.Sprintf("the sandbox was slowed down to %g cores", w.limits().CPU)))
 		}
 		errs = append(errs, w.group.Close())
 	}

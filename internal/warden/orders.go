@@ -21,6 +21,8 @@ func (w *warden) obey(order *zaribav1.Order) (*zaribav1.ObeyResponse, error) {
 		return new(zaribav1.ObeyResponse), w.assign(order.Assignment)
 	case *zaribav1.Order_Policy:
 		return w.obeyPolicy(order.Policy)
+	case *zaribav1.Order_Lease:
+		return w.obeyLease(order.Lease)
 	default:
 		return &zaribav1.ObeyResponse{Refused: "Zariba " + w.Version + " on its node does not know this order"}, nil
 	}
@@ -55,6 +57,9 @@ func (w *warden) obeyFirstOrders() error {
 func (w *warden) assign(a *zaribav1.Assignment) error {
 	if proto.Equal(a, w.assigned.Load()) {
 		return nil
+	}
+	if err := w.identify(); err != nil {
+		return err
 	}
 	w.mu.Lock()
 	defer w.mu.Unlock()

@@ -36,6 +36,9 @@ func (a *api) Snapshot(ctx context.Context, r *zaribav1.SnapshotRequest) (*zarib
 	a.snapshotting.Lock()
 	defer a.snapshotting.Unlock()
 	store, err := snapshot.OpenStore(a.Store)
+	if err == nil && r.GetReplace() {
+		err = a.mayReplace(ctx, store, r.GetName())
+	}
 	if err != nil {
 		return nil, refusal(err)
 	}
@@ -44,6 +47,7 @@ func (a *api) Snapshot(ctx context.Context, r *zaribav1.SnapshotRequest) (*zarib
 		return nil, refusal(err)
 	}
 	defer draft.Close()
+	draft.Tenant = a.tenant()
 	if err = a.fill(ctx, draft); err == nil {
 		err = draft.Publish(r.GetReplace())
 	}
@@ -133,7 +137,7 @@ func (s *supervision) save(ctx context.Context, draft *snapshot.Snapshot, copier
 	// These come last, so that they hold all that the memory can have led to.
 	*state = snapshot.State{
 		Command: s.Command, Workspace: s.Workspace, Home: s.Home, Task: s.Task, TraceID: s.TraceID, Replay: s.Replay,
-		Labels: s.Labels, Decoys: s.decoys, Account: s.account,
+		Decoys: s.decoys, Account: s.account,
 	}
 	if s.Image != nil {
 		state.Image, draft.Image = &s.Image.Identity, s.Image.Reference
@@ -145,6 +149,7 @@ func (s *supervision) save(ctx context.Context, draft *snapshot.Snapshot, copier
 		return err
 	}
 	s.mu.Lock()
+	state.Labels = s.loop.Labels // which a pool may have changed
 	state.Policy, state.Loop, draft.Restrictions, draft.Seq = s.rules.Load().Policy.Origin, s.loop.Save(), s.loop.State().Words, s.lastSeq
 	s.mu.Unlock()
 	draft.Time, draft.Sandbox, draft.Command, draft.Kernel = began.UTC(), s.record.ID, s.Command, s.kernelVersion()

@@ -75,6 +75,9 @@ type supervision struct {
 	timeLeft  time.Duration // of limits.time, while it is paused
 	stopping  string        // why, if it is being stopped
 	stopGrace time.Duration
+
+	allowance time.Duration // limits.time, until a pool hands it out
+	expired   bool          // that is why it is being stopped
 }
 
 // supervise waits for the sandbox's end, or for a reason to end it.
@@ -84,15 +87,17 @@ func (w *warden) supervise(signals caughtSignals) (end ending) {
 	for end.how == "" {
 		// Until the command has started, the kernel takes no orders.
 		var orders <-chan order
-		var stateDue <-chan struct{}
+		var stateDue, leaseDue <-chan struct{}
 		if s.started {
-			orders, stateDue = w.orders, w.stateDue
+			orders, stateDue, leaseDue = w.orders, w.stateDue, w.lease.due
 		}
 		select {
 		case o := <-orders:
 			end = s.onOrder(o)
 		case <-stateDue:
 			end = s.catchUp()
+		case <-leaseDue:
+			end = s.onLease()
 		case report, ok := <-w.kernel.Reports():
 			if end = s.onReport(report); !ok {
 				end = s.lostKernel()
@@ -158,11 +163,13 @@ func (s *supervision) onReport(report guestinit.Message) ending {
 				s.kernel.Signal(guestinit.SignalForeground, unix.SIGWINCH)
 			}
 		}
-		if s.timer.Stop(); limit > 0 {
+		if s.timer.Stop(); s.lease.waiting.Load() {
+			s.allowance = limit
+		} else if limit > 0 {
 			s.runFor(limit)
 		}
 		if s.Detached {
-			s.Started(s.record.ID)
+			s.announce()
 		}
 	case guestinit.Failed:
 		return s.cannotStart(unix.Errno(report.Value))
@@ -261,7 +268,7 @@ func outOfTime(abrupt bool) ending {
 func (s *supervision) outOfMemory() ending {
 	s.kernel.Kill()
 	end := ending{how: event.EndLimit, limit: "memory", status: statusKilled, abrupt: true}
-	return end.spoiledBy(s.kernel.Barrier(), s.emitLimit("memory", fmt.Sprintf("the sandbox needed more than %d bytes", s.Policy.Limits.Memory)))
+	return end.spoiledBy(s.kernel.Barrier(), s.emitLimit("memory", fmt.Sprintf("the sandbox needed more than %d bytes", s.limits().Memory)))
 }
 
 func (s *supervision) lostKernel() ending {

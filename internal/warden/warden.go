@@ -3,6 +3,7 @@
 package warden
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io"
@@ -133,6 +134,7 @@ type warden struct {
 	workers            sync.WaitGroup
 
 	downloads downloads
+	lease     lease
 
 	// changing lets one API call act at a time. It comes before every other lock.
 	changing sync.Mutex
@@ -173,7 +175,8 @@ func (r *Run) Execute() (Result, error) {
 		w.secrets.Inherit(r.From.state.Gateway.Placeholders)
 		w.decoys = r.From.state.Decoys
 	}
-	if err := w.checkEnv(); err != nil {
+	w.lease.open(r)
+	if err := cmp.Or(w.checkEnv(), w.identify()); err != nil {
 		return Result{Status: StatusFailed}, err
 	}
 	w.account = image.Account{UID: uint32(os.Geteuid()), GID: uint32(os.Getegid()), Groups: groups()}
@@ -230,7 +233,7 @@ func (r *Run) Execute() (Result, error) {
 // start acquires what finish releases. The kernel is launched as early as it can be,
 // so that the rest overlaps its start-up.
 func (w *warden) start(first *event.Event) (err error) {
-	limits := w.Policy.Limits
+	limits := w.limits()
 	if w.group, err = cgroup.New(w.record.ID, cgroup.Limits{CPU: limits.CPU, Memory: limits.Memory}); err != nil {
 		return err
 	}

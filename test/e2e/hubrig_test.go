@@ -5,6 +5,7 @@ import (
 	"net/http"
 	"os"
 	"os/exec"
+	"path/filepath"
 	"slices"
 	"strconv"
 	"strings"
@@ -114,7 +115,8 @@ func (h *testHub) stop() { h.signal(syscall.SIGTERM) }
 // finish ends the hub, and then the sandboxes of its state folder and the world's.
 func (h *testHub) finish() {
 	h.kill()
-	for _, home := range []string{h.home, h.w.state} {
+	tenants, _ := filepath.Glob(h.home + "/hub/hosted/*")
+	for _, home := range append(tenants, h.home, h.w.state) {
 		running, _ := os.ReadDir(home + "/running")
 		if args := []string{"stop", "--timeout=0"}; len(running) > 0 {
 			for _, marker := range running {

@@ -62,8 +62,14 @@ type Sandbox struct {
 	// When its warden will end it, if ever.
 	Expires *timestamppb.Timestamp `protobuf:"bytes,30,opt,name=expires,proto3" json:"expires,omitempty"`
 	// The pool that it waits in, or has come from.
-	Pool          string `protobuf:"bytes,31,opt,name=pool,proto3" json:"pool,omitempty"`
-	Waiting       bool   `protobuf:"varint,32,opt,name=waiting,proto3" json:"waiting,omitempty"`
+	Pool    string `protobuf:"bytes,31,opt,name=pool,proto3" json:"pool,omitempty"`
+	Waiting bool   `protobuf:"varint,32,opt,name=waiting,proto3" json:"waiting,omitempty"`
+	// The digest of what its pool was when it started.
+	PoolTemplate string `protobuf:"bytes,33,opt,name=pool_template,json=poolTemplate,proto3" json:"pool_template,omitempty"`
+	// For a hosted sandbox: the cores and bytes that count against the quota, if any, and its task.
+	Cpu           float64 `protobuf:"fixed64,34,opt,name=cpu,proto3" json:"cpu,omitempty"`
+	Memory        int64   `protobuf:"varint,35,opt,name=memory,proto3" json:"memory,omitempty"`
+	Task          string  `protobuf:"bytes,36,opt,name=task,proto3" json:"task,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -292,6 +298,34 @@ func (x *Sandbox) GetWaiting() bool {
 		return x.Waiting
 	}
 	return false
+}
+
+func (x *Sandbox) GetPoolTemplate() string {
+	if x != nil {
+		return x.PoolTemplate
+	}
+	return ""
+}
+
+func (x *Sandbox) GetCpu() float64 {
+	if x != nil {
+		return x.Cpu
+	}
+	return 0
+}
+
+func (x *Sandbox) GetMemory() int64 {
+	if x != nil {
+		return x.Memory
+	}
+	return 0
+}
+
+func (x *Sandbox) GetTask() string {
+	if x != nil {
+		return x.Task
+	}
+	return ""
 }
 
 // Identity says who a sandbox is. Each fork has a new one.
@@ -936,7 +970,7 @@ var File_zariba_v1_fleet_proto protoreflect.FileDescriptor
 
 const file_zariba_v1_fleet_proto_rawDesc = "" +
 	"\n" +
-	"\x15zariba/v1/fleet.proto\x12\tzariba.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x16zariba/v1/access.proto\"\xac\a\n" +
+	"\x15zariba/v1/fleet.proto\x12\tzariba.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x16zariba/v1/access.proto\"\x8f\b\n" +
 	"\aSandbox\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x16\n" +
 	"\x06tenant\x18\x02 \x01(\tR\x06tenant\x12\x12\n" +
@@ -967,7 +1001,11 @@ const file_zariba_v1_fleet_proto_rawDesc = "" +
 	"\x06hosted\x18\x19 \x01(\bR\x06hosted\x124\n" +
 	"\aexpires\x18\x1e \x01(\v2\x1a.google.protobuf.TimestampR\aexpires\x12\x12\n" +
 	"\x04pool\x18\x1f \x01(\tR\x04pool\x12\x18\n" +
-	"\awaiting\x18  \x01(\bR\awaiting\x1a9\n" +
+	"\awaiting\x18  \x01(\bR\awaiting\x12#\n" +
+	"\rpool_template\x18! \x01(\tR\fpoolTemplate\x12\x10\n" +
+	"\x03cpu\x18\" \x01(\x01R\x03cpu\x12\x16\n" +
+	"\x06memory\x18# \x01(\x03R\x06memory\x12\x12\n" +
+	"\x04task\x18$ \x01(\tR\x04task\x1a9\n" +
 	"\vLabelsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01B\t\n" +

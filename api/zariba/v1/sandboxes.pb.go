@@ -32,13 +32,15 @@ type Template struct {
 	Image string `protobuf:"bytes,2,opt,name=image,proto3" json:"image,omitempty"`
 	// Run the image's own ENTRYPOINT and CMD, in place of command.
 	ImageCommand bool `protobuf:"varint,3,opt,name=image_command,json=imageCommand,proto3" json:"image_command,omitempty"`
-	// The text of a policy file. With none, the labels choose a central policy.
+	// The text of a policy file. It lies under the baselines and under the central policy that the labels choose.
 	Policy string `protobuf:"bytes,4,opt,name=policy,proto3" json:"policy,omitempty"`
-	// The name of a snapshot to start from, in place of image and policy.
+	// The name of a snapshot to start from, in place of an image. A policy may then change only what SetPolicy may.
 	Snapshot string `protobuf:"bytes,5,opt,name=snapshot,proto3" json:"snapshot,omitempty"`
 	// Cores and bytes. They count against the quota, and hold where the policy's limits are looser.
-	Cpu           float64 `protobuf:"fixed64,6,opt,name=cpu,proto3" json:"cpu,omitempty"`
-	Memory        int64   `protobuf:"varint,7,opt,name=memory,proto3" json:"memory,omitempty"`
+	Cpu    float64 `protobuf:"fixed64,6,opt,name=cpu,proto3" json:"cpu,omitempty"`
+	Memory int64   `protobuf:"varint,7,opt,name=memory,proto3" json:"memory,omitempty"`
+	// The files that the policy names, as in PolicySource.
+	PolicyFiles   map[string][]byte `protobuf:"bytes,8,rep,name=policy_files,json=policyFiles,proto3" json:"policy_files,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -122,16 +124,24 @@ func (x *Template) GetMemory() int64 {
 	return 0
 }
 
+func (x *Template) GetPolicyFiles() map[string][]byte {
+	if x != nil {
+		return x.PolicyFiles
+	}
+	return nil
+}
+
 type CreateRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// These are as in Template.
-	Command      []string `protobuf:"bytes,1,rep,name=command,proto3" json:"command,omitempty"`
-	Image        string   `protobuf:"bytes,2,opt,name=image,proto3" json:"image,omitempty"`
-	ImageCommand bool     `protobuf:"varint,3,opt,name=image_command,json=imageCommand,proto3" json:"image_command,omitempty"`
-	Policy       string   `protobuf:"bytes,4,opt,name=policy,proto3" json:"policy,omitempty"`
-	Snapshot     string   `protobuf:"bytes,5,opt,name=snapshot,proto3" json:"snapshot,omitempty"`
-	Cpu          float64  `protobuf:"fixed64,6,opt,name=cpu,proto3" json:"cpu,omitempty"`
-	Memory       int64    `protobuf:"varint,7,opt,name=memory,proto3" json:"memory,omitempty"`
+	Command      []string          `protobuf:"bytes,1,rep,name=command,proto3" json:"command,omitempty"`
+	Image        string            `protobuf:"bytes,2,opt,name=image,proto3" json:"image,omitempty"`
+	ImageCommand bool              `protobuf:"varint,3,opt,name=image_command,json=imageCommand,proto3" json:"image_command,omitempty"`
+	Policy       string            `protobuf:"bytes,4,opt,name=policy,proto3" json:"policy,omitempty"`
+	Snapshot     string            `protobuf:"bytes,5,opt,name=snapshot,proto3" json:"snapshot,omitempty"`
+	Cpu          float64           `protobuf:"fixed64,6,opt,name=cpu,proto3" json:"cpu,omitempty"`
+	Memory       int64             `protobuf:"varint,7,opt,name=memory,proto3" json:"memory,omitempty"`
+	PolicyFiles  map[string][]byte `protobuf:"bytes,15,rep,name=policy_files,json=policyFiles,proto3" json:"policy_files,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	// In place of all the above: take a sandbox that waits in this pool, or else start one from its template.
 	Pool string `protobuf:"bytes,8,opt,name=pool,proto3" json:"pool,omitempty"`
 	Name string `protobuf:"bytes,9,opt,name=name,proto3" json:"name,omitempty"`
@@ -224,6 +234,13 @@ func (x *CreateRequest) GetMemory() int64 {
 		return x.Memory
 	}
 	return 0
+}
+
+func (x *CreateRequest) GetPolicyFiles() map[string][]byte {
+	if x != nil {
+		return x.PolicyFiles
+	}
+	return nil
 }
 
 func (x *CreateRequest) GetPool() string {
@@ -2986,7 +3003,7 @@ var File_zariba_v1_sandboxes_proto protoreflect.FileDescriptor
 
 const file_zariba_v1_sandboxes_proto_rawDesc = "" +
 	"\n" +
-	"\x19zariba/v1/sandboxes.proto\x12\tzariba.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x16zariba/v1/access.proto\x1a\x15zariba/v1/fleet.proto\"\xc2\x01\n" +
+	"\x19zariba/v1/sandboxes.proto\x12\tzariba.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x16zariba/v1/access.proto\x1a\x15zariba/v1/fleet.proto\"\xcb\x02\n" +
 	"\bTemplate\x12\x18\n" +
 	"\acommand\x18\x01 \x03(\tR\acommand\x12\x14\n" +
 	"\x05image\x18\x02 \x01(\tR\x05image\x12#\n" +
@@ -2994,7 +3011,11 @@ const file_zariba_v1_sandboxes_proto_rawDesc = "" +
 	"\x06policy\x18\x04 \x01(\tB\x03\x80\x01\x01R\x06policy\x12\x1a\n" +
 	"\bsnapshot\x18\x05 \x01(\tR\bsnapshot\x12\x10\n" +
 	"\x03cpu\x18\x06 \x01(\x01R\x03cpu\x12\x16\n" +
-	"\x06memory\x18\a \x01(\x03R\x06memory\"\xe9\x03\n" +
+	"\x06memory\x18\a \x01(\x03R\x06memory\x12G\n" +
+	"\fpolicy_files\x18\b \x03(\v2$.zariba.v1.Template.PolicyFilesEntryR\vpolicyFiles\x1a>\n" +
+	"\x10PolicyFilesEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\fR\x05value:\x028\x01\"\xf7\x04\n" +
 	"\rCreateRequest\x12\x18\n" +
 	"\acommand\x18\x01 \x03(\tR\acommand\x12\x14\n" +
 	"\x05image\x18\x02 \x01(\tR\x05image\x12#\n" +
@@ -3002,7 +3023,8 @@ const file_zariba_v1_sandboxes_proto_rawDesc = "" +
 	"\x06policy\x18\x04 \x01(\tB\x03\x80\x01\x01R\x06policy\x12\x1a\n" +
 	"\bsnapshot\x18\x05 \x01(\tR\bsnapshot\x12\x10\n" +
 	"\x03cpu\x18\x06 \x01(\x01R\x03cpu\x12\x16\n" +
-	"\x06memory\x18\a \x01(\x03R\x06memory\x12\x12\n" +
+	"\x06memory\x18\a \x01(\x03R\x06memory\x12L\n" +
+	"\fpolicy_files\x18\x0f \x03(\v2).zariba.v1.CreateRequest.PolicyFilesEntryR\vpolicyFiles\x12\x12\n" +
 	"\x04pool\x18\b \x01(\tR\x04pool\x12\x12\n" +
 	"\x04name\x18\t \x01(\tR\x04name\x12<\n" +
 	"\x06labels\x18\n" +
@@ -3011,7 +3033,10 @@ const file_zariba_v1_sandboxes_proto_rawDesc = "" +
 	"\x04task\x18\f \x01(\tR\x04task\x128\n" +
 	"\n" +
 	"expires_in\x18\r \x01(\v2\x19.google.protobuf.DurationR\texpiresIn\x12\x17\n" +
-	"\ano_wait\x18\x0e \x01(\bR\x06noWait\x1a9\n" +
+	"\ano_wait\x18\x0e \x01(\bR\x06noWait\x1a>\n" +
+	"\x10PolicyFilesEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\fR\x05value:\x028\x01\x1a9\n" +
 	"\vLabelsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\x88\x01\n" +
@@ -3247,7 +3272,7 @@ func file_zariba_v1_sandboxes_proto_rawDescGZIP() []byte {
 	return file_zariba_v1_sandboxes_proto_rawDescData
 }
 
-var file_zariba_v1_sandboxes_proto_msgTypes = make([]protoimpl.MessageInfo, 50)
+var file_zariba_v1_sandboxes_proto_msgTypes = make([]protoimpl.MessageInfo, 52)
 var file_zariba_v1_sandboxes_proto_goTypes = []any{
 	(*Template)(nil),               // 0: zariba.v1.Template
 	(*CreateRequest)(nil),          // 1: zariba.v1.CreateRequest
@@ -3295,93 +3320,97 @@ var file_zariba_v1_sandboxes_proto_goTypes = []any{
 	(*IdentityKey)(nil),            // 43: zariba.v1.IdentityKey
 	(*RotateKeyRequest)(nil),       // 44: zariba.v1.RotateKeyRequest
 	(*RotateKeyResponse)(nil),      // 45: zariba.v1.RotateKeyResponse
-	nil,                            // 46: zariba.v1.CreateRequest.LabelsEntry
-	nil,                            // 47: zariba.v1.ForkRequest.LabelsEntry
-	nil,                            // 48: zariba.v1.RunRequest.EnvEntry
-	nil,                            // 49: zariba.v1.Pool.LabelsEntry
-	(*durationpb.Duration)(nil),    // 50: google.protobuf.Duration
-	(*Sandbox)(nil),                // 51: zariba.v1.Sandbox
-	(*timestamppb.Timestamp)(nil),  // 52: google.protobuf.Timestamp
+	nil,                            // 46: zariba.v1.Template.PolicyFilesEntry
+	nil,                            // 47: zariba.v1.CreateRequest.PolicyFilesEntry
+	nil,                            // 48: zariba.v1.CreateRequest.LabelsEntry
+	nil,                            // 49: zariba.v1.ForkRequest.LabelsEntry
+	nil,                            // 50: zariba.v1.RunRequest.EnvEntry
+	nil,                            // 51: zariba.v1.Pool.LabelsEntry
+	(*durationpb.Duration)(nil),    // 52: google.protobuf.Duration
+	(*Sandbox)(nil),                // 53: zariba.v1.Sandbox
+	(*timestamppb.Timestamp)(nil),  // 54: google.protobuf.Timestamp
 }
 var file_zariba_v1_sandboxes_proto_depIdxs = []int32{
-	46, // 0: zariba.v1.CreateRequest.labels:type_name -> zariba.v1.CreateRequest.LabelsEntry
-	50, // 1: zariba.v1.CreateRequest.expires_in:type_name -> google.protobuf.Duration
-	51, // 2: zariba.v1.CreateResponse.sandbox:type_name -> zariba.v1.Sandbox
-	52, // 3: zariba.v1.CreateResponse.expires:type_name -> google.protobuf.Timestamp
-	47, // 4: zariba.v1.ForkRequest.labels:type_name -> zariba.v1.ForkRequest.LabelsEntry
-	50, // 5: zariba.v1.ForkRequest.expires_in:type_name -> google.protobuf.Duration
-	2,  // 6: zariba.v1.ForkResponse.created:type_name -> zariba.v1.CreateResponse
-	50, // 7: zariba.v1.ExtendRequest.expires_in:type_name -> google.protobuf.Duration
-	52, // 8: zariba.v1.ExtendResponse.expires:type_name -> google.protobuf.Timestamp
-	50, // 9: zariba.v1.StopSandboxRequest.grace:type_name -> google.protobuf.Duration
-	51, // 10: zariba.v1.StopSandboxResponse.sandbox:type_name -> zariba.v1.Sandbox
-	1,  // 11: zariba.v1.RunRequest.create:type_name -> zariba.v1.CreateRequest
-	48, // 12: zariba.v1.RunRequest.env:type_name -> zariba.v1.RunRequest.EnvEntry
-	50, // 13: zariba.v1.RunRequest.timeout:type_name -> google.protobuf.Duration
-	2,  // 14: zariba.v1.RunResponse.created:type_name -> zariba.v1.CreateResponse
-	9,  // 15: zariba.v1.RunStreamRequest.run:type_name -> zariba.v1.RunRequest
-	2,  // 16: zariba.v1.RunStreamResponse.created:type_name -> zariba.v1.CreateResponse
-	10, // 17: zariba.v1.RunStreamResponse.end:type_name -> zariba.v1.RunResponse
-	19, // 18: zariba.v1.ListFilesResponse.files:type_name -> zariba.v1.FileInfo
-	52, // 19: zariba.v1.FileInfo.modified:type_name -> google.protobuf.Timestamp
-	52, // 20: zariba.v1.SnapshotInfo.taken:type_name -> google.protobuf.Timestamp
-	50, // 21: zariba.v1.SnapshotInfo.pause:type_name -> google.protobuf.Duration
-	22, // 22: zariba.v1.TakeSnapshotResponse.snapshot:type_name -> zariba.v1.SnapshotInfo
-	22, // 23: zariba.v1.ListSnapshotsResponse.snapshots:type_name -> zariba.v1.SnapshotInfo
-	0,  // 24: zariba.v1.Pool.template:type_name -> zariba.v1.Template
-	49, // 25: zariba.v1.Pool.labels:type_name -> zariba.v1.Pool.LabelsEntry
-	29, // 26: zariba.v1.SetPoolRequest.pool:type_name -> zariba.v1.Pool
-	29, // 27: zariba.v1.SetPoolResponse.pool:type_name -> zariba.v1.Pool
-	29, // 28: zariba.v1.ListPoolsResponse.pools:type_name -> zariba.v1.Pool
-	36, // 29: zariba.v1.SetQuotaRequest.quota:type_name -> zariba.v1.Quota
-	36, // 30: zariba.v1.GetQuotaResponse.quota:type_name -> zariba.v1.Quota
-	36, // 31: zariba.v1.GetQuotaResponse.used:type_name -> zariba.v1.Quota
-	43, // 32: zariba.v1.GetKeysResponse.keys:type_name -> zariba.v1.IdentityKey
-	1,  // 33: zariba.v1.SandboxService.Create:input_type -> zariba.v1.CreateRequest
-	3,  // 34: zariba.v1.SandboxService.Fork:input_type -> zariba.v1.ForkRequest
-	5,  // 35: zariba.v1.SandboxService.Extend:input_type -> zariba.v1.ExtendRequest
-	7,  // 36: zariba.v1.SandboxService.StopSandbox:input_type -> zariba.v1.StopSandboxRequest
-	9,  // 37: zariba.v1.SandboxService.Run:input_type -> zariba.v1.RunRequest
-	11, // 38: zariba.v1.SandboxService.RunStream:input_type -> zariba.v1.RunStreamRequest
-	13, // 39: zariba.v1.SandboxService.ReadFile:input_type -> zariba.v1.ReadFileRequest
-	15, // 40: zariba.v1.SandboxService.WriteFile:input_type -> zariba.v1.WriteFileRequest
-	17, // 41: zariba.v1.SandboxService.ListFiles:input_type -> zariba.v1.ListFilesRequest
-	20, // 42: zariba.v1.SandboxService.RemoveFile:input_type -> zariba.v1.RemoveFileRequest
-	23, // 43: zariba.v1.SandboxService.TakeSnapshot:input_type -> zariba.v1.TakeSnapshotRequest
-	25, // 44: zariba.v1.SandboxService.ListSnapshots:input_type -> zariba.v1.ListSnapshotsRequest
-	27, // 45: zariba.v1.SandboxService.RemoveSnapshot:input_type -> zariba.v1.RemoveSnapshotRequest
-	30, // 46: zariba.v1.SandboxService.SetPool:input_type -> zariba.v1.SetPoolRequest
-	32, // 47: zariba.v1.SandboxService.ListPools:input_type -> zariba.v1.ListPoolsRequest
-	34, // 48: zariba.v1.SandboxService.RemovePool:input_type -> zariba.v1.RemovePoolRequest
-	37, // 49: zariba.v1.SandboxService.SetQuota:input_type -> zariba.v1.SetQuotaRequest
-	39, // 50: zariba.v1.SandboxService.GetQuota:input_type -> zariba.v1.GetQuotaRequest
-	41, // 51: zariba.v1.IdentityService.GetKeys:input_type -> zariba.v1.GetKeysRequest
-	44, // 52: zariba.v1.IdentityService.RotateKey:input_type -> zariba.v1.RotateKeyRequest
-	2,  // 53: zariba.v1.SandboxService.Create:output_type -> zariba.v1.CreateResponse
-	4,  // 54: zariba.v1.SandboxService.Fork:output_type -> zariba.v1.ForkResponse
-	6,  // 55: zariba.v1.SandboxService.Extend:output_type -> zariba.v1.ExtendResponse
-	8,  // 56: zariba.v1.SandboxService.StopSandbox:output_type -> zariba.v1.StopSandboxResponse
-	10, // 57: zariba.v1.SandboxService.Run:output_type -> zariba.v1.RunResponse
-	12, // 58: zariba.v1.SandboxService.RunStream:output_type -> zariba.v1.RunStreamResponse
-	14, // 59: zariba.v1.SandboxService.ReadFile:output_type -> zariba.v1.ReadFileResponse
-	16, // 60: zariba.v1.SandboxService.WriteFile:output_type -> zariba.v1.WriteFileResponse
-	18, // 61: zariba.v1.SandboxService.ListFiles:output_type -> zariba.v1.ListFilesResponse
-	21, // 62: zariba.v1.SandboxService.RemoveFile:output_type -> zariba.v1.RemoveFileResponse
-	24, // 63: zariba.v1.SandboxService.TakeSnapshot:output_type -> zariba.v1.TakeSnapshotResponse
-	26, // 64: zariba.v1.SandboxService.ListSnapshots:output_type -> zariba.v1.ListSnapshotsResponse
-	28, // 65: zariba.v1.SandboxService.RemoveSnapshot:output_type -> zariba.v1.RemoveSnapshotResponse
-	31, // 66: zariba.v1.SandboxService.SetPool:output_type -> zariba.v1.SetPoolResponse
-	33, // 67: zariba.v1.SandboxService.ListPools:output_type -> zariba.v1.ListPoolsResponse
-	35, // 68: zariba.v1.SandboxService.RemovePool:output_type -> zariba.v1.RemovePoolResponse
-	38, // 69: zariba.v1.SandboxService.SetQuota:output_type -> zariba.v1.SetQuotaResponse
-	40, // 70: zariba.v1.SandboxService.GetQuota:output_type -> zariba.v1.GetQuotaResponse
-	42, // 71: zariba.v1.IdentityService.GetKeys:output_type -> zariba.v1.GetKeysResponse
-	45, // 72: zariba.v1.IdentityService.RotateKey:output_type -> zariba.v1.RotateKeyResponse
-	53, // [53:73] is the sub-list for method output_type
-	33, // [33:53] is the sub-list for method input_type
-	33, // [33:33] is the sub-list for extension type_name
-	33, // [33:33] is the sub-list for extension extendee
-	0,  // [0:33] is the sub-list for field type_name
+	46, // 0: zariba.v1.Template.policy_files:type_name -> zariba.v1.Template.PolicyFilesEntry
+	47, // 1: zariba.v1.CreateRequest.policy_files:type_name -> zariba.v1.CreateRequest.PolicyFilesEntry
+	48, // 2: zariba.v1.CreateRequest.labels:type_name -> zariba.v1.CreateRequest.LabelsEntry
+	52, // 3: zariba.v1.CreateRequest.expires_in:type_name -> google.protobuf.Duration
+	53, // 4: zariba.v1.CreateResponse.sandbox:type_name -> zariba.v1.Sandbox
+	54, // 5: zariba.v1.CreateResponse.expires:type_name -> google.protobuf.Timestamp
+	49, // 6: zariba.v1.ForkRequest.labels:type_name -> zariba.v1.ForkRequest.LabelsEntry
+	52, // 7: zariba.v1.ForkRequest.expires_in:type_name -> google.protobuf.Duration
+	2,  // 8: zariba.v1.ForkResponse.created:type_name -> zariba.v1.CreateResponse
+	52, // 9: zariba.v1.ExtendRequest.expires_in:type_name -> google.protobuf.Duration
+	54, // 10: zariba.v1.ExtendResponse.expires:type_name -> google.protobuf.Timestamp
+	52, // 11: zariba.v1.StopSandboxRequest.grace:type_name -> google.protobuf.Duration
+	53, // 12: zariba.v1.StopSandboxResponse.sandbox:type_name -> zariba.v1.Sandbox
+	1,  // 13: zariba.v1.RunRequest.create:type_name -> zariba.v1.CreateRequest
+	50, // 14: zariba.v1.RunRequest.env:type_name -> zariba.v1.RunRequest.EnvEntry
+	52, // 15: zariba.v1.RunRequest.timeout:type_name -> google.protobuf.Duration
+	2,  // 16: zariba.v1.RunResponse.created:type_name -> zariba.v1.CreateResponse
+	9,  // 17: zariba.v1.RunStreamRequest.run:type_name -> zariba.v1.RunRequest
+	2,  // 18: zariba.v1.RunStreamResponse.created:type_name -> zariba.v1.CreateResponse
+	10, // 19: zariba.v1.RunStreamResponse.end:type_name -> zariba.v1.RunResponse
+	19, // 20: zariba.v1.ListFilesResponse.files:type_name -> zariba.v1.FileInfo
+	54, // 21: zariba.v1.FileInfo.modified:type_name -> google.protobuf.Timestamp
+	54, // 22: zariba.v1.SnapshotInfo.taken:type_name -> google.protobuf.Timestamp
+	52, // 23: zariba.v1.SnapshotInfo.pause:type_name -> google.protobuf.Duration
+	22, // 24: zariba.v1.TakeSnapshotResponse.snapshot:type_name -> zariba.v1.SnapshotInfo
+	22, // 25: zariba.v1.ListSnapshotsResponse.snapshots:type_name -> zariba.v1.SnapshotInfo
+	0,  // 26: zariba.v1.Pool.template:type_name -> zariba.v1.Template
+	51, // 27: zariba.v1.Pool.labels:type_name -> zariba.v1.Pool.LabelsEntry
+	29, // 28: zariba.v1.SetPoolRequest.pool:type_name -> zariba.v1.Pool
+	29, // 29: zariba.v1.SetPoolResponse.pool:type_name -> zariba.v1.Pool
+	29, // 30: zariba.v1.ListPoolsResponse.pools:type_name -> zariba.v1.Pool
+	36, // 31: zariba.v1.SetQuotaRequest.quota:type_name -> zariba.v1.Quota
+	36, // 32: zariba.v1.GetQuotaResponse.quota:type_name -> zariba.v1.Quota
+	36, // 33: zariba.v1.GetQuotaResponse.used:type_name -> zariba.v1.Quota
+	43, // 34: zariba.v1.GetKeysResponse.keys:type_name -> zariba.v1.IdentityKey
+	1,  // 35: zariba.v1.SandboxService.Create:input_type -> zariba.v1.CreateRequest
+	3,  // 36: zariba.v1.SandboxService.Fork:input_type -> zariba.v1.ForkRequest
+	5,  // 37: zariba.v1.SandboxService.Extend:input_type -> zariba.v1.ExtendRequest
+	7,  // 38: zariba.v1.SandboxService.StopSandbox:input_type -> zariba.v1.StopSandboxRequest
+	9,  // 39: zariba.v1.SandboxService.Run:input_type -> zariba.v1.RunRequest
+	11, // 40: zariba.v1.SandboxService.RunStream:input_type -> zariba.v1.RunStreamRequest
+	13, // 41: zariba.v1.SandboxService.ReadFile:input_type -> zariba.v1.ReadFileRequest
+	15, // 42: zariba.v1.SandboxService.WriteFile:input_type -> zariba.v1.WriteFileRequest
+	17, // 43: zariba.v1.SandboxService.ListFiles:input_type -> zariba.v1.ListFilesRequest
+	20, // 44: zariba.v1.SandboxService.RemoveFile:input_type -> zariba.v1.RemoveFileRequest
+	23, // 45: zariba.v1.SandboxService.TakeSnapshot:input_type -> zariba.v1.TakeSnapshotRequest
+	25, // 46: zariba.v1.SandboxService.ListSnapshots:input_type -> zariba.v1.ListSnapshotsRequest
+	27, // 47: zariba.v1.SandboxService.RemoveSnapshot:input_type -> zariba.v1.RemoveSnapshotRequest
+	30, // 48: zariba.v1.SandboxService.SetPool:input_type -> zariba.v1.SetPoolRequest
+	32, // 49: zariba.v1.SandboxService.ListPools:input_type -> zariba.v1.ListPoolsRequest
+	34, // 50: zariba.v1.SandboxService.RemovePool:input_type -> zariba.v1.RemovePoolRequest
+	37, // 51: zariba.v1.SandboxService.SetQuota:input_type -> zariba.v1.SetQuotaRequest
+	39, // 52: zariba.v1.SandboxService.GetQuota:input_type -> zariba.v1.GetQuotaRequest
+	41, // 53: zariba.v1.IdentityService.GetKeys:input_type -> zariba.v1.GetKeysRequest
+	44, // 54: zariba.v1.IdentityService.RotateKey:input_type -> zariba.v1.RotateKeyRequest
+	2,  // 55: zariba.v1.SandboxService.Create:output_type -> zariba.v1.CreateResponse
+	4,  // 56: zariba.v1.SandboxService.Fork:output_type -> zariba.v1.ForkResponse
+	6,  // 57: zariba.v1.SandboxService.Extend:output_type -> zariba.v1.ExtendResponse
+	8,  // 58: zariba.v1.SandboxService.StopSandbox:output_type -> zariba.v1.StopSandboxResponse
+	10, // 59: zariba.v1.SandboxService.Run:output_type -> zariba.v1.RunResponse
+	12, // 60: zariba.v1.SandboxService.RunStream:output_type -> zariba.v1.RunStreamResponse
+	14, // 61: zariba.v1.SandboxService.ReadFile:output_type -> zariba.v1.ReadFileResponse
+	16, // 62: zariba.v1.SandboxService.WriteFile:output_type -> zariba.v1.WriteFileResponse
+	18, // 63: zariba.v1.SandboxService.ListFiles:output_type -> zariba.v1.ListFilesResponse
+	21, // 64: zariba.v1.SandboxService.RemoveFile:output_type -> zariba.v1.RemoveFileResponse
+	24, // 65: zariba.v1.SandboxService.TakeSnapshot:output_type -> zariba.v1.TakeSnapshotResponse
+	26, // 66: zariba.v1.SandboxService.ListSnapshots:output_type -> zariba.v1.ListSnapshotsResponse
+	28, // 67: zariba.v1.SandboxService.RemoveSnapshot:output_type -> zariba.v1.RemoveSnapshotResponse
+	31, // 68: zariba.v1.SandboxService.SetPool:output_type -> zariba.v1.SetPoolResponse
+	33, // 69: zariba.v1.SandboxService.ListPools:output_type -> zariba.v1.ListPoolsResponse
+	35, // 70: zariba.v1.SandboxService.RemovePool:output_type -> zariba.v1.RemovePoolResponse
+	38, // 71: zariba.v1.SandboxService.SetQuota:output_type -> zariba.v1.SetQuotaResponse
+	40, // 72: zariba.v1.SandboxService.GetQuota:output_type -> zariba.v1.GetQuotaResponse
+	42, // 73: zariba.v1.IdentityService.GetKeys:output_type -> zariba.v1.GetKeysResponse
+	45, // 74: zariba.v1.IdentityService.RotateKey:output_type -> zariba.v1.RotateKeyResponse
+	55, // [55:75] is the sub-list for method output_type
+	35, // [35:55] is the sub-list for method input_type
+	35, // [35:35] is the sub-list for extension type_name
+	35, // [35:35] is the sub-list for extension extendee
+	0,  // [0:35] is the sub-list for field type_name
 }
 
 func init() { file_zariba_v1_sandboxes_proto_init() }
@@ -3408,7 +3437,7 @@ func file_zariba_v1_sandboxes_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_zariba_v1_sandboxes_proto_rawDesc), len(file_zariba_v1_sandboxes_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   50,
+			NumMessages:   52,
 			NumExtensions: 0,
 			NumServices:   2,
 		},

@@ -9,6 +9,7 @@ import (
 	"os"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"google.golang.org/protobuf/proto"
@@ -24,7 +25,7 @@ type Box struct {
 	ID, Tenant string
 
 	fleet  *Fleet
-	serial uint64 // orders sandboxes by age
+	serial atomic.Uint64 // orders sandboxes by age
 	key    ed25519.PublicKey
 	news   signal
 	queued bool // in turns, whose lock guards it
@@ -91,6 +92,13 @@ func (b *Box) Name() string {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	return b.info.Name
+}
+
+// Waiting reports whether the sandbox is a pool's, and has not been handed out.
+func (b *Box) Waiting() bool {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	return b.info.Waiting
 }
 
 // Labels returns the sandbox's labels, which the caller must not change.

@@ -8,6 +8,7 @@ import (
 	"encoding/hex"
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 
 	"connectrpc.com/connect"
@@ -32,7 +33,8 @@ type Admission func(ctx context.Context, caller access.Caller, r *zaribav1.Enrol
 // Admit adds a check that each enrolment must pass.
 func (f *Fleet) Admit(a Admission) { f.admissions = append(f.admissions, a) }
 
-func checkAssignment(name, session string, labels map[string]string) (err error) {
+// CheckAssignment refuses what no sandbox can be known by.
+func CheckAssignment(name, session string, labels map[string]string) (err error) {
 	if name != "" {
 		err = state.CheckName(name)
 	}
@@ -56,7 +58,7 @@ func (f *Fleet) identity(tenant, owner, session, parent, id string) *zaribav1.Id
 // Enrol admits a sandbox to the caller's tenant. It takes the request's word for the parent. Each of prepare
 // may change the sandbox's Info before anybody sees it.
 func (f *Fleet) Enrol(ctx context.Context, caller access.Caller, r *zaribav1.EnrolRequest, prepare ...func(*zaribav1.Sandbox)) (*Box, *zaribav1.EnrolResponse, error) {
-	if err := checkAssignment(r.GetName(), r.GetSession(), r.GetLabels()); err != nil {
+	if err := CheckAssignment(r.GetName(), r.GetSession(), r.GetLabels()); err != nil {
 		return nil, nil, err
 	}
 	if len(r.GetLogKey()) != ed25519.PublicKeySize || r.GetParent() != "" && !state.IsID(r.GetParent()) {
@@ -93,6 +95,9 @@ func (f *Fleet) Enrol(ctx context.Context, caller access.Caller, r *zaribav1.Enr
 		return nil, nil, err
 	}
 	access.About(ctx, id)
+	if f.Enrolled != nil {
+		f.Enrolled(r, b)
+	}
 	b.announce()
 	transport.BatchKey = f.batchKey(id)
 	response := &zaribav1.EnrolResponse{Sandbox: id, Credential: f.credential(id), HubKey: f.Key.Public().(ed25519.PublicKey), Transport: transport, Socket: f.Socket}
@@ -113,7 +118,8 @@ func (f *Fleet) add(b *Box) error {
 		return connect.NewError(connect.CodeAborted, errors.New("the new sandbox drew an id that is taken; try again"))
 	}
 	f.serial++
-	f.boxes[b.ID], f.tenants[b.Tenant], b.serial = b, append(f.tenants[b.Tenant], b), f.serial
+	b.serial.Store(f.serial)
+	f.boxes[b.ID], f.tenants[b.Tenant] = b, append(f.tenants[b.Tenant], b)
 	return nil
 }
 
@@ -139,14 +145,14 @@ func assignment(b *Box) *zaribav1.Order {
 // Assign gives a running sandbox another name, owner, session and labels, and so a new identity. It returns when
 // the warden has answered that, and every order that follows from it. After an error the sandbox must not be used.
 func (f *Fleet) Assign(ctx context.Context, b *Box, name, owner, session string, labels map[string]string) error {
-	if err := checkAssignment(name, session, labels); err != nil {
+	if err := CheckAssignment(name, session, labels); err != nil {
 		return err
 	}
 	b.Edit(func(info *zaribav1.Sandbox) {
 		info.Name, info.Labels = name, labels
 		info.Identity = f.identity(b.Tenant, owner, cmp.Or(session, b.ID), info.GetIdentity().GetParent(), b.ID)
 	})
-	f.SaveSoon()
+	f.renew(b)
 	wanted := make([]uint64, len(f.topics))
 	for i, t := range f.topics {
 		wanted[i] = t.want(b)
@@ -157,4 +163,19 @@ func (f *Fleet) Assign(ctx context.Context, b *Box, name, owner, session string,
 		}
 	}
 	return nil
+}
+
+// renew makes a sandbox its tenant's newest.
+func (f *Fleet) renew(b *Box) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	own := f.tenants[b.Tenant]
+	for i, other := range slices.Backward(own) {
+		if other == b {
+			f.serial++
+			b.serial.Store(f.serial)
+			f.tenants[b.Tenant], f.dirty[b] = append(slices.Delete(own, i, i+1), b), struct{}{}
+			return
+		}
+	}
 }

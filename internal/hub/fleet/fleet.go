@@ -60,6 +60,9 @@ type Watcher struct {
 // Fleet is every sandbox of every tenant. Watch, Topic and Admit may be called only before Run.
 type Fleet struct {
 	Config
+	// Enrolled, unless it is nil, is told of each sandbox before its admissions are done. It is set before Run.
+	Enrolled func(*zaribav1.EnrolRequest, *Box)
+
 	watchers   []Watcher
 	topics     []*Topic
 	admissions []Admission
@@ -125,7 +128,7 @@ func (f *Fleet) Find(tenant, name string) (*Box, error) {
 	f.mu.RLock()
 	defer f.mu.RUnlock()
 	for _, b := range slices.Backward(f.tenants[tenant]) {
-		if name == state.Last || name != "" && b.Name() == name {
+		if name == state.Last && !b.Waiting() || name != "" && b.Name() == name {
 			return b, nil
 		}
 	}
@@ -160,7 +163,7 @@ func (f *Fleet) All() (boxes []*Box) {
 		boxes = append(boxes, own...)
 	}
 	f.mu.RUnlock()
-	slices.SortFunc(boxes, func(a, b *Box) int { return cmp.Compare(b.serial, a.serial) })
+	slices.SortFunc(boxes, func(a, b *Box) int { return cmp.Compare(b.serial.Load(), a.serial.Load()) })
 	return boxes
 }
 

@@ -36,7 +36,7 @@ var listOrders = map[string]func(a, b listed) int{
 	"name":     func(a, b listed) int { return cmp.Compare(a.name, b.name) },
 	"state":    func(a, b listed) int { return cmp.Compare(a.state, b.state) },
 	"owner":    func(a, b listed) int { return cmp.Compare(a.owner, b.owner) },
-	"started":  func(a, b listed) int { return cmp.Compare(a.box.serial, b.box.serial) },
+	"started":  func(a, b listed) int { return cmp.Compare(a.box.serial.Load(), b.box.serial.Load()) },
 	"findings": func(a, b listed) int { return cmp.Or(a.gravest-b.gravest, cmp.Compare(a.findings, b.findings)) },
 	"denials":  func(a, b listed) int { return cmp.Compare(a.denials, b.denials) },
 	"events":   func(a, b listed) int { return cmp.Compare(a.events, b.events) },
@@ -75,7 +75,7 @@ func list(boxes []*Box, r *zaribav1.ListSandboxesRequest) (*zaribav1.ListSandbox
 			continue
 		}
 		if response.States[row.state]++; hasWords && row.is(r.GetState()) {
-			if response.Total++; after == 0 || b.serial < after {
+			if response.Total++; after == 0 || b.serial.Load() < after {
 				rows = append(rows, row)
 			}
 		}
@@ -88,7 +88,7 @@ func list(boxes []*Box, r *zaribav1.ListSandboxesRequest) (*zaribav1.ListSandbox
 	rows = rows[min(int(r.GetOffset()), len(rows)):]
 	if limit := int(min(cmp.Or(r.GetLimit(), maxListed), maxListed)); len(rows) > limit {
 		if rows = rows[:limit]; order == nil {
-			response.Next = strconv.FormatUint(rows[limit-1].box.serial, 10)
+			response.Next = strconv.FormatUint(rows[limit-1].box.serial.Load(), 10)
 		}
 	}
 	for _, row := range rows {

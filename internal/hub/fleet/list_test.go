@@ -18,7 +18,8 @@ func listedFleet(count int) (boxes []*Box) {
 		if i == 6 || i == 7 {
 			info.Restrictions, info.Gravest, info.Findings = []string{"isolated"}, []string{"high", "low"}[i%2], uint64(i)
 		}
-		boxes = append(boxes, &Box{ID: fmt.Sprintf("%012x", i), serial: uint64(i + 1), info: info})
+		boxes = append(boxes, &Box{ID: fmt.Sprintf("%012x", i), info: info})
+		boxes[i].serial.Store(uint64(i + 1))
 	}
 	return boxes
 }

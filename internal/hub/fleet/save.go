@@ -47,18 +47,19 @@ func (f *Fleet) load() error {
 				return fmt.Errorf("the hub's record of sandbox %s is damaged: %w", id, err)
 			}
 			boxes = append(boxes, &Box{
-				ID: id, Tenant: info.Tenant, fleet: f, serial: r.Serial, key: info.LogKey, info: info, end: r.End,
+				ID: id, Tenant: info.Tenant, fleet: f, key: info.LogKey, info: info, end: r.End,
 				size: r.Durable.Size, examined: r.Durable.Size, at: r.Durable, durable: r.Durable, refused: r.Refused,
 			})
+			boxes[len(boxes)-1].serial.Store(r.Serial)
 			return nil
 		})
 	})
 	if err != nil {
 		return err
 	}
-	slices.SortFunc(boxes, func(a, b *Box) int { return cmp.Compare(a.serial, b.serial) })
+	slices.SortFunc(boxes, func(a, b *Box) int { return cmp.Compare(a.serial.Load(), b.serial.Load()) })
 	for _, b := range boxes {
-		f.boxes[b.ID], f.tenants[b.Tenant], f.serial = b, append(f.tenants[b.Tenant], b), b.serial
+		f.boxes[b.ID], f.tenants[b.Tenant], f.serial = b, append(f.tenants[b.Tenant], b), b.serial.Load()
 		if b.durable.Complete() {
 			continue
 		}
@@ -83,7 +84,7 @@ func (b *Box) put(tx *db.Tx, durable evidence.Position) error {
 	if err != nil {
 		return err
 	}
-	return boxTable.Put(tx, b.ID, &record{b.serial, info, durable, b.end, b.refused})
+	return boxTable.Put(tx, b.ID, &record{b.serial.Load(), info, durable, b.end, b.refused})
 }
 
 // Run verifies what Take has added. It saves the fleet every second, and once more when ctx ends. After an error the hub must stop.

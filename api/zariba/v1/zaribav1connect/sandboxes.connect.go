@@ -117,6 +117,7 @@ type SandboxServiceClient interface {
 	RemoveSnapshot(context.Context, *v1.RemoveSnapshotRequest) (*v1.RemoveSnapshotResponse, error)
 	// SetPool declares a pool, or changes it. Sandboxes that wait with another template are replaced.
 	SetPool(context.Context, *v1.SetPoolRequest) (*v1.SetPoolResponse, error)
+	// ListPools shows their policies only to admins.
 	ListPools(context.Context, *v1.ListPoolsRequest) (*v1.ListPoolsResponse, error)
 	// RemovePool ends the sandboxes that wait in it, and none that it has handed out.
 	RemovePool(context.Context, *v1.RemovePoolRequest) (*v1.RemovePoolResponse, error)
@@ -459,6 +460,7 @@ type SandboxServiceHandler interface {
 	RemoveSnapshot(context.Context, *v1.RemoveSnapshotRequest) (*v1.RemoveSnapshotResponse, error)
 	// SetPool declares a pool, or changes it. Sandboxes that wait with another template are replaced.
 	SetPool(context.Context, *v1.SetPoolRequest) (*v1.SetPoolResponse, error)
+	// ListPools shows their policies only to admins.
 	ListPools(context.Context, *v1.ListPoolsRequest) (*v1.ListPoolsResponse, error)
 	// RemovePool ends the sandboxes that wait in it, and none that it has handed out.
 	RemovePool(context.Context, *v1.RemovePoolRequest) (*v1.RemovePoolResponse, error)

@@ -1,0 +1,45 @@
+package hub
+
+import (
+	"os"
+	"path/filepath"
+
+	"github.com/zariba-sandbox/zariba/api/zariba/v1/zaribav1connect"
+	"github.com/zariba-sandbox/zariba/internal/hub/hosting"
+	"github.com/zariba-sandbox/zariba/internal/hub/hosting/launch"
+	"github.com/zariba-sandbox/zariba/internal/hub/identity"
+)
+
+func (h *hub) addIdentity() error {
+	issuer, err := identity.Open(h.db, h.TrustDomain)
+	if err != nil {
+		return err
+	}
+	h.link.Issue = issuer.Issue
+	h.serve(zaribav1connect.NewIdentityServiceHandler(issuer, h.gate.Options()))
+	return nil
+}
+
+// addHosting comes after whatever may refuse an enrolment, so that none waits for the quota only to be refused.
+func (h *hub) addHosting() error {
+	self, err := os.Executable()
+	if err != nil {
+		return err
+	}
+	local := &launch.Local{Dir: filepath.Join(h.dir, "hosted"), Program: filepath.Join(filepath.Dir(self), "zariba"), Hide: h.Config.Hosting.Private()}
+	for _, own := range []string{h.store.Home(), h.Config.File, h.TLSKey} {
+		if p, err := filepath.Abs(own); err != nil {
+			return err
+		} else if own != "" {
+			local.Hide = append(local.Hide, p)
+		}
+	}
+	h.host, err = hosting.Open(hosting.Options{Config: h.Config.Hosting, DB: h.db, Fleet: h.fleet, Launcher: local, Submit: h.policies.Submitted, Log: h.Log})
+	if err != nil {
+		return err
+	}
+	h.relay.OnSnapshot = h.host.RelaySnapshot
+	h.serve(zaribav1connect.NewSandboxServiceHandler(hosting.Service{Host: h.host}, h.gate.Options()))
+	h.work(h.host.Run)
+	return nil
+}

@@ -1,0 +1,51 @@
+// Package launch starts the sandboxes that a hub hosts, and keeps what they leave behind.
+package launch
+
+import (
+	"context"
+	"crypto/ed25519"
+
+	zaribav1 "github.com/zariba-sandbox/zariba/api/zariba/v1"
+	"github.com/zariba-sandbox/zariba/internal/policy"
+)
+
+// Launcher is a place where sandboxes run. They outlive the hub, and those of two tenants have nothing in common.
+// Once a warden has connected, the hub talks to it and not to the Launcher. All methods are safe for concurrent use.
+type Launcher interface {
+	// Prepare returns the node and the log key with which a sandbox of the tenant is to be enrolled.
+	Prepare(tenant string) (node string, logKey ed25519.PublicKey, _ error)
+	// Launch returns when the sandbox's command has started, and any warm-up is over. Its error is for the caller of the API.
+	Launch(ctx context.Context, spec *Spec) error
+	// Running reports whether the sandbox's warden is alive.
+	Running(tenant, id string) (bool, error)
+	// Kill ends a sandbox, whether or not it is connected.
+	Kill(ctx context.Context, tenant, id string) error
+	// Tidy has the logs of wardens that have died delivered. It ends and removes each sandbox that the hub does not know.
+	Tidy(ctx context.Context, known func(id string) bool) error
+
+	// Snapshots returns the tenant's, newest first.
+	Snapshots(tenant string) ([]*zaribav1.SnapshotInfo, error)
+	RemoveSnapshot(tenant, name string) error
+}
+
+// Spec describes a sandbox that has been enrolled. All of it has been checked.
+type Spec struct {
+	Tenant    string
+	Enrolment *zaribav1.EnrolResponse
+	Labels    map[string]string
+	Task      string
+	// With neither Command, ImageCommand nor Snapshot, it only waits for further commands.
+	Command      []string
+	ImageCommand bool
+	Image        *Image // or nil
+	Snapshot     string
+	Policy       *policy.Package
+	// Env names the hub's variables that the operator lets the sandbox's policies use.
+	Env []string
+}
+
+// Image is one that the operator has allowed.
+type Image struct {
+	Source       string
+	DockerConfig string // the folder with the credentials, or empty for none
+}

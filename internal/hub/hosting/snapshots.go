@@ -1,0 +1,232 @@
+package hosting
+
+import (
+	"context"
+	"crypto/rand"
+	"slices"
+	"strings"
+
+	"connectrpc.com/connect"
+
+	zaribav1 "github.com/zariba-sandbox/zariba/api/zariba/v1"
+	"github.com/zariba-sandbox/zariba/internal/hub/db"
+	"github.com/zariba-sandbox/zariba/internal/hub/fleet"
+	"github.com/zariba-sandbox/zariba/internal/hub/hosting/quota"
+	"github.com/zariba-sandbox/zariba/internal/state"
+)
+
+const (
+	// forkPrefix begins the name that a fork's snapshot has until the fork has started.
+	forkPrefix = "zariba-fork."
+	// maxSnapshots holds where a tenant's quota names no bound.
+	maxSnapshots = 1000
+)
+
+// heirloom is what the hub knows of a snapshot's sandbox, and gives to those that start from it.
+type heirloom struct {
+	Labels  map[string]string `json:"labels,omitempty"`
+	Session string            `json:"session"`
+	CPU     float64           `json:"cpu,omitempty"`
+	Memory  int64             `json:"memory,omitempty"`
+}
+
+// heirloomTable is keyed by tenant and the snapshot's name.
+var heirloomTable = db.NewTable[heirloom]("snapshots")
+
+func heirloomOf(b *fleet.Box) *heirloom {
+	info := b.Info()
+	return &heirloom{info.GetLabels(), info.GetIdentity().GetSession(), info.GetCpu(), info.GetMemory()}
+}
+
+func isFork(s *zaribav1.SnapshotInfo) bool { return strings.HasPrefix(s.GetName(), forkPrefix) }
+
+// Snapshots returns a tenant's snapshots, newest first.
+func (h *Host) Snapshots(tenant string) ([]*zaribav1.SnapshotInfo, error) {
+	all, err := h.Launcher.Snapshots(tenant)
+	return slices.DeleteFunc(all, isFork), err
+}
+
+func (h *Host) findSnapshot(tenant, name string) (*zaribav1.SnapshotInfo, error) {
+	all, err := h.Snapshots(tenant)
+	if i := slices.IndexFunc(all, func(s *zaribav1.SnapshotInfo) bool { return s.GetName() == name }); i >= 0 {
+		return all[i], nil
+	} else if err != nil {
+		return nil, err
+	}
+	return nil, fault(connect.CodeNotFound, "there is no snapshot %.80q", name)
+}
+
+func (h *Host) planRestore(p *plan) error {
+	from, err := h.findSnapshot(p.Tenant, p.Snapshot)
+	if err != nil {
+		return err
+	} else if from.GetError() != "" {
+		return fault(connect.CodeFailedPrecondition, "snapshot %s cannot be read: %s", p.Snapshot, from.GetError())
+	} else if from.GetImage() == "" {
+		if _, err := h.image(p.Tenant, ""); err != nil {
+			return err
+		}
+	}
+	p.snapshotID, p.parent = from.GetId(), from.GetSandbox()
+	return h.DB.View(func(tx *db.Tx) error {
+		left, err := heirloomTable.Get(tx, db.Key(p.Tenant, p.Snapshot))
+		if left != nil { // it is missing if the hub was killed as the snapshot was taken
+			p.inherit(left)
+		}
+		return err
+	})
+}
+
+func (p *plan) inherit(left *heirloom) {
+	p.Labels, p.session = left.Labels, left.Session
+	if p.cpu == 0 {
+		p.cpu = left.CPU
+	}
+	if p.memory == 0 {
+		p.memory = left.Memory
+	}
+}
+
+func (h *Host) needHosted(b *fleet.Box) error {
+	if !b.Info().GetHosted() {
+		return fault(connect.CodeFailedPrecondition, "the hub does not host sandbox %s; WardenService.Snapshot saves it on its own machine", b.ID)
+	}
+	return h.Usable(b)
+}
+
+// reserveSnapshot holds the name, and a place in the quota, until done is called.
+func (h *Host) reserveSnapshot(tenant, name string, replace bool) (done func(), _ error) {
+	h.editing.Lock()
+	defer h.editing.Unlock()
+	all, err := h.Launcher.Snapshots(tenant)
+	if err != nil {
+		return nil, err
+	}
+	key, names := db.Key(tenant, name), map[string]bool{}
+	for _, s := range all {
+		if other := db.Key(tenant, s.GetName()); !isFork(s) {
+			names[other] = true
+		} else if !h.taking[other] {
+			_ = h.Launcher.RemoveSnapshot(tenant, s.GetName()) // a hub that was killed has left it; or else the next time
+		}
+	}
+	exists := names[key]
+	for other := range h.taking {
+		if strings.HasPrefix(other, db.Key(tenant)) && !strings.HasPrefix(other, db.Key(tenant)+forkPrefix) {
+			names[other] = true
+		}
+	}
+	bound := maxSnapshots
+	if q, _, _ := h.ledger.Get(tenant); q.Snapshots != nil {
+		bound = int(q.GetSnapshots())
+	}
+	switch {
+	case h.taking[key] || exists && !replace:
+		return nil, fault(connect.CodeAlreadyExists, "there is a snapshot called %s already, or one is being taken", name)
+	case !exists && len(names) >= bound && !strings.HasPrefix(name, forkPrefix):
+		return nil, fault(connect.CodeResourceExhausted, "the tenant's quota of %d snapshots is used up", bound)
+	}
+	h.taking[key] = true
+	return func() {
+		h.editing.Lock()
+		defer h.editing.Unlock()
+		delete(h.taking, key)
+	}, nil
+}
+
+// TakeSnapshot saves a hosted sandbox under a name of its tenant's.
+func (h *Host) TakeSnapshot(ctx context.Context, b *fleet.Box, name string, replace bool) (*zaribav1.SnapshotInfo, error) {
+	if err := state.CheckName(name); err != nil {
+		return nil, invalid("%w", err)
+	} else if strings.HasPrefix(name, forkPrefix) {
+		return nil, invalid("names that begin with %s are the hub's own", forkPrefix)
+	} else if err := h.needHosted(b); err != nil {
+		return nil, err
+	}
+	done, err := h.reserveSnapshot(b.Tenant, name, replace)
+	if err != nil {
+		return nil, err
+	}
+	defer done()
+	// A call that was cut off could still publish the snapshot, after its place in the quota has been given back.
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), launchTimeout)
+	defer cancel()
+	defer context.AfterFunc(h.life, cancel)()
+	if _, err := b.Warden().Snapshot(ctx, &zaribav1.SnapshotRequest{Name: name, Replace: replace}); err != nil {
+		return nil, err
+	}
+	h.editing.Lock()
+	defer h.editing.Unlock()
+	if err := h.DB.Update(func(tx *db.Tx) error { return heirloomTable.Put(tx, db.Key(b.Tenant, name), heirloomOf(b)) }); err != nil {
+		return nil, err
+	}
+	if replace {
+		h.replan(b.Tenant)
+	}
+	return h.findSnapshot(b.Tenant, name)
+}
+
+// RelaySnapshot is WardenService.Snapshot through the hub. That of a sandbox which the hub does not host stays on the sandbox's machine.
+func (h *Host) RelaySnapshot(ctx context.Context, b *fleet.Box, r *zaribav1.SnapshotRequest) (*zaribav1.SnapshotResponse, error) {
+	if !b.Info().GetHosted() {
+		return b.Warden().Snapshot(ctx, r)
+	}
+	s, err := h.TakeSnapshot(ctx, b, r.GetName(), r.GetReplace())
+	return &zaribav1.SnapshotResponse{Id: s.GetId(), Seq: s.GetSeq(), Size: uint64(s.GetSize()), Pause: s.GetPause()}, err
+}
+
+// RemoveSnapshot refuses one that a pool starts from.
+func (h *Host) RemoveSnapshot(tenant, name string) error {
+	h.editing.Lock()
+	defer h.editing.Unlock()
+	if _, err := h.findSnapshot(tenant, name); err != nil {
+		return err
+	}
+	for _, p := range h.declaredPools(tenant) {
+		if p.GetTemplate().GetSnapshot() == name {
+			return fault(connect.CodeFailedPrecondition, "the pool %s starts from snapshot %s", p.GetName(), name)
+		}
+	}
+	if err := h.Launcher.RemoveSnapshot(tenant, name); err != nil {
+		return err
+	}
+	return h.DB.Update(func(tx *db.Tx) error { return heirloomTable.Delete(tx, db.Key(tenant, name)) })
+}
+
+// Fork starts a copy of a hosted sandbox. It waits for the quota first, so that the copy is of the moment that it starts.
+func (h *Host) Fork(ctx context.Context, b *fleet.Box, r *zaribav1.ForkRequest) (*Made, error) {
+	w, done, err := h.wish(ctx, &zaribav1.CreateRequest{Name: r.GetName(), Labels: r.GetLabels(), Session: r.GetSession(), Task: r.GetTask(), ExpiresIn: r.GetExpiresIn()})
+	if err != nil {
+		return nil, err
+	}
+	defer done()
+	if err := h.needHosted(b); err != nil {
+		return nil, err
+	} else if h.Disabled {
+		return nil, connect.NewError(connect.CodePermissionDenied, errDisabled)
+	}
+	p := &plan{parent: b.ID}
+	p.Tenant, p.Snapshot = b.Tenant, forkPrefix+rand.Text()
+	p.inherit(heirloomOf(b))
+	if p.Labels, err = overlay(p.Labels, r.GetLabels()); err == nil {
+		err = h.planPolicy(p, nil)
+	}
+	if err != nil {
+		return nil, err
+	}
+	ticket, err := h.takeQuota(ctx, p.Tenant, quota.Sandbox(p.cpu, p.memory), true)
+	if err != nil {
+		return nil, err
+	}
+	taken, err := h.reserveSnapshot(p.Tenant, p.Snapshot, false)
+	if err == nil {
+		defer taken()
+		_, err = b.Warden().Snapshot(ctx, &zaribav1.SnapshotRequest{Name: p.Snapshot})
+	}
+	if err != nil {
+		ticket.Release()
+		return nil, err
+	}
+	defer h.Launcher.RemoveSnapshot(p.Tenant, p.Snapshot) //nolint:errcheck // reserveSnapshot tries again
+	return h.startFor(ctx, w, p, ticket)
+}

@@ -9,6 +9,8 @@ import (
 	"sync/atomic"
 	"syscall"
 	"testing"
+
+	"connectrpc.com/connect"
 )
 
 // awsShaped has the look of a key of AWS, and is none.
@@ -94,7 +96,7 @@ func TestHubCutsTheSwarmOffFromWhatOneSandboxTripsOver(t *testing.T) {
 	w.untilSays("isolate", "events", "s6", "--where", `kind == "policy.change"`)
 	w.answers(swarm[6], "curl -sS http://registry.example.test/isolated", "Could not resolve")
 	w.answers(stranger, "curl -s http://registry.example.test/stranger", "GET /stranger")
-	w.zariba("unblock", "evil.example.test").exits(0).says("7 sandboxes acknowledged")
+	w.zariba("unblock", "evil.example.test", "--wait=1m").exits(0).says("7 sandboxes acknowledged")
 	w.answers(swarm[4], "curl -s http://evil.example.test/free", "GET /free")
 	registry.got("GET /stranger")
 	w.zariba("audit").exits(0).says("loop/block", "loop/propose", "loop/isolate", "Unblock")
@@ -135,7 +137,7 @@ func TestHubBlocksAndBlocklists(t *testing.T) {
 	ask("curl -s https://stream.example.test/ > stream.out &\ntrue")
 	w.eventually("the stream is open", func() bool { return streams.Load() == 1 })
 	w.zariba("block", "https://stream.example.test/").exits(125).says("without scheme")
-	w.zariba("block", stream.addr.String()+"/32", "--reason=incident 42", "--for=ever").exits(0).says("1 sandbox acknowledged")
+	w.zariba("block", stream.addr.String()+"/32", "--reason=incident 42", "--for=ever", "--wait=1m").exits(0).says("1 sandbox acknowledged")
 	w.answers(ask, "wait; cat stream.out", "is blocked for the fleet: incident 42")
 	w.eventually("the stream is closed", func() bool { return streams.Load() == 0 })
 	stream.got("GET /")
@@ -144,7 +146,7 @@ func TestHubBlocksAndBlocklists(t *testing.T) {
 	for i := range 200_000 {
 		fmt.Fprintf(&large, "host%d.example.org\n", i)
 	}
-	w.zariba("blocklist", "set", "large", w.write(w.dir+"/large.txt", large.String()+"listed.example.test\n")).exits(0).says("200001 entries", "1 sandbox acknowledged")
+	w.zariba("blocklist", "set", "large", w.write(w.dir+"/large.txt", large.String()+"listed.example.test\n"), "--wait=1m").exits(0).says("200001 entries", "1 sandbox acknowledged")
 	w.zariba("blocklist", "set", "large", w.write(w.dir+"/page.txt", "<html>\n<body>gone</body>\n")).exits(125).says("line 1")
 	w.zariba("blocklist", "rm", "feed").exits(125).says("configuration")
 	w.zariba("unblock", "listed.example.test").exits(125).says("the blocklist large")
@@ -187,6 +189,8 @@ func TestHubHaltsAndFreezesASwarm(t *testing.T) {
 	w.zariba("release", "two").exits(0)
 	h.inState("two", "running")
 
+	w.zariba("pool", "set", "warm", "--size=1").exits(0)
+	pooled := h.waiting(1)[0]
 	w.check(away.Process.Signal(syscall.SIGSTOP))
 	w.zariba("block", "evil.example.test", "--wait=200ms").exits(1).says("not acknowledged:", id)
 	w.zariba("halt", "--reason=leaked key", "--wait=200ms").exits(1).says("not ended:", id)
@@ -194,8 +198,12 @@ func TestHubHaltsAndFreezesASwarm(t *testing.T) {
 	if reason := h.inState("two", "stopped").GetReason(); !strings.Contains(reason, "leaked key") {
 		t.Errorf("it ended %q", reason)
 	}
+	h.inState(pooled, "stopped")
 	h.kill()
 	h.start()
+	w.eventually("the pool is kept from filling", func() bool { return strings.Contains(h.pool().GetError(), "leaked key") })
+	w.neverCreates(h.client, &wish{Pool: "warm"}, connect.CodeFailedPrecondition, "halted")
+	w.zariba("pool", "rm", "warm").exits(0)
 	w.sh("touch ran").exits(125).says("halted", "leaked key", "halt --lift")
 	other.sh("true").exits(0)
 	w.zariba("halt", "--lift").exits(0)

@@ -13,7 +13,7 @@ export class Failure extends Error {
   }
 }
 
-/** @typedef {{signal?: AbortSignal, sandbox?: string}} Options sandbox is the one whose warden is called */
+/** @typedef {{signal?: AbortSignal, sandbox?: string, patient?: boolean}} Options sandbox is the one whose warden is called; patient is for a call that reads a whole log */
 
 /** Who is signed in, and the tenant that calls act in. @type {import("../public/session.js").Caller} */
 export const caller = { name: "", tenant: "", role: "viewer", root: false };
@@ -45,7 +45,7 @@ function unanswered(error) {
 
 /** @param {string} method @param {object} [request] @param {Options} [options] @returns {Promise<any>} */
 export async function call(method, request = {}, options = {}) {
-  const signal = AbortSignal.any([AbortSignal.timeout(PATIENCE_MS), options.signal].filter(Boolean));
+  const signal = AbortSignal.any([AbortSignal.timeout(options.patient ? 10 * PATIENCE_MS : PATIENCE_MS), options.signal].filter(Boolean));
   const response = await post(method, "application/json", JSON.stringify(request), { ...options, signal });
   return response.json().catch(unanswered);
 }

@@ -10,6 +10,8 @@ export class Source {
   at = 0;
   /** When the try under way began, or 0. */
   since = 0;
+  /** The longest pause after a slow answer, in milliseconds. */
+  longestPause = 60000;
   /** Whether data answers an earlier question. */
   outdated = false;
   #load; #every; #changed; #stop; #timer; #current;
@@ -45,7 +47,7 @@ export class Source {
     this.error = error;
     if (!error || this.outdated) [this.data, this.at, this.outdated] = [data, Date.now(), false];
     // What is slow to answer is asked less often, so that an open tab takes a bounded share of the hub.
-    const pause = Math.max(this.#every(this.data), Math.min(4 * (Date.now() - this.since), 60000));
+    const pause = Math.max(this.#every(this.data), Math.min(4 * (Date.now() - this.since), this.longestPause));
     this.since = 0;
     if (this.live) this.#timer = setTimeout(() => document.hidden || this.reload(), pause);
     this.#changed();

@@ -60,10 +60,8 @@ export function open(page) {
 
 function one(page, host) {
   page.title = host;
-  // A sandbox can ask for a name that is no valid pattern, which only a search by text finds.
-  const ask = (request, signal) => call("LoopService/ListDestinations", request, { signal });
   const source = page.source(async (signal) => {
-    const { destinations } = await ask({ host }, signal).catch((error) => (error.code == "invalid_argument" ? ask({ contains: host }, signal) : Promise.reject(error)));
+    const { destinations } = await call("LoopService/ListDestinations", { host }, { signal });
     return destinations?.find((d) => d.host == host) ?? null;
   }, 4000);
   const where = aboutHost(host);

@@ -58,9 +58,9 @@ export function open(page) {
 const COLUMNS = [
   { name: "Severity", cell: (f) => severity(f.severity) },
   { name: "Rule", cell: (f) => [h("button.link", { onclick: () => show(f) }, h("bdi", f.rule)), f.source != "sandbox" && [" ", tag(f.source, "accent")]] },
-  { name: "Message", kind: "wrap", cell: (f) => h("bdi.clamped", f.message) },
+  { name: "Message", kind: "wrap", cell: (f) => [h("bdi.clamped", f.message), f.fleetResponses?.map((words) => h("p.cut.dim", { title: words }, "The hub: ", h("bdi", words)))] },
   { name: "Sandbox", cell: (f) => (f.sandboxes?.length > 1 ? plural(f.sandboxes.length, "sandbox") : f.sandboxes && sandboxLink(f.sandboxes[0], f.sandboxName)) },
-  { name: "Response", cell: (f) => [response(f.response), f.fleetResponses?.map((words) => h("p.cut", { title: words }, h("bdi", words)))] },
+  { name: "Response", cell: (f) => response(f.response) },
   { name: "Raised", kind: "n", cell: (f) => h("span.dim", ago(f.time)) },
   {
     name: "Actions", kind: "actions",

@@ -22,7 +22,7 @@ export function open(page) {
   const range = () => (RANGES.has(page.get("range")) ? page.get("range") : "1h");
   const activity = page.source((signal) => count(RANGES.get(range()), signal), 5000, ["range"]);
   const fleet = page.source((signal) => call("FleetService/ListSandboxes", { state: "restricted", limit: 1 }, { signal }), 2000);
-  const top = page.source((signal) => call("LoopService/ListDestinations", { order: "sandboxes", limit: 5 }, { signal }), 5000);
+  const top = page.source(topDestinations, 5000);
   const list = sandboxTable(page, "Sandboxes");
 
   const chart = (title, where, series) => card(
@@ -58,6 +58,12 @@ async function count(seconds, signal) {
   };
 }
 
+/** An address that a name led to would only repeat that name. */
+async function topDestinations(signal) {
+  const { destinations = [] } = await call("LoopService/ListDestinations", { order: "sandboxes", limit: 50 }, { signal });
+  return destinations.filter(({ host, related }) => !(related && /^[\d.]+$|:/.test(host))).slice(0, 5);
+}
+
 /** A figure that is not known is a dash, never a zero. */
 function figures({ findings, approvals, blocks }, fleet, activity, range) {
   const known = (data, text) => (data ? text : "–");
@@ -86,7 +92,7 @@ const severities = ({ open = {} }) => bars(SEVERITIES.map((name) => ({
   key: name, name: h("a", { href: link(["findings"], { severity: name }) }, severity(name)), value: open[name] ?? 0, tone: name,
 })));
 
-const destinations = ({ destinations }) => (!destinations ? empty("None has been contacted.") : bars(destinations.map(({ host, sandboxes = 0, traffic, blocked }) => {
+const destinations = (top) => (!top.length ? empty("None has been contacted.") : bars(top.map(({ host, sandboxes = 0, traffic, blocked }) => {
   const closed = blocked ? "blocked" : !traffic?.allowed && "denied";
-  return { key: host, name: [closed && [tag(closed, "bad"), " "], h("a", { href: link(["destinations", host]), title: host }, h("code", host))], value: sandboxes, tone: closed ? "bad" : "accent" };
+  return { key: host, name: [h("a", { href: link(["destinations", host]), title: host }, h("code", host)), closed && tag(closed, "bad")], value: sandboxes, tone: closed ? "bad" : "accent" };
 })));

@@ -39,7 +39,7 @@ function openParts(page, record) {
   let told = {};
   const report = page.source(async (signal) => {
     const state = `${box().events} ${box().state} ${box().alarm}`;
-    if (state != told.state) told = { state, report: box().events ? JSON.parse((await call("CaseService/GetReport", { sandbox }, { signal })).json) : null };
+    if (state != told.state) told = { state, report: box().events ? JSON.parse((await call("CaseService/GetReport", { sandbox }, { signal, patient: true })).json) : null };
     return told.report;
   }, 2000);
   const policy = page.source(async (signal) => (await call("PolicyService/ListPolicyStatus", { sandbox }, { signal })).sandboxes?.[0] ?? {}, 4000);
@@ -69,7 +69,7 @@ function openParts(page, record) {
       h("div.tabbed",
         tabs(tab, [
           ["summary", "Summary"], ["timeline", "Timeline"], ["processes", "Processes"], ["destinations", "Destinations", r && (r.destinations?.length ?? 0)],
-          ["denials", "Denials", r && (r.denials?.length ?? 0)], ["agent", "Model and tools"], ["files", "Files", r && (r.files?.length ?? 0)],
+          ["denials", "Denials"], ["agent", "Model and tools"], ["files", "Files", r && (r.files?.length ?? 0)],
         ]),
         h("form.row", { onsubmit: ask },
           h("input", { name: "seq", type: "number", min: 1, "aria-label": "Number of an event", placeholder: "Event no." }), h("button", "Why"),
@@ -88,11 +88,11 @@ function figures(box, report) {
   const severities = SEVERITIES.filter((name) => totals?.severities?.[name]);
   return h("div.figures",
     figure("Findings", number(box.findings), { href: link(["findings"], { q: box.id, show: "all" }), tone: severities[0], note: severities.map((name) => `${number(totals.severities[name])} ${name}`).join(", ") }),
-    figure("Denials", number(box.denials), { href: tab("denials") }),
-    figure("Programs", known(totals?.programs), { href: tab("processes") }),
-    figure("Requests", known(totals?.requests), { href: tab("destinations") }),
-    figure("Tool calls", known(totals?.tool_calls), { href: tab("agent") }),
-    figure("Tokens", known(totals?.input_tokens + totals?.output_tokens, compact), { href: tab("agent") }));
+    figure("Denials", number(box.denials), { href: tab("denials"), note: totals && `${number(report.denials?.length)} different` }),
+    figure("Programs", known(totals?.programs), { href: tab("processes"), note: totals && "started" }),
+    figure("Requests", known(totals?.requests), { href: tab("destinations"), note: totals && plural(report.destinations?.length, "destination") }),
+    figure("Tool calls", known(totals?.tool_calls), { href: tab("agent"), note: totals && plural(totals.model_calls, "model call") }),
+    figure("Tokens", known(totals?.input_tokens + totals?.output_tokens, compact), { href: tab("agent"), note: totals && `${compact(totals.input_tokens)} in, ${compact(totals.output_tokens)} out` }));
 }
 
 const identity = (box, report) => card({ title: "Identity" }, facts([

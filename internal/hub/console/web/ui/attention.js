@@ -11,7 +11,8 @@ import { SEVERITIES } from "./parts.js";
 
 /** @param {() => void} draw @returns {Attention} */
 export function watchAttention(draw) {
-  const poll = (method, request, every) => new Source((signal) => call(method, request, { signal }), every, draw, new AbortController().signal);
+  // These are cheap and urgent, so a slow hub does not make them rare.
+  const poll = (method, request, every) => Object.assign(new Source((signal) => call(method, request, { signal }), every, draw, new AbortController().signal), { longestPause: every });
   return {
     findings: poll("LoopService/ListFindings", { open: true, limit: 1 }, 2000),
     approvals: poll("CaseService/ListQuestions", {}, 2000),

@@ -25,8 +25,8 @@ export const PLACES = [
 ];
 
 const THEMES = ["system", "light", "dark"];
-// A call that has waited so long makes the page count as stale.
-const SLOW_MS = 10000;
+// Data that should have been renewed is called stale at this age.
+const STALE_MS = 20000;
 
 /** @param {{page: import("../lib/page.js").Page, tenants?: string[], help: () => void}} state @param {import("../lib/dom.js").Child} content */
 export function frame({ page, tenants, help }, content) {
@@ -73,11 +73,11 @@ function tenantView(tenants = []) {
 }
 
 function pulse(page, sources, away) {
-  const say = (tone, symbol, text) => h("span.pulse", { class: tone }, icon(symbol), text);
-  const live = sources.filter((source) => source.live), oldest = Math.min(...live.map(({ at }) => at || Infinity));
-  const since = oldest < Infinity ? ` since ${clock(oldest, 8)} UTC` : "";
-  if (away || live.some(({ error, data }) => error && data !== undefined) || live.some(({ since }) => since && Date.now() - since > SLOW_MS)) return say(away ? "bad" : "medium", "offline", `Stale${since}`);
-  const still = page.sources.length > 0 && page.sources.every((source) => !source.live), at = Math.max(...(still ? page.sources : live).map(({ at }) => at));
-  if (!at) return null;
-  return still ? say("plain", "clock", `As of ${clock(at, 8)} UTC`) : say("good", "info", `Live · ${clock(at, 8)} UTC`);
+  const say = (tone, symbol, text, at) => h("span.pulse", { class: tone }, icon(symbol), `${text} ${clock(at, 8)} UTC`);
+  const times = (sources) => sources.map(({ at }) => at).filter(Boolean);
+  const live = sources.filter((source) => source.live && source.data !== undefined), oldest = Math.min(...times(live));
+  if (!live.length) return null;
+  if (away || live.some(({ error }) => error) || Date.now() - oldest > STALE_MS) return say(away ? "bad" : "medium", "offline", "Stale since", oldest);
+  const still = page.sources.every((source) => !source.live) && times(page.sources).length > 0;
+  return still ? say("plain", "clock", "As of", Math.min(...times(page.sources))) : say("good", "info", "Live ·", Math.max(...times(live)));
 }

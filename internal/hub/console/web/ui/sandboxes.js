@@ -57,6 +57,6 @@ export function sandboxTable(page, title) {
 
   return () => {
     const total = source.data && plural(source.data.total, "sandbox");
-    return card({ title, about: total, tools: [filter(page, "Filter by name, label, owner or command"), choice(page, "state", "State", SHOWN), !title && h("span.dim", total)] }, loaded(source, list));
+    return card({ title, about: source.data && number(source.data.total), tools: [filter(page, "Filter by name, label, owner or command"), choice(page, "state", "State", SHOWN), !title && h("span.dim", total)] }, loaded(source, list));
   };
 }

@@ -59,7 +59,7 @@ export function explain(sandbox, first, { name, title, about } = {}) {
         ])),
     ];
   });
-  chain = new Source(async (signal) => JSON.parse((await call("CaseService/GetChain", { sandbox, seq: trail.at(-1) }, { signal })).json), 0, dialog.draw, dialog.signal);
+  chain = new Source(async (signal) => JSON.parse((await call("CaseService/GetChain", { sandbox, seq: trail.at(-1) }, { signal, patient: true })).json), 0, dialog.draw, dialog.signal);
   dialog.draw();
   return dialog;
 }

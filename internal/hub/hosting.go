@@ -34,7 +34,7 @@ func (h *hub) addHosting() error {
 			local.Hide = append(local.Hide, p)
 		}
 	}
-	h.host, err = hosting.Open(hosting.Options{Config: h.Config.Hosting, DB: h.db, Fleet: h.fleet, Launcher: local, Submit: h.policies.Submitted, Log: h.Log})
+	h.host, err = hosting.Open(hosting.Options{Config: h.Config.Hosting, DB: h.db, Fleet: h.fleet, Gate: h.gate, Launcher: local, Submit: h.policies.Submitted, Log: h.Log})
 	if err != nil {
 		return err
 	}

@@ -188,6 +188,9 @@ func (s *Summary) Write(w io.Writer) error {
 	line("refresh", s.refreshes.list(2, func(c *count) string { return c.name + ": " + c.reason }))
 	line("policy", s.changes.list(shownNames, counted))
 	line("limit hit", s.limits.list(shownNames, func(c *count) string {
+		if c.name == "expiry" {
+			return "expiry (set through the hub)"
+		}
 		return c.name + " (limits." + c.name + " in the policy)"
 	}))
 	line("log gap", s.gaps.list(2, func(c *count) string {

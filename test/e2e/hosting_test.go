@@ -9,6 +9,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"os"
+	"os/exec"
 	"slices"
 	"strings"
 	"syscall"
@@ -21,6 +22,7 @@ import (
 
 	zaribav1 "github.com/zariba-sandbox/zariba/api/zariba/v1"
 	"github.com/zariba-sandbox/zariba/client"
+	"github.com/zariba-sandbox/zariba/internal/testneed"
 )
 
 type wish = zaribav1.CreateRequest
@@ -88,6 +90,7 @@ except grpc.RpcError as e:
 
 func TestHubRunsCommandsForJSONAndGRPC(t *testing.T) {
 	t.Parallel()
+	testneed.Unless(t, exec.Command("/usr/bin/python3", "-c", "import grpc").Run() == nil, "needs grpcio for /usr/bin/python3")
 	w := newWorld(t)
 	h := w.hub()
 	var got struct {
@@ -188,8 +191,15 @@ link'; mkfifo deep/pipe`).exits(0)
 	w.zariba("snapshot", "box", "ready").exits(0).says("on the hub")
 	fork, err := box.Fork(ctx, "twin")
 	w.check(err, box.WriteFile(ctx, "file", []byte("after\n"), 0))
+	w.zariba("pool", "set", "p", "--size=1", "--from=ready").exits(0)
+	h.waiting(1)
+	w.zariba("snapshots", "rm", "ready").exits(125).says("the pool p starts from")
+	w.zariba("quota", "set", "--sandboxes=3").exits(0) // so that it is not refilled
+	pooled := w.create(h.client, &wish{Pool: "p", Session: box.ID})
+	w.zariba("pool", "rm", "p").exits(0)
+	w.zariba("quota", "reset").exits(0)
 	restored := w.create(h.client, &wish{Snapshot: "ready"})
-	for _, child := range []*client.Sandbox{fork, restored} {
+	for _, child := range []*client.Sandbox{fork, restored, pooled} {
 		w.in(child, "echo >in; cat out file").prints("remembered\nbefore\n")
 		if info := child.Created.GetSandbox(); info.GetIdentity().GetParent() != box.ID || info.GetLabels()["a"] != "b" || info.GetIdentity().GetSession() != box.ID {
 			w.Fatal(info)

@@ -32,6 +32,8 @@ const (
 	// reviewGap is the least time between two looks at all the sandboxes, and reviewInterval the most.
 	reviewGap, reviewInterval = 20 * time.Millisecond, 250 * time.Millisecond
 	tidyGap                   = 2 * time.Second
+	// reconnection is how long a call waits for a sandbox that is not connected.
+	reconnection = 10 * time.Second
 	// callTimeout bounds what the hub asks of a warden by itself.
 	callTimeout = 30 * time.Second
 )
@@ -41,6 +43,7 @@ type Options struct {
 	Config
 	DB       *db.DB
 	Fleet    *fleet.Fleet
+	Gate     *access.Gate
 	Launcher launch.Launcher
 	// Submit checks a caller's policy. It returns what the warden is to load, and what that comes to under the central policies.
 	Submit func(ctx context.Context, tenant string, labels map[string]string, source *zaribav1.PolicySource) (*policy.Package, *policy.Policy, error)
@@ -56,6 +59,7 @@ type Host struct {
 	end      context.CancelFunc
 	workers  sync.WaitGroup
 	untidy   atomic.Bool
+	budgets  sync.Map // by tenant, a *guest.Budget
 	admitted sync.Map // by an enrolment's request, its ticket
 
 	// editing orders the changes to pools, quotas and the names of snapshots. It may be held while waiting for the disk.

@@ -12,6 +12,7 @@ import (
 	zaribav1 "github.com/zariba-sandbox/zariba/api/zariba/v1"
 	"github.com/zariba-sandbox/zariba/internal/hub/db"
 	"github.com/zariba-sandbox/zariba/internal/hub/fleet"
+	"github.com/zariba-sandbox/zariba/internal/hub/hosting/guest"
 )
 
 // leaseTable holds, by a sandbox's id, what its caller has been told of it. The fleet stores the same, but a moment later.
@@ -93,8 +94,13 @@ func (h *Host) lease(ctx context.Context, b *fleet.Box, lifetime time.Duration) 
 	return stored, nil
 }
 
-// Usable refuses a sandbox that has ended, or that is not a caller's yet.
-func (h *Host) Usable(b *fleet.Box) error {
+// Usable refuses a sandbox that has ended, or that is not a caller's yet. It gives one that is not connected a moment, as after the hub has restarted.
+func (h *Host) Usable(ctx context.Context, b *fleet.Box) error {
+	ctx, cancel := context.WithTimeout(ctx, reconnection)
+	defer cancel()
+	if !b.Await(ctx, func() bool { return b.Connected() || !b.Live() }) {
+		return fault(connect.CodeUnavailable, "sandbox %s is not connected to the hub; its state is %s", b.ID, b.State())
+	}
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	switch m := h.members[b.ID]; {
@@ -108,24 +114,27 @@ func (h *Host) Usable(b *fleet.Box) error {
 	return nil
 }
 
+// Guest returns the inside of a sandbox that is Usable.
+func (h *Host) Guest(b *fleet.Box) guest.Guest {
+	budget, _ := h.budgets.LoadOrStore(b.Tenant, new(guest.Budget))
+	return guest.Guest{Warden: b.Warden(), Budget: budget.(*guest.Budget)}
+}
+
 // Extend has any sandbox of the fleet expire after d from now, and returns when that is.
 func (h *Host) Extend(ctx context.Context, b *fleet.Box, d *durationpb.Duration) (*timestamppb.Timestamp, error) {
 	lifetime, err := h.lifetime(d)
 	if err == nil {
-		err = h.Usable(b)
+		err = h.Usable(ctx, b)
 	}
 	if err != nil {
 		return nil, err
-	}
-	if !b.Connected() {
-		return nil, fault(connect.CodeUnavailable, "sandbox %s is not connected to the hub", b.ID)
 	}
 	stored, err := h.lease(ctx, b, lifetime)
 	if err == nil {
 		err = stored()
 	}
 	if err == nil {
-		err = h.Usable(b)
+		err = h.Usable(ctx, b)
 	}
 	return b.Info().GetExpires(), err
 }

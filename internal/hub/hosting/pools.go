@@ -214,7 +214,10 @@ func (h *Host) reviewPools(now time.Time) {
 			if m.phase = leaving; p != nil && m.spoiled && now.Sub(m.ready) < proven {
 				p.fail(errors.New("sandbox " + m.ID + " was discarded, as something had happened to it while it waited"))
 			}
-			h.background(func() { h.discard(m.Box) })
+			h.background(func() {
+				h.audit("pool/discard", m)
+				h.discard(m.Box)
+			})
 		} else if have[p]++; now.Sub(m.ready) > proven && now.After(p.due) {
 			p.failures = 0
 		}
@@ -238,8 +241,17 @@ func (h *Host) reviewPools(now time.Time) {
 	}
 }
 
+func (h *Host) audit(action string, m *member) {
+	if err := h.Gate.Record(access.Caller{Tenant: m.Tenant}, action, m.ID, "the pool "+m.Info().GetPool()); err != nil {
+		h.Log.Warn("cannot audit what a pool does", "sandbox", m.ID, "error", err)
+	}
+}
+
 func (h *Host) refill(p *pool, declared *zaribav1.Pool) {
 	m, err := h.startWaiting(p, declared)
+	if err == nil {
+		h.audit("pool/start", m)
+	}
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	p.starting, h.refills = p.starting-1, h.refills-1

@@ -72,7 +72,7 @@ func (s Service) usable(ctx context.Context, name string) (*fleet.Box, error) {
 	if err != nil {
 		return nil, err
 	}
-	return b, s.Host.Usable(b)
+	return b, s.Host.Usable(ctx, b)
 }
 
 // target returns the sandbox that a command is for. Made is nil unless the request has made it.
@@ -94,7 +94,7 @@ func (s Service) target(ctx context.Context, r *zaribav1.RunRequest) (_ guest.Gu
 	if err != nil {
 		return guest.Guest{}, nil, err
 	}
-	return guest.Guest{Warden: b.Warden()}, made, nil
+	return s.Host.Guest(b), made, nil
 }
 
 // Run implements SandboxService.
@@ -147,7 +147,7 @@ func inside[Request interface{ GetSandbox() string }, Response any](
 	if err != nil {
 		return nil, err
 	}
-	return act(guest.Guest{Warden: b.Warden()}, ctx, r)
+	return act(s.Host.Guest(b), ctx, r)
 }
 
 // ReadFile implements SandboxService.

@@ -87,11 +87,11 @@ func (p *plan) inherit(left *heirloom) {
 	}
 }
 
-func (h *Host) needHosted(b *fleet.Box) error {
+func (h *Host) needHosted(ctx context.Context, b *fleet.Box) error {
 	if !b.Info().GetHosted() {
 		return fault(connect.CodeFailedPrecondition, "the hub does not host sandbox %s; WardenService.Snapshot saves it on its own machine", b.ID)
 	}
-	return h.Usable(b)
+	return h.Usable(ctx, b)
 }
 
 // reserveSnapshot holds the name, and a place in the quota, until done is called.
@@ -140,7 +140,7 @@ func (h *Host) TakeSnapshot(ctx context.Context, b *fleet.Box, name string, repl
 		return nil, invalid("%w", err)
 	} else if strings.HasPrefix(name, forkPrefix) {
 		return nil, invalid("names that begin with %s are the hub's own", forkPrefix)
-	} else if err := h.needHosted(b); err != nil {
+	} else if err := h.needHosted(ctx, b); err != nil {
 		return nil, err
 	}
 	done, err := h.reserveSnapshot(b.Tenant, name, replace)
@@ -200,7 +200,7 @@ func (h *Host) Fork(ctx context.Context, b *fleet.Box, r *zaribav1.ForkRequest) 
 		return nil, err
 	}
 	defer done()
-	if err := h.needHosted(b); err != nil {
+	if err := h.needHosted(ctx, b); err != nil {
 		return nil, err
 	} else if h.Disabled {
 		return nil, connect.NewError(connect.CodePermissionDenied, errDisabled)

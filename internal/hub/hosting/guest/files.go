@@ -47,7 +47,9 @@ func (g Guest) act(ctx context.Context, r onFile, act *zaribav1.FileAct, input i
 	if act.Path = []byte(r.GetPath()); len(act.Path) == 0 || len(act.Path) > maxPath {
 		return nil, invalid("the path must have 1 to %d bytes", maxPath)
 	}
-	stdout, stderr := &head{limit: limit}, &head{limit: 2 * maxPath}
+	stdout, stderr := &head{budget: g.Budget, limit: limit}, &head{budget: g.Budget, limit: 2 * maxPath}
+	defer stdout.release()
+	defer stderr.release()
 	start := &zaribav1.ExecStart{File: act, User: r.GetUser(), Timeout: durationpb.New(actTimeout)}
 	end, err := client.Exec(ctx, g.Warden, &client.Command{Start: start, Stdin: input, Stdout: stdout, Stderr: stderr})
 	if err != nil || end.GetStatus() == 0 {

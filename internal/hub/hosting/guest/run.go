@@ -31,6 +31,7 @@ const (
 // Guest is the inside of one sandbox.
 type Guest struct {
 	Warden zaribav1connect.WardenServiceClient
+	Budget *Budget
 }
 
 func invalid(format string, args ...any) error {
@@ -79,7 +80,9 @@ func responseOf(end *zaribav1.ExecEnd) *zaribav1.RunResponse {
 // Run runs a command that has passed Check, and keeps the start of its output.
 func (g Guest) Run(ctx context.Context, r *zaribav1.RunRequest) (*zaribav1.RunResponse, error) {
 	limit := int(cmp.Or(r.GetMaxOutput(), defaultOutput))
-	c, stdout, stderr := command(r), &head{limit: limit}, &head{limit: limit}
+	c, stdout, stderr := command(r), &head{budget: g.Budget, limit: limit}, &head{budget: g.Budget, limit: limit}
+	defer stdout.release()
+	defer stderr.release()
 	c.Stdout, c.Stderr = stdout, stderr
 	end, err := client.Exec(ctx, g.Warden, c)
 	if err != nil {
@@ -117,19 +120,6 @@ func (g Guest) Stream(ctx context.Context, r *zaribav1.RunRequest, send func(*za
 		return cmp.Or(err, flushErr)
 	}
 	return send(&response{Message: &zaribav1.RunStreamResponse_End{End: responseOf(end)}})
-}
-
-// head keeps the start of a stream.
-type head struct {
-	limit int
-	kept  []byte
-	cut   bool
-}
-
-func (h *head) Write(p []byte) (int, error) {
-	room := min(len(p), h.limit-len(h.kept))
-	h.kept, h.cut = append(h.kept, p[:room]...), h.cut || room < len(p)
-	return len(p), nil
 }
 
 // pieces passes a stream on. Unless it is binary, no character is split.

@@ -25,3 +25,19 @@ func FuzzPieces(f *testing.F) {
 		}
 	})
 }
+
+func TestOpenCallsShareOneBudget(t *testing.T) {
+	budget := new(Budget)
+	budget.held.Store(maxHeld - 4)
+	first, second := &head{budget: budget, limit: 3}, &head{budget: budget, limit: 9}
+	if _, err := first.Write([]byte("abcdef")); err != nil || string(first.kept) != "abc" || !first.cut {
+		t.Errorf("kept %q: %v", first.kept, err)
+	}
+	if _, err := second.Write([]byte("ab")); err == nil {
+		t.Error("the budget was exceeded")
+	}
+	first.release()
+	if second.release(); budget.held.Load() != maxHeld-4 {
+		t.Errorf("%d bytes were not given back", budget.held.Load()-(maxHeld-4))
+	}
+}

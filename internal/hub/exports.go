@@ -1,6 +1,8 @@
 package hub
 
 import (
+	"path/filepath"
+
 	zaribav1 "github.com/zariba-sandbox/zariba/api/zariba/v1"
 	"github.com/zariba-sandbox/zariba/api/zariba/v1/zaribav1connect"
 	"github.com/zariba-sandbox/zariba/internal/hub/events"
@@ -19,7 +21,7 @@ func (h *hub) addExports() error {
 	if err != nil {
 		return err
 	}
-	pruner, err := prune.New(h.Config.Retention, h.fleet, h.gate, h.store, x.Unsent)
+	pruner, err := prune.New(h.Config.Retention, h.fleet, h.gate, func(tenant string) string { return filepath.Join(h.dir, "hosted", tenant) }, x.Unsent)
 	if err != nil {
 		return err
 	}

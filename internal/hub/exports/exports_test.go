@@ -27,6 +27,7 @@ import (
 	"github.com/zariba-sandbox/zariba/internal/event"
 	"github.com/zariba-sandbox/zariba/internal/hub/db"
 	"github.com/zariba-sandbox/zariba/internal/hub/fleet/fleettest"
+	"github.com/zariba-sandbox/zariba/internal/hub/loop"
 	"github.com/zariba-sandbox/zariba/internal/ocsf/ocsftest"
 	"github.com/zariba-sandbox/zariba/internal/policy"
 	"github.com/zariba-sandbox/zariba/internal/testnet"
@@ -183,6 +184,29 @@ func TestWebhooksAreSignedAndOutlastAnOutageAndARestart(t *testing.T) {
 	if first.Header.Get("webhook-id") != "evt_"+a.ID+"_5" || first.Header.Get("X-Key") != newSecret || !bytes.Contains(first.body, []byte(`"data":{"tenant":"acme","sandbox_name":"a"`)) {
 		t.Errorf("got %v and %s", first.Header, first.body)
 	}
+}
+
+func TestTheLoopsOwnFindingsAreSentOnce(t *testing.T) {
+	r, s := newRig(t), newReceiver(t, nil)
+	s.Start()
+	var l *loop.Loop
+	r.Start(func() func(context.Context) error {
+		configs, err := decode(fmt.Sprintf(`- {name: hook, webhook: {url: "%s/", secret: "file:new"}}`, s.URL))
+		r.Must(err)
+		r.Exports, err = Open(configs, Setting{Dir: r.dir}, r.Fleet, r.Gate)
+		r.Must(err)
+		l, err = loop.New(t.Context(), r.Fleet, r.Gate, nil)
+		r.Must(err)
+		l.Raised = []loop.Raised{r.Raised}
+		return r.Exports.Run
+	})
+	r.Sandbox("acme", "a").Add(fleettest.Finding("one")).Tear()
+	r.Eventually("both are sent", func() bool { return len(s.got("/")) >= 2 })
+	// A finding that is stored again is not raised again.
+	_, err := l.AcknowledgeFindings(r.As("acme"), &zaribav1.AcknowledgeFindingsRequest{Ids: s.all("/", `"fleet":\{"id":"(\w+)"`)})
+	r.Must(err)
+	r.caughtUp("acme")
+	r.want(slices.Sorted(slices.Values(s.all("/", `"finding":\{"rule":"(.*?)"`))), "hub:log-damaged", "test")
 }
 
 func TestARefusedEventHoldsBackNoOtherSandbox(t *testing.T) {

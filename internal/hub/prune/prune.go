@@ -61,7 +61,7 @@ var namedTable = db.NewTable[string]("retention-named")
 type Pruner struct {
 	fleet  *fleet.Fleet
 	gate   *access.Gate
-	store  *state.Store
+	hosted func(tenant string) string
 	unsent func(*fleet.Box) string
 	limits map[string]retention.Limits // by tenant; "" for the others
 	ended  map[*fleet.Box]*ended
@@ -76,9 +76,11 @@ type ended struct {
 	kept   bool      // it is evidence, for good
 }
 
-// New must be called before the fleet runs. Unsent names an export that still needs a sandbox's log, or returns "".
-func New(c Config, f *fleet.Fleet, gate *access.Gate, store *state.Store, unsent func(*fleet.Box) string) (*Pruner, error) {
-	p := &Pruner{fleet: f, gate: gate, store: store, unsent: unsent, limits: map[string]retention.Limits{}, over: map[string]bool{}}
+// New must be called before the fleet runs. Hosted returns the state folder of the sandboxes that the hub
+// starts for a tenant; their host removes the folder of one that the fleet has forgotten.
+// Unsent names an export that still needs a sandbox's log, or returns "".
+func New(c Config, f *fleet.Fleet, gate *access.Gate, hosted func(tenant string) string, unsent func(*fleet.Box) string) (*Pruner, error) {
+	p := &Pruner{fleet: f, gate: gate, hosted: hosted, unsent: unsent, limits: map[string]retention.Limits{}, over: map[string]bool{}}
 	var errs []error
 	for _, tenant := range append(slices.Sorted(maps.Keys(c.Tenants)), "") {
 		given, named := c.Tenants[tenant]
@@ -173,17 +175,26 @@ func (p *Pruner) lastWritten(b *fleet.Box, otherwise time.Time) time.Time {
 	return otherwise
 }
 
-// hasFolder is false for the sandbox of a node that shares the hub's state folder: that is the node's to remove.
-func (p *Pruner) hasFolder(b *fleet.Box) bool {
-	_, err := os.Lstat(p.store.Dir(b.ID))
-	return !errors.Is(err, fs.ErrNotExist) && b.Info().GetHosted()
+// storeOf returns the state folder that has a sandbox's own, or nil if the hub has not hosted it.
+func (p *Pruner) storeOf(b *fleet.Box) (*state.Store, error) {
+	if !b.Info().GetHosted() {
+		return nil, nil
+	}
+	store, err := state.Open(p.hosted(b.Tenant))
+	if err == nil {
+		_, err = os.Lstat(store.Dir(b.ID))
+	}
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil, nil
+	}
+	return store, err
 }
 
 func (p *Pruner) folderSize(b *fleet.Box) int64 {
-	if !p.hasFolder(b) {
-		return 0
+	if store, _ := p.storeOf(b); store != nil { // check reports the error
+		return retention.SizeOf(store.Dir(b.ID))
 	}
-	return retention.SizeOf(p.store.Dir(b.ID))
+	return 0
 }
 
 var errEvidence = errors.New("it is evidence")
@@ -196,11 +207,13 @@ func (p *Pruner) check(ctx context.Context, b *fleet.Box) error {
 	if name := p.unsent(b); name != "" {
 		return fmt.Errorf("the export %s has not sent all of it", name)
 	}
-	if p.hasFolder(b) {
-		dir := p.store.Dir(b.ID)
-		if running, err := p.store.Running(b.ID); running || err != nil || p.store.Log(b.ID).HasHead() {
+	if store, err := p.storeOf(b); err != nil {
+		return err
+	} else if store != nil {
+		dir := store.Dir(b.ID)
+		if running, err := store.Running(b.ID); running || err != nil || store.Log(b.ID).HasHead() {
 			return errors.Join(err, errors.New("its warden has not finished"))
-		} else if retention.Evidence(p.store, b.ID) != "" || review.Touched(dir) || len(snapshot.Unreviewed(dir)) > 0 {
+		} else if retention.Evidence(store, b.ID) != "" || review.Touched(dir) || len(snapshot.Unreviewed(dir)) > 0 {
 			return errEvidence
 		}
 	}
@@ -237,9 +250,6 @@ func (p *Pruner) remove(ctx context.Context, e *ended, why string) bool {
 	}
 	at := e.Position()
 	err := p.gate.Record(access.Caller{Tenant: e.Tenant}, "retention/remove", e.ID, fmt.Sprintf("%s; its log had %d events and the chain sha256:%x", why, at.Events, at.Chain))
-	if err == nil && p.hasFolder(e.Box) {
-		err = p.store.Remove(e.ID)
-	}
 	if err == nil {
 		err = p.fleet.Remove(e.Box)
 	}

@@ -19,7 +19,7 @@ func start(t *testing.T, c Config, unsent func(*fleet.Box) string) (h *fleettest
 	h = fleettest.New(t)
 	h.Start(func() func(context.Context) error {
 		var err error
-		p, err = New(c, h.Fleet, h.Gate, h.Store, unsent)
+		p, err = New(c, h.Fleet, h.Gate, func(string) string { return h.Store.Home() }, unsent)
 		h.Must(err)
 		return nil
 	})
@@ -67,9 +67,9 @@ func TestAgeRemovesAllButEvidenceAndWhatIsUnsent(t *testing.T) {
 	p.sweep(t.Context(), time.Now().Add(49*time.Hour))
 	left(h, kept+"exempt")
 
-	for path, want := range map[string]bool{node.Dir: true, own.Dir: false, folder.Dir: true, h.Fleet.Dir + "/" + node.ID + ".zlog": false} {
-		if _, err := os.Stat(path); (err == nil) != want {
-			t.Errorf("%s: %v", path, err)
+	for id, want := range map[string]bool{own.ID: false, named.ID: true} {
+		if _, err := os.Stat(h.Fleet.Dir + "/" + id + ".zlog"); (err == nil) != want {
+			t.Errorf("the log of %s: %v", id, err)
 		}
 	}
 	if trail := h.Audit("acme"); len(trail) != 3 || trail[2].GetSandbox() != node.ID || trail[2].GetActor() != "hub" || !strings.Contains(trail[2].GetDetail(), "48h0m0s ago; its log had 2 events") {
@@ -97,7 +97,7 @@ func TestBadLimitsAreRefused(t *testing.T) {
 		"older_than": {Limits: Limits{OlderThan: "30"}}, "max_size": {Tenants: map[string]Limits{"a": {MaxSize: "big"}}}, "no tenant's name": {Tenants: map[string]Limits{"a b": {}}},
 	} {
 		h.Stop()
-		if _, err := New(c, h.Fleet, h.Gate, h.Store, nil); err == nil || !strings.Contains(err.Error(), want) {
+		if _, err := New(c, h.Fleet, h.Gate, nil, nil); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("%+v gives %v", c, err)
 		}
 	}

@@ -151,6 +151,12 @@ func (s *Sandbox) End() *Sandbox {
 	return s.send()
 }
 
+// Tear sends what is no block, which raises an alarm.
+func (s *Sandbox) Tear() {
+	f := s.hub.Fleet
+	f.Take(s.ID, s.batches.Seal(f.Get(s.ID).Position().Size, make([]byte, 100)), 0)
+}
+
 func (s *Sandbox) send() *Sandbox {
 	data, err := os.ReadFile(s.hub.Store.Log(s.ID).Path())
 	s.hub.Must(err)

@@ -8,6 +8,9 @@ import (
 	"math"
 	"slices"
 	"time"
+
+	"github.com/zariba-sandbox/zariba/internal/event"
+	"github.com/zariba-sandbox/zariba/internal/evidence"
 )
 
 // pageBytes bounds the events of a page, unless it has only one.
@@ -163,6 +166,20 @@ func (p *pager) read(ctx context.Context, l *Log, s *segment) error {
 		p.keep(found)
 		return nil
 	})
+}
+
+// detach returns f with a copy of its event that keeps no block in memory, and with that copy's size.
+func (f Found) detach() Found {
+	original := f.Event
+	packed := evidence.Pack(func(bytes int) *event.Event {
+		if bytes > 0 {
+			return nil
+		}
+		return original
+	})
+	f.Event, f.bytes = packed.Next(), eventBytes+packed.Bytes()
+	f.Event.Seq, f.Event.Sandbox = original.Seq, original.Sandbox
+	return f
 }
 
 // keep leaves in best the first of those that it had and of found.

@@ -21,7 +21,7 @@ import (
 	"github.com/zariba-sandbox/zariba/internal/query"
 )
 
-var epoch = time.Unix(1_700_000_000, 0)
+var epoch = time.Unix(1_700_000_000, 0).UTC()
 
 // fakeLog is a log in memory, whose positions count blocks.
 type fakeLog struct {
@@ -165,7 +165,7 @@ func TestStreamMergesInAnyMemory(t *testing.T) {
 	for seed := range uint64(60) {
 		r := rand.New(rand.NewPCG(seed, 1))
 		all, a := newFleet(r, 6, 120), randomQuestion(r)
-		mergeBytes = []int{1, 8 << 10, 32 << 20}[seed%3]
+		mergeBytes = []int{1, 2 << 10, 16 << 10, 64 << 10, 32 << 20}[seed%5]
 		got, err := collect(t.Context(), a.query(t), all.logs(seed%2 == 0))
 		if err != nil {
 			t.Fatal(err)
@@ -427,7 +427,7 @@ func TestTroubleIsNotedOnceAndHidesNothingElse(t *testing.T) {
 func TestDetachCopiesEveryField(t *testing.T) {
 	e := exporttest.Full()
 	copied := Found{Event: e}.detach()
-	if !reflect.DeepEqual(e, copied.Event) || copied.Event.Process == e.Process || &copied.Event.Process.Argv[0] == &e.Process.Argv[0] || copied.bytes < 2000 {
+	if !reflect.DeepEqual(e, copied.Event) || copied.Event.Process == e.Process || &copied.Event.Process.Argv[0] == &e.Process.Argv[0] || copied.bytes < 1500 {
 		t.Errorf("got %+v", copied)
 	}
 }

@@ -5,14 +5,17 @@ import (
 	"errors"
 	"maps"
 	"math"
+	"slices"
 	"time"
 
+	"github.com/zariba-sandbox/zariba/internal/event"
 	"github.com/zariba-sandbox/zariba/internal/evidence"
 )
 
 const (
 	// eventBytes is about what a decoded event takes beside its strings.
 	eventBytes = 640
+	turnBytes  = 24
 	// aheadBytes is how much of one log is read ahead, if its blocks are small.
 	aheadBytes = 256 << 10
 	// lookInterval is how often a stream that is behind still looks for news from the logs that it has caught up with.
@@ -21,7 +24,7 @@ const (
 	lateness = 2 * time.Second
 )
 
-// mergeBytes bounds the events that wait for their turn. Past it, blocks are read more than once.
+// mergeBytes bounds the events that wait for their turn. Past it they are packed, and then blocks are read more than once.
 var mergeBytes = 32 << 20
 
 // Stream gives out the events of many logs in order.
@@ -44,10 +47,28 @@ type cursor struct {
 	key          Key    // no later than that of its next event
 	given, tried uint64 // the last events that were given out, and that were matched
 	from, to     place  // around the blocks that waiting is from; the same if more of them has to be read again
-	waiting      []Found
+	waiting      []turn
+	packed       *evidence.Packed // has the events of waiting, once memory has been short
 	bytes        int
 	state        readState // at to
 	queued       bool
+}
+
+// turn is an event that waits.
+type turn struct {
+	time  int64
+	seq   uint64
+	event *event.Event // nil if it is packed
+}
+
+// event must be called for each turn once, and in order.
+func (c *cursor) event(t turn) *event.Event {
+	if t.event != nil {
+		return t.event
+	}
+	e := c.packed.Next()
+	e.Seq, e.Sandbox = t.seq, c.log.ID
+	return e
 }
 
 type place struct {
@@ -154,13 +175,13 @@ func (m *merge) run(ctx context.Context, deadline time.Time, emit func(Found) er
 
 // next takes the next event of the first cursor.
 func (m *merge) next(c *cursor) Found {
-	f := c.waiting[0]
-	c.waiting[0], c.waiting, c.given = Found{}, c.waiting[1:], f.key.Seq
+	f := Found{Origin: c.log.Origin, Event: c.event(c.waiting[0]), key: c.key}
+	c.waiting[0], c.waiting, c.given = turn{}, c.waiting[1:], f.key.Seq
 	if len(c.waiting) == 0 {
 		m.bytes -= c.bytes
-		c.from, c.waiting, c.bytes = c.to, nil, 0
+		c.from, c.waiting, c.packed, c.bytes = c.to, nil, nil, 0
 	} else {
-		c.key = c.waiting[0].key
+		c.key.Time, c.key.Seq = c.waiting[0].time, c.waiting[0].seq
 		m.queue.moved()
 	}
 	return f
@@ -187,7 +208,7 @@ func (m *merge) load(ctx context.Context, c *cursor) (err error) {
 			if chosen, err := m.Match(ctx, e, trouble); err != nil {
 				return err
 			} else if chosen {
-				c.waiting = append(c.waiting, Found{Origin: c.log.Origin, Event: e, key: Key{c.to.time, c.log.ID, e.Seq}})
+				c.waiting = append(c.waiting, turn{c.to.time, e.Seq, e})
 			}
 		}
 		if c.to.Position = b.End; len(c.waiting) == 0 {
@@ -202,7 +223,7 @@ func (m *merge) load(ctx context.Context, c *cursor) (err error) {
 		return nil
 	})
 	if m.bytes += c.bytes; len(c.waiting) > 0 {
-		c.key = c.waiting[0].key
+		c.key.Time, c.key.Seq = c.waiting[0].time, c.waiting[0].seq
 	} else {
 		c.key.Time = max(c.key.Time, c.to.time)
 	}
@@ -226,7 +247,7 @@ func (m *merge) skip(ctx context.Context, c *cursor) (known segments, err error)
 	return known, err
 }
 
-// shrink leaves each cursor an equal share of half of the memory, and the first at least its next event.
+// shrink packs what waits, and leaves each cursor an equal share of half of the memory. The first keeps at least its next event.
 func (m *merge) shrink() {
 	holders := 0
 	for _, c := range m.queue.items {
@@ -237,16 +258,23 @@ func (m *merge) shrink() {
 		if c.bytes <= share {
 			continue
 		}
-		var kept []Found
-		bytes := 0
-		for j, f := range c.waiting {
-			if f = f.detach(); bytes+f.bytes > share && i+j > 0 {
-				c.to, c.state = c.from, stopped
-				break
+		var kept []turn
+		packed := evidence.Pack(func(bytes int) *event.Event {
+			if len(kept) == len(c.waiting) || bytes+len(kept)*turnBytes > share {
+				return nil
 			}
-			kept, bytes = append(kept, f), bytes+f.bytes
+			next := c.waiting[len(kept)]
+			kept = append(kept, turn{next.time, next.seq, nil})
+			return c.event(next)
+		})
+		bytes := packed.Bytes() + len(kept)*turnBytes
+		if i > 0 && bytes > share+share/2 { // its last event is a large one
+			kept, packed, bytes = nil, nil, 0
+		}
+		if len(kept) < len(c.waiting) {
+			c.to, c.state = c.from, stopped
 		}
 		m.bytes += bytes - c.bytes
-		c.waiting, c.bytes = kept, bytes
+		c.waiting, c.packed, c.bytes = slices.Clone(kept), packed, bytes
 	}
 }

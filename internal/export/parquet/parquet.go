@@ -2,6 +2,7 @@
 package parquet
 
 import (
+	"cmp"
 	"io"
 	"maps"
 	"reflect"
@@ -19,8 +20,10 @@ const (
 	// version is that of the columns. Adding one does not change it.
 	version = "1"
 	// A row group is held in memory until it has this many rows, or this much text.
-	groupRows  = 128 << 10
+	groupRows  = 64 << 10
 	groupBytes = 32 << 20
+	// batchRows go to the library at once: it visits every column for each call.
+	batchRows = 128
 )
 
 // group is a parquet.Group whose fields keep their order.
@@ -69,6 +72,7 @@ func nodeOf(f export.Field) parquet.Node {
 // Writer writes one file.
 type Writer struct {
 	file        *parquet.Writer
+	batch       []parquet.Row // its rows are used again
 	row         parquet.Row
 	column      int // that the next value of row is for
 	rows, bytes int // in the row group
@@ -86,7 +90,8 @@ func NewWriter(w io.Writer, release string) *Writer {
 
 // Write adds e as a row. What JSON leaves out is null.
 func (w *Writer) Write(o *event.Origin, e *event.Event) error {
-	w.row, w.column = w.row[:0], 0
+	w.batch = slices.Grow(w.batch, 1)[:len(w.batch)+1]
+	w.row, w.column = w.batch[len(w.batch)-1][:0], 0
 	w.object(export.Fields(), reflect.ValueOf(e).Elem(), 0)
 	for _, text := range []string{o.Name, o.Tenant} {
 		if text == "" {
@@ -101,18 +106,25 @@ func (w *Writer) Write(o *event.Origin, e *event.Event) error {
 	} else {
 		w.pairs(o.Labels, 1)
 	}
-	if _, err := w.file.WriteRows([]parquet.Row{w.row}); err != nil {
-		return err
+	w.batch[len(w.batch)-1] = w.row
+	switch w.rows++; {
+	case w.rows >= groupRows || w.bytes >= groupBytes:
+		w.rows, w.bytes = 0, 0
+		return cmp.Or(w.writeBatch(), w.file.Flush())
+	case len(w.batch) == batchRows:
+		return w.writeBatch()
 	}
-	if w.rows++; w.rows < groupRows && w.bytes < groupBytes {
-		return nil
-	}
-	w.rows, w.bytes = 0, 0
-	return w.file.Flush()
+	return nil
+}
+
+func (w *Writer) writeBatch() error {
+	_, err := w.file.WriteRows(w.batch)
+	w.batch = w.batch[:0]
+	return err
 }
 
 // Close ends the file, which cannot be read before that.
-func (w *Writer) Close() error { return w.file.Close() }
+func (w *Writer) Close() error { return cmp.Or(w.writeBatch(), w.file.Close()) }
 
 // object adds the fields of a struct that lies depth levels deep, which is Parquet's definition level.
 func (w *Writer) object(fields []export.Field, object reflect.Value, depth int) {

@@ -49,3 +49,13 @@ func TestEveryValueIsInItsColumn(t *testing.T) {
 		}
 	}
 }
+
+func BenchmarkWrite(b *testing.B) {
+	w, origin := NewWriter(io.Discard, ""), &event.Origin{Name: "box"}
+	e := &event.Event{Kind: event.FileOpen, Process: &event.Process{Exe: "/bin/node", Argv: []string{"node"}}, File: &event.File{Path: "/etc/hosts"}}
+	for b.Loop() {
+		if e.Seq++; w.Write(origin, e) != nil {
+			b.Fatal("cannot write")
+		}
+	}
+}

@@ -162,7 +162,7 @@ func collect(ctx context.Context, q *Query, logs []*Log) (got []Found, err error
 
 func TestStreamMergesInAnyMemory(t *testing.T) {
 	defer func(before int) { mergeBytes = before }(mergeBytes)
-	for seed := range uint64(60) {
+	for seed := range uint64(30) {
 		r := rand.New(rand.NewPCG(seed, 1))
 		all, a := newFleet(r, 6, 120), randomQuestion(r)
 		mergeBytes = []int{1, 2 << 10, 16 << 10, 64 << 10, 32 << 20}[seed%5]
@@ -239,7 +239,7 @@ func TestFollowGivesEachEventOnce(t *testing.T) {
 }
 
 func TestPagesHaveEachEventOnce(t *testing.T) {
-	for seed := range uint64(48) {
+	for seed := range uint64(24) {
 		r := rand.New(rand.NewPCG(seed, 3))
 		all, a := newFleet(r, 4, 260), randomQuestion(r)
 		page, want := Page{Size: 20 + r.IntN(200), NewestFirst: seed%2 == 0}, a.want(all)

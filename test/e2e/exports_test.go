@@ -241,4 +241,13 @@ retention: {tenants: {default: {older_than: 1s}}}
 	}
 	w.zariba("audit").says("retention/remove", dull.GetId())
 	w.zariba("events", "box", "--where", `kind == "finding"`).exits(0).says("odd")
+
+	hosted := w.create(h.client, new(wish))
+	w.in(hosted, "echo x > file").exits(0)
+	folder := h.home + "/hub/hosted/default/sandboxes/" + hosted.ID
+	if !exists(folder) {
+		t.Fatal("a hosted sandbox has no folder at", folder)
+	}
+	w.check(hosted.Stop(t.Context()))
+	w.eventually("retention has removed a hosted sandbox's folder", func() bool { return !exists(folder) })
 }

@@ -8,6 +8,7 @@ import (
 	"log/slog"
 	"os"
 	"path/filepath"
+	"sync"
 	"testing"
 	"time"
 
@@ -28,7 +29,8 @@ type Hub struct {
 	Fleet *fleet.Fleet
 	Gate  *access.Gate
 
-	stop func()
+	stop    func()
+	watched sync.Map // by sandbox, the last event that every watcher has had
 }
 
 // New returns a hub that has not started.
@@ -63,6 +65,7 @@ func (h *Hub) Start(add func() (worker func(context.Context) error)) {
 	})
 	h.Must(err)
 	stopWorker := start(add())
+	h.Fleet.Watch(fleet.Watcher{Events: func(b *fleet.Box, events []*event.Event) { h.watched.Store(b.ID, events[len(events)-1].Seq) }})
 	stopFleet := start(h.Fleet.Run)
 	h.stop = func() { h.Must(stopWorker(), stopFleet(), d.Close()) }
 }
@@ -161,6 +164,12 @@ func (s *Sandbox) send() *Sandbox {
 	data, err := os.ReadFile(s.hub.Store.Log(s.ID).Path())
 	s.hub.Must(err)
 	s.hub.Fleet.Take(s.ID, s.batches.Seal(0, data), 0)
+	b := s.hub.Fleet.Get(s.ID)
+	s.hub.Eventually("the hub has the log", func() bool {
+		at := b.Position()
+		watched, _ := s.hub.watched.Load(s.ID)
+		return at.Size == int64(len(data)) && watched == at.Events && b.Live() != at.Complete()
+	})
 	return s
 }
 

@@ -31,7 +31,7 @@ func TestWhatIsLeftOutKeepsItsDefault(t *testing.T) {
 
 func TestFaultsAreNamed(t *testing.T) {
 	for text, want := range map[string]string{
-		"respones: []":                                          "respones",
+		"neverblock: []":                                        "neverblock",
 		"responses: [{do: block}]":                              "which findings",
 		"responses: [{severity: hihg, do: block}]":              "hihg",
 		"responses: [{severity: high, do: kill}]":               "kill",

@@ -155,7 +155,7 @@ func answerCommand(approve bool, verb, done, short string) *cobra.Command {
 		return steer(cmd, id[:strings.LastIndex(id, "-")], func(ctx context.Context, warden wardenClient) (string, error) {
 			response, err := warden.AnswerApproval(ctx, &zaribav1.AnswerApprovalRequest{Id: id, Approve: approve, ForRun: *forRun})
 			if connect.CodeOf(err) == connect.CodeNotFound {
-				return "", fmt.Errorf("question %s is not waiting; it may have been answered, have timed out or been given up", id)
+				return "", fmt.Errorf("question %s is not waiting; it may have been answered, have timed out or been given up", plain.Text(id))
 			}
 			words := "was asking about " + response.GetApproval().GetWhat() + ": " + done
 			if *forRun {

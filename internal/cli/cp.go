@@ -12,6 +12,7 @@ import (
 	zaribav1 "github.com/zariba-sandbox/zariba/api/zariba/v1"
 	"github.com/zariba-sandbox/zariba/client"
 	"github.com/zariba-sandbox/zariba/internal/guestinit"
+	"github.com/zariba-sandbox/zariba/internal/plain"
 	"github.com/zariba-sandbox/zariba/internal/tree"
 )
 
@@ -91,7 +92,7 @@ func copyOutcome(cmd *cobra.Command, end *zaribav1.ExecEnd, callErr, ours error,
 		return execError(callErr)
 	}
 	if end.GetError() != "" {
-		return errors.New(end.GetError())
+		return errors.New(plain.Text(end.GetError()))
 	}
 	if errors.Is(ours, io.ErrClosedPipe) && said != "" || errors.Is(ours, tree.ErrNothing) && said != "" {
 		ours = nil

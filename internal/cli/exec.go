@@ -20,6 +20,7 @@ import (
 
 	zaribav1 "github.com/zariba-sandbox/zariba/api/zariba/v1"
 	"github.com/zariba-sandbox/zariba/client"
+	"github.com/zariba-sandbox/zariba/internal/plain"
 )
 
 func init() { commands = append(commands, execCommand) }
@@ -129,7 +130,7 @@ func (f *execFlags) run(cmd *cobra.Command, args []string) error {
 	case err != nil:
 		return execError(err)
 	case end.GetError() != "":
-		printError(cmd.ErrOrStderr(), errors.New(end.GetError()))
+		printError(cmd.ErrOrStderr(), errors.New(plain.Text(end.GetError())))
 	}
 	return exitStatus(end.GetStatus())
 }
@@ -177,7 +178,7 @@ func execError(err error) error {
 		if errors.Is(err, io.ErrUnexpectedEOF) || failure.Code() == connect.CodeUnavailable {
 			return fmt.Errorf("the sandbox has ended, or its warden has gone: %s", failure.Message())
 		}
-		return errors.New(failure.Message())
+		return errors.New(plain.Text(failure.Message()))
 	}
 	return err
 }

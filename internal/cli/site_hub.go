@@ -202,7 +202,10 @@ func (t *hubTarget) awaitWarden(ctx context.Context, stale bool) (running bool, 
 		case state != stateStarting && state != stateUnreachable:
 			return !t.hasEnded(), nil
 		case state == stateUnreachable && time.Since(began) > reconnectTimeout:
-			return false, fmt.Errorf("sandbox %s is unreachable: its warden on %s has no connection to the hub, and may still be running", t.id, plain.Word(t.info.GetNode()))
+			return false, hubFault{
+				words: fmt.Sprintf("sandbox %s is unreachable: its warden on %s has no connection to the hub, and may still be running", t.id, plain.Word(t.info.GetNode())),
+				hint:  "on that machine, the command reaches it with ZARIBA_HUB unset",
+			}
 		}
 		time.Sleep(hubPause)
 	}

@@ -20,13 +20,16 @@ func (h *hub) addIdentity() error {
 	return nil
 }
 
+// hostedDir holds a state folder for each tenant.
+func (h *hub) hostedDir() string { return filepath.Join(h.dir, "hosted") }
+
 // addHosting comes after whatever may refuse an enrolment, so that none waits for the quota only to be refused.
 func (h *hub) addHosting() error {
 	self, err := os.Executable()
 	if err != nil {
 		return err
 	}
-	local := &launch.Local{Dir: filepath.Join(h.dir, "hosted"), Program: filepath.Join(filepath.Dir(self), "zariba"), Hide: h.Config.Hosting.Private()}
+	local := &launch.Local{Dir: h.hostedDir(), Program: filepath.Join(filepath.Dir(self), "zariba"), Hide: h.Config.Hosting.Private()}
 	for _, own := range []string{h.store.Home(), h.Config.File, h.TLSKey} {
 		if p, err := filepath.Abs(own); err != nil {
 			return err

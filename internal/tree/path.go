@@ -10,6 +10,8 @@ import (
 	"strings"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/zariba-sandbox/zariba/internal/plain"
 )
 
 // Limits on one copy.
@@ -27,7 +29,7 @@ func fault(name string, err error) error {
 	if err == nil {
 		return nil
 	}
-	return &fs.PathError{Op: "copy", Path: name, Err: err}
+	return &fs.PathError{Op: "copy", Path: plain.Text(name), Err: err} // a line break in it must not start a message
 }
 
 // openFolder opens dir, making what is missing of it if asked, and returns its real path too.

@@ -23,15 +23,15 @@ const (
 // Service implements CaseService.
 type Service struct {
 	fleet *fleet.Fleet
-	store *state.Store // of the hub's machine
+	store func(*fleet.Box) (*state.Store, error)
 	open  *openQuestions
 
 	telling            chan struct{}
 	stories, downloads *share
 }
 
-// New must be called before the fleet runs.
-func New(f *fleet.Fleet, store *state.Store) (*Service, error) {
+// New must be called before the fleet runs. Store returns the state folder on the hub's machine that a sandbox would be in.
+func New(f *fleet.Fleet, store func(*fleet.Box) (*state.Store, error)) (*Service, error) {
 	open, err := watchQuestions(f)
 	return &Service{
 		fleet: f, store: store, open: open, telling: make(chan struct{}, maxTelling),

@@ -55,11 +55,15 @@ func fromWarden[Request, Response any](ctx context.Context, b *fleet.Box,
 
 // folder returns the sandbox's folder, if the hub's machine has it.
 func (s *Service) folder(b *fleet.Box) (download.Folder, bool) {
-	if _, err := s.store.Find(b.ID); err != nil {
+	store, err := s.store(b)
+	if err == nil {
+		_, err = store.Find(b.ID)
+	}
+	if err != nil {
 		return download.Folder{}, false
 	}
-	key, err := evidence.HostKey(s.store.Log(b.ID).Keys)
-	return download.Folder{Store: s.store, ID: b.ID}, err == nil && key.Equal(ed25519.PublicKey(b.Info().GetLogKey()))
+	key, err := evidence.HostKey(store.Log(b.ID).Keys)
+	return download.Folder{Store: store, ID: b.ID}, err == nil && key.Equal(ed25519.PublicKey(b.Info().GetLogKey()))
 }
 
 // elsewhere says why the hub cannot have a sandbox's files.

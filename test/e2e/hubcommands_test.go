@@ -9,7 +9,6 @@ import (
 	"strings"
 	"syscall"
 	"testing"
-	"unicode"
 
 	"connectrpc.com/connect"
 
@@ -30,15 +29,6 @@ func (w *world) with(variables ...string) *world {
 	other := *w
 	other.env = slices.Concat(w.env, variables)
 	return &other
-}
-
-// inert checks that a terminal would take all of the output as text.
-func (r result) inert() result {
-	r.t.Helper()
-	if strings.ContainsFunc(r.stdout+r.stderr, func(c rune) bool { return c != '\n' && !unicode.IsPrint(c) }) {
-		r.t.Fatalf("not all is text: %q", r.stdout+r.stderr)
-	}
-	return r
 }
 
 func TestHubSelectorStandsForMany(t *testing.T) {
@@ -192,6 +182,26 @@ func TestHubChangesAPolicyFromAnotherMachine(t *testing.T) {
 	desk.exec(fetch).exits(1)
 	api.got()
 	node.logged(`verdict == "deny" && rule.contains("closed.yaml")`)
+}
+
+func TestHubKeepsSnapshotsAndFilesOfWhatItHosts(t *testing.T) {
+	t.Parallel()
+	h := newWorld(t).hub()
+	node, desk := h.machine("node", "operator"), h.machine("desk", "operator")
+	id := strings.TrimSpace(desk.zariba("create", "--", "sh", "-c", "echo hosted; sleep infinity").exits(0).stdout)
+	desk.zariba("snapshot", id, "kept").exits(0).says("is saved as kept on the hub")
+	node.zariba("snapshots").exits(0).says("kept", id)
+	desk.zariba("stop", "--timeout=0", id).exits(0)
+	desk.zariba("output", id).exits(0).prints("hosted\n")
+	desk.zariba("evidence", id, "-o", "case.tar").exits(0).neverSays("its files are only on")
+	desk.zariba("verify", "case.tar").exits(0).says("the one that the sandbox enrolled with")
+	desk.zariba("snapshots", "rm", "kept").exits(0).prints("kept\n")
+	desk.zariba("snapshots").exits(0).neverSays("kept")
+
+	node.box()
+	desk.zariba("snapshot", "box", "stays").exits(0).says("is saved as stays on ").neverSays("on the hub")
+	desk.zariba("snapshots").exits(0).neverSays("stays")
+	node.zariba("snapshots", "--local").exits(0).says("stays")
 }
 
 func TestHubVerifiesEachCopyOfALog(t *testing.T) {

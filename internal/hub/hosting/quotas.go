@@ -65,6 +65,9 @@ func (h *Host) Quota(tenant string) (*zaribav1.GetQuotaResponse, error) {
 	if q = proto.CloneOf(q); q.Queue == nil {
 		q.Queue = new(uint32(quota.DefaultQueue))
 	}
+	if q.Snapshots == nil {
+		q.Snapshots = new(uint32(maxSnapshots))
+	}
 	return &zaribav1.GetQuotaResponse{Quota: q, Used: &zaribav1.Quota{
 		Sandboxes: new(uint32(used.Sandboxes)), Cpu: new(float64(used.Millicores) / 1000), Memory: &used.Memory,
 		Snapshots: new(uint32(len(snapshots))), Queue: new(uint32(queued)),

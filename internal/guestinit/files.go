@@ -33,7 +33,10 @@ const (
 
 // IdleArg has pid 1's program wait for a signal, as the first command of a sandbox that is there for further ones.
 // NothingArg has it end at once.
-const IdleArg, NothingArg = "idle", "nothing"
+const (
+	IdleArg    = "idle"
+	NothingArg = "nothing"
+)
 
 // StatusOf returns the exit status for an error of Main's.
 func StatusOf(err error) int {

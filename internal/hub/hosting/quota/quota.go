@@ -14,7 +14,10 @@ import (
 )
 
 // DefaultQueue is how many may wait unless the quota says so, and MaxQueue the most that it can say.
-const DefaultQueue, MaxQueue = 64, 4096
+const (
+	DefaultQueue = 64
+	MaxQueue     = 4096
+)
 
 // Use is an amount of each thing that a quota bounds, snapshots aside.
 type Use struct {

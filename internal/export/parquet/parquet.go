@@ -71,7 +71,7 @@ func nodeOf(f export.Field) parquet.Node {
 
 // Writer writes one file.
 type Writer struct {
-	file        *parquet.Writer
+	file        *parquet.GenericWriter[any]
 	batch       []parquet.Row // its rows are used again
 	row         parquet.Row
 	column      int // that the next value of row is for
@@ -84,7 +84,7 @@ func NewWriter(w io.Writer, release string) *Writer {
 	root.add("sandbox_name", nodeOf(export.Field{Type: export.Text}))
 	root.add("tenant", nodeOf(export.Field{Type: export.Text}))
 	root.add("labels", nodeOf(export.Field{Type: export.Map}))
-	return &Writer{file: parquet.NewWriter(w, parquet.NewSchema("event", root), parquet.Compression(&parquet.Zstd),
+	return &Writer{file: parquet.NewGenericWriter[any](w, parquet.NewSchema("event", root), parquet.Compression(&parquet.Zstd),
 		parquet.KeyValueMetadata("zariba.schema", version), parquet.KeyValueMetadata("zariba.release", release))}
 }
 

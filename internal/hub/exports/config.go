@@ -150,10 +150,10 @@ func (c Config) plan(s Setting) (pumps []*pump, err error) {
 
 // resolve reads a value from env:NAME or file:PATH, and reports whether it was one of those. Its errors hold no value.
 func (s Setting) resolve(setting string) (value string, found bool, _ error) {
-	switch kind, name, _ := strings.Cut(setting, ":"); {
-	case kind == "env":
+	switch kind, name, _ := strings.Cut(setting, ":"); kind {
+	case "env":
 		value = os.Getenv(name)
-	case kind == "file":
+	case "file":
 		data, err := os.ReadFile(s.path(name))
 		if err != nil {
 			return "", true, err

@@ -68,7 +68,7 @@ func (r *rig) start(format string, args ...any) {
 		r.Must(err)
 		r.Exports, err = Open(configs, Setting{r.dir, "1.0"}, r.Fleet, r.Gate)
 		r.Must(err)
-		return r.Exports.Run
+		return r.Run
 	})
 }
 
@@ -198,7 +198,7 @@ func TestTheLoopsOwnFindingsAreSentOnce(t *testing.T) {
 		l, err = loop.New(t.Context(), r.Fleet, r.Gate, nil)
 		r.Must(err)
 		l.Raised = []loop.Raised{r.Raised}
-		return r.Exports.Run
+		return r.Run
 	})
 	r.Sandbox("acme", "a").Add(fleettest.Finding("one")).Tear()
 	r.Eventually("both are sent", func() bool { return len(s.got("/")) >= 2 })

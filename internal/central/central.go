@@ -59,9 +59,25 @@ func WriteReach(r policy.Reach) *zaribav1.HostReach {
 	return m
 }
 
-// SelectorWords says which sandboxes a policy other than a baseline is for.
+// The names of the two baselines.
+const (
+	Organisation = "organisation"
+	Baseline     = "baseline"
+)
+
+// IsBaseline reports whether the policy of that name is for every sandbox.
+func IsBaseline(name string) bool { return name == Organisation || name == Baseline }
+
+// StaleWord returns a version's WhenStale as users write it.
+func StaleWord(v *zaribav1.PolicyVersion) string {
+	return strings.ToLower(strings.TrimPrefix(v.GetWhenStale().String(), "WHEN_STALE_"))
+}
+
+// SelectorWords says which sandboxes a policy is for.
 func SelectorWords(v *zaribav1.PolicyVersion) string {
-	if v.GetSelector() == nil {
+	if IsBaseline(v.GetName()) {
+		return "all"
+	} else if v.GetSelector() == nil {
 		return "none"
 	}
 	var pairs []string
@@ -69,5 +85,5 @@ func SelectorWords(v *zaribav1.PolicyVersion) string {
 		pairs = append(pairs, key+"="+value)
 	}
 	slices.Sort(pairs)
-	return cmp.Or(strings.Join(pairs, ","), "all")
+	return cmp.Or(strings.Join(pairs, ","), "the rest")
 }

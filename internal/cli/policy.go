@@ -20,7 +20,7 @@ func init() { commands = append(commands, policyCommand) }
 func policyCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "policy",
-		Short: "Check a policy and see what it allows",
+		Short: "Check a policy, see what it allows, and keep a hub's policies",
 		Args:  cobra.NoArgs,
 		RunE:  func(cmd *cobra.Command, _ []string) error { return cmd.Help() },
 	}
@@ -34,6 +34,7 @@ func policyCommand() *cobra.Command {
 			return err
 		},
 	})
+	cmd.AddCommand(centralPolicyCommands()...)
 	return cmd
 }
 

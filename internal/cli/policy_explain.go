@@ -30,6 +30,8 @@ type policyQuestion struct {
 func policyExplainCommand() *cobra.Command {
 	var opts policy.Options
 	var q policyQuestion
+	var underHub bool
+	var labels []string
 	cmd := &cobra.Command{
 		Use:   "explain [FILE] [URL | HOST[:PORT]]",
 		Short: "Say what a policy allows, or how it judges one action",
@@ -56,9 +58,18 @@ func policyExplainCommand() *cobra.Command {
 			} else if q.method != "" || q.protocol != "" || q.binaries != nil || q.headers != nil || q.upgrades != nil {
 				return errors.New("--method, --header, --upgrade, --protocol and --binary need a URL or a host")
 			}
+			var err error
+			if underHub || labels != nil {
+				if opts.Central, err = hubLayers(cmd.Context(), labels); err != nil {
+					return err
+				}
+			}
 			p, err := loadCompiled(&opts)
 			if err != nil {
 				return err
+			}
+			for _, warning := range p.Overruled {
+				warn(warning)
 			}
 			text, err := q.answer(cmd.Context(), p, opts.Workspace)
 			if err != nil {
@@ -75,6 +86,8 @@ func policyExplainCommand() *cobra.Command {
 	flags.StringVar(&opts.File, "policy", "", "the policy `FILE`")
 	flags.StringArrayVar(&opts.Allow, "allow", nil, "also allow `HOST[:PORT]`, as run does")
 	flags.StringArrayVar(&opts.Secrets, "secret", nil, "also bind `VAR@HOST`, as run does")
+	flags.BoolVar(&underHub, "central", false, "lay the hub's policies over it, as run does")
+	flags.StringArrayVar(&labels, "label", nil, "as --central, for a sandbox with the label `KEY=VALUE`")
 	flags.StringVar(&q.method, "method", "", "the request's `METHOD` (default GET)")
 	flags.StringArrayVar(&q.headers, "header", nil, "a `HEADER` of the request, as \"NAME: VALUE\"; repeat it for more")
 	flags.StringSliceVar(&q.upgrades, "upgrade", nil, "the `PROTOCOL` that the request asks to switch to")

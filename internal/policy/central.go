@@ -6,6 +6,8 @@ import (
 	"reflect"
 	"slices"
 	"strings"
+
+	"github.com/zariba-sandbox/zariba/internal/policy/access"
 )
 
 // ClosedRule denies everything in a sandbox that cannot hold to its hub's policies.
@@ -158,6 +160,24 @@ func (p *Policy) keepBuilt(built *Policy, unmet []string) {
 		p.fallShort(Shortfall{strings.Join(looser, ", ") + " cannot be tightened once a sandbox has started", !p.Origin.mayKeepRunning()})
 	case len(other) > 0:
 		p.fallShort(Shortfall{Reason: strings.Join(other, ", ") + " cannot change once a sandbox has started"})
+	}
+}
+
+// checkBuilt notes what the checks of a start, which a running sandbox is spared, would now refuse or deny it.
+func (l *loader) checkBuilt() {
+	p := l.policy
+	for _, v := range p.Env {
+		if v.FromHost && slices.ContainsFunc(p.Secrets, func(s Secret) bool { return s.Env == v.Name }) {
+			l.unmet = append(l.unmet, "env")
+		}
+	}
+	for _, s := range l.shares {
+		rules := p.Files.Rules
+		if i := slices.Index(rules.Harmless, access.Literal(s.path)); i >= 0 && s.guarded {
+			if rules.Harmless = slices.Delete(slices.Clone(rules.Harmless), i, i+1); deniedByName(rules, s.path) {
+				l.unmet = append(l.unmet, topName(s.by.name))
+			}
+		}
 	}
 }
 

@@ -243,6 +243,7 @@ func loadLayers(opts Options, workspace string, read func(*loader)) (*loader, er
 		l.checkDecoys()
 	} else {
 		l.keepFiles(opts.Running)
+		l.checkBuilt()
 	}
 	var errs []error
 	for _, layer := range append(l.merged, l) { // a fault goes to the loader that has read the field

@@ -3,10 +3,8 @@ package policy
 import (
 	"bytes"
 	"cmp"
-	"encoding/json"
 	"errors"
 	"fmt"
-	"io/fs"
 	"maps"
 	"os"
 	"path"
@@ -23,8 +21,6 @@ const (
 	maxPackageFiles = 256
 	maxPackageName  = 512
 )
-
-const packageFormat = 1
 
 // Package is a policy that has come through a hub's API, with all the files that it names. Loading it
 // reads no file in their place, and it gets nothing of the host that Reach does not list.
@@ -164,35 +160,4 @@ func (pkg *Package) texts(prefix string, add func(name string, data []byte)) {
 	for _, name := range slices.Sorted(maps.Keys(pkg.Files)) {
 		add(prefix+name, pkg.Files[name])
 	}
-}
-
-type packageFile struct {
-	Format int
-	Package
-}
-
-// WriteFile stores the package for zariba run --policy-package, which trusts the Reach in it:
-// no sandbox may be able to write the file.
-func (pkg *Package) WriteFile(name string) error {
-	data, err := json.Marshal(packageFile{packageFormat, *pkg})
-	if err != nil {
-		return err
-	}
-	return os.WriteFile(name, data, 0o600)
-}
-
-// ReadPackage reads what Package.WriteFile has written.
-func ReadPackage(name string) (*Package, error) {
-	var file packageFile
-	data, err := os.ReadFile(name)
-	if err == nil {
-		err = json.Unmarshal(data, &file)
-	}
-	if err == nil && file.Format != packageFormat {
-		err = fmt.Errorf("its format is %d, not %d: %w", file.Format, packageFormat, fs.ErrInvalid)
-	}
-	if err != nil {
-		return nil, fileError("a hub writes this file for the sandboxes that it starts", name, err)
-	}
-	return &file.Package, nil
 }

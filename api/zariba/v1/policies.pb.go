@@ -1444,6 +1444,94 @@ func (x *DiffPolicyResponse) GetDiff() string {
 	return ""
 }
 
+type ChoosePoliciesRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Labels        map[string]string      `protobuf:"bytes,1,rep,name=labels,proto3" json:"labels,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ChoosePoliciesRequest) Reset() {
+	*x = ChoosePoliciesRequest{}
+	mi := &file_zariba_v1_policies_proto_msgTypes[21]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ChoosePoliciesRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ChoosePoliciesRequest) ProtoMessage() {}
+
+func (x *ChoosePoliciesRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_zariba_v1_policies_proto_msgTypes[21]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ChoosePoliciesRequest.ProtoReflect.Descriptor instead.
+func (*ChoosePoliciesRequest) Descriptor() ([]byte, []int) {
+	return file_zariba_v1_policies_proto_rawDescGZIP(), []int{21}
+}
+
+func (x *ChoosePoliciesRequest) GetLabels() map[string]string {
+	if x != nil {
+		return x.Labels
+	}
+	return nil
+}
+
+type ChoosePoliciesResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Policy        *CentralPolicy         `protobuf:"bytes,1,opt,name=policy,proto3" json:"policy,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ChoosePoliciesResponse) Reset() {
+	*x = ChoosePoliciesResponse{}
+	mi := &file_zariba_v1_policies_proto_msgTypes[22]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ChoosePoliciesResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ChoosePoliciesResponse) ProtoMessage() {}
+
+func (x *ChoosePoliciesResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_zariba_v1_policies_proto_msgTypes[22]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ChoosePoliciesResponse.ProtoReflect.Descriptor instead.
+func (*ChoosePoliciesResponse) Descriptor() ([]byte, []int) {
+	return file_zariba_v1_policies_proto_rawDescGZIP(), []int{22}
+}
+
+func (x *ChoosePoliciesResponse) GetPolicy() *CentralPolicy {
+	if x != nil {
+		return x.Policy
+	}
+	return nil
+}
+
 type ListPolicyStatusRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Only this sandbox, even if it has ended.
@@ -1458,7 +1546,7 @@ type ListPolicyStatusRequest struct {
 
 func (x *ListPolicyStatusRequest) Reset() {
 	*x = ListPolicyStatusRequest{}
-	mi := &file_zariba_v1_policies_proto_msgTypes[21]
+	mi := &file_zariba_v1_policies_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1470,7 +1558,7 @@ func (x *ListPolicyStatusRequest) String() string {
 func (*ListPolicyStatusRequest) ProtoMessage() {}
 
 func (x *ListPolicyStatusRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_zariba_v1_policies_proto_msgTypes[21]
+	mi := &file_zariba_v1_policies_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1483,7 +1571,7 @@ func (x *ListPolicyStatusRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListPolicyStatusRequest.ProtoReflect.Descriptor instead.
 func (*ListPolicyStatusRequest) Descriptor() ([]byte, []int) {
-	return file_zariba_v1_policies_proto_rawDescGZIP(), []int{21}
+	return file_zariba_v1_policies_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *ListPolicyStatusRequest) GetSandbox() string {
@@ -1516,7 +1604,7 @@ type ListPolicyStatusResponse struct {
 
 func (x *ListPolicyStatusResponse) Reset() {
 	*x = ListPolicyStatusResponse{}
-	mi := &file_zariba_v1_policies_proto_msgTypes[22]
+	mi := &file_zariba_v1_policies_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1528,7 +1616,7 @@ func (x *ListPolicyStatusResponse) String() string {
 func (*ListPolicyStatusResponse) ProtoMessage() {}
 
 func (x *ListPolicyStatusResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_zariba_v1_policies_proto_msgTypes[22]
+	mi := &file_zariba_v1_policies_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1541,7 +1629,7 @@ func (x *ListPolicyStatusResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListPolicyStatusResponse.ProtoReflect.Descriptor instead.
 func (*ListPolicyStatusResponse) Descriptor() ([]byte, []int) {
-	return file_zariba_v1_policies_proto_rawDescGZIP(), []int{22}
+	return file_zariba_v1_policies_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *ListPolicyStatusResponse) GetSandboxes() []*PolicyStatus {
@@ -1569,7 +1657,7 @@ type PolicyStatus struct {
 
 func (x *PolicyStatus) Reset() {
 	*x = PolicyStatus{}
-	mi := &file_zariba_v1_policies_proto_msgTypes[23]
+	mi := &file_zariba_v1_policies_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1581,7 +1669,7 @@ func (x *PolicyStatus) String() string {
 func (*PolicyStatus) ProtoMessage() {}
 
 func (x *PolicyStatus) ProtoReflect() protoreflect.Message {
-	mi := &file_zariba_v1_policies_proto_msgTypes[23]
+	mi := &file_zariba_v1_policies_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1594,7 +1682,7 @@ func (x *PolicyStatus) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PolicyStatus.ProtoReflect.Descriptor instead.
 func (*PolicyStatus) Descriptor() ([]byte, []int) {
-	return file_zariba_v1_policies_proto_rawDescGZIP(), []int{23}
+	return file_zariba_v1_policies_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *PolicyStatus) GetSandbox() string {
@@ -1661,7 +1749,7 @@ type CentralPolicy struct {
 
 func (x *CentralPolicy) Reset() {
 	*x = CentralPolicy{}
-	mi := &file_zariba_v1_policies_proto_msgTypes[24]
+	mi := &file_zariba_v1_policies_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1673,7 +1761,7 @@ func (x *CentralPolicy) String() string {
 func (*CentralPolicy) ProtoMessage() {}
 
 func (x *CentralPolicy) ProtoReflect() protoreflect.Message {
-	mi := &file_zariba_v1_policies_proto_msgTypes[24]
+	mi := &file_zariba_v1_policies_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1686,7 +1774,7 @@ func (x *CentralPolicy) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CentralPolicy.ProtoReflect.Descriptor instead.
 func (*CentralPolicy) Descriptor() ([]byte, []int) {
-	return file_zariba_v1_policies_proto_rawDescGZIP(), []int{24}
+	return file_zariba_v1_policies_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *CentralPolicy) GetLayers() []*PolicyLayer {
@@ -1726,7 +1814,7 @@ type PolicyLayer struct {
 
 func (x *PolicyLayer) Reset() {
 	*x = PolicyLayer{}
-	mi := &file_zariba_v1_policies_proto_msgTypes[25]
+	mi := &file_zariba_v1_policies_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1738,7 +1826,7 @@ func (x *PolicyLayer) String() string {
 func (*PolicyLayer) ProtoMessage() {}
 
 func (x *PolicyLayer) ProtoReflect() protoreflect.Message {
-	mi := &file_zariba_v1_policies_proto_msgTypes[25]
+	mi := &file_zariba_v1_policies_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1751,7 +1839,7 @@ func (x *PolicyLayer) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PolicyLayer.ProtoReflect.Descriptor instead.
 func (*PolicyLayer) Descriptor() ([]byte, []int) {
-	return file_zariba_v1_policies_proto_rawDescGZIP(), []int{25}
+	return file_zariba_v1_policies_proto_rawDescGZIP(), []int{27}
 }
 
 func (x *PolicyLayer) GetId() string {
@@ -1808,7 +1896,7 @@ type RegoBundle struct {
 
 func (x *RegoBundle) Reset() {
 	*x = RegoBundle{}
-	mi := &file_zariba_v1_policies_proto_msgTypes[26]
+	mi := &file_zariba_v1_policies_proto_msgTypes[28]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1820,7 +1908,7 @@ func (x *RegoBundle) String() string {
 func (*RegoBundle) ProtoMessage() {}
 
 func (x *RegoBundle) ProtoReflect() protoreflect.Message {
-	mi := &file_zariba_v1_policies_proto_msgTypes[26]
+	mi := &file_zariba_v1_policies_proto_msgTypes[28]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1833,7 +1921,7 @@ func (x *RegoBundle) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RegoBundle.ProtoReflect.Descriptor instead.
 func (*RegoBundle) Descriptor() ([]byte, []int) {
-	return file_zariba_v1_policies_proto_rawDescGZIP(), []int{26}
+	return file_zariba_v1_policies_proto_rawDescGZIP(), []int{28}
 }
 
 func (x *RegoBundle) GetName() string {
@@ -1875,7 +1963,7 @@ type HostReach struct {
 
 func (x *HostReach) Reset() {
 	*x = HostReach{}
-	mi := &file_zariba_v1_policies_proto_msgTypes[27]
+	mi := &file_zariba_v1_policies_proto_msgTypes[29]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1887,7 +1975,7 @@ func (x *HostReach) String() string {
 func (*HostReach) ProtoMessage() {}
 
 func (x *HostReach) ProtoReflect() protoreflect.Message {
-	mi := &file_zariba_v1_policies_proto_msgTypes[27]
+	mi := &file_zariba_v1_policies_proto_msgTypes[29]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1900,7 +1988,7 @@ func (x *HostReach) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use HostReach.ProtoReflect.Descriptor instead.
 func (*HostReach) Descriptor() ([]byte, []int) {
-	return file_zariba_v1_policies_proto_rawDescGZIP(), []int{27}
+	return file_zariba_v1_policies_proto_rawDescGZIP(), []int{29}
 }
 
 func (x *HostReach) GetRead() []string {
@@ -1976,7 +2064,7 @@ type SecretReach struct {
 
 func (x *SecretReach) Reset() {
 	*x = SecretReach{}
-	mi := &file_zariba_v1_policies_proto_msgTypes[28]
+	mi := &file_zariba_v1_policies_proto_msgTypes[30]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1988,7 +2076,7 @@ func (x *SecretReach) String() string {
 func (*SecretReach) ProtoMessage() {}
 
 func (x *SecretReach) ProtoReflect() protoreflect.Message {
-	mi := &file_zariba_v1_policies_proto_msgTypes[28]
+	mi := &file_zariba_v1_policies_proto_msgTypes[30]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2001,7 +2089,7 @@ func (x *SecretReach) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SecretReach.ProtoReflect.Descriptor instead.
 func (*SecretReach) Descriptor() ([]byte, []int) {
-	return file_zariba_v1_policies_proto_rawDescGZIP(), []int{28}
+	return file_zariba_v1_policies_proto_rawDescGZIP(), []int{30}
 }
 
 func (x *SecretReach) GetFrom() string {
@@ -2120,7 +2208,14 @@ const file_zariba_v1_policies_proto_rawDesc = "" +
 	"\x12DiffPolicyResponse\x12\x12\n" +
 	"\x04from\x18\x01 \x01(\rR\x04from\x12\x0e\n" +
 	"\x02to\x18\x02 \x01(\rR\x02to\x12\x12\n" +
-	"\x04diff\x18\x03 \x01(\tR\x04diff\"\xd6\x01\n" +
+	"\x04diff\x18\x03 \x01(\tR\x04diff\"\x98\x01\n" +
+	"\x15ChoosePoliciesRequest\x12D\n" +
+	"\x06labels\x18\x01 \x03(\v2,.zariba.v1.ChoosePoliciesRequest.LabelsEntryR\x06labels\x1a9\n" +
+	"\vLabelsEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"J\n" +
+	"\x16ChoosePoliciesResponse\x120\n" +
+	"\x06policy\x18\x01 \x01(\v2\x18.zariba.v1.CentralPolicyR\x06policy\"\xd6\x01\n" +
 	"\x17ListPolicyStatusRequest\x12\x18\n" +
 	"\asandbox\x18\x01 \x01(\tR\asandbox\x12L\n" +
 	"\bselector\x18\x02 \x03(\v20.zariba.v1.ListPolicyStatusRequest.SelectorEntryR\bselector\x12\x16\n" +
@@ -2180,7 +2275,7 @@ const file_zariba_v1_policies_proto_rawDesc = "" +
 	"\x14POLICY_STATE_APPLIED\x10\x01\x12\x18\n" +
 	"\x14POLICY_STATE_WAITING\x10\x02\x12\x18\n" +
 	"\x14POLICY_STATE_PARTIAL\x10\x03\x12\x19\n" +
-	"\x15POLICY_STATE_ISOLATED\x10\x042\xd3\x05\n" +
+	"\x15POLICY_STATE_ISOLATED\x10\x042\xb3\x06\n" +
 	"\rPolicyService\x12L\n" +
 	"\tPutPolicy\x12\x1b.zariba.v1.PutPolicyRequest\x1a\x1c.zariba.v1.PutPolicyResponse\"\x04\x88\x99\x19\x03\x12[\n" +
 	"\x0eRollBackPolicy\x12 .zariba.v1.RollBackPolicyRequest\x1a!.zariba.v1.RollBackPolicyResponse\"\x04\x88\x99\x19\x03\x12U\n" +
@@ -2189,7 +2284,8 @@ const file_zariba_v1_policies_proto_rawDesc = "" +
 	"\tGetPolicy\x12\x1b.zariba.v1.GetPolicyRequest\x1a\x1c.zariba.v1.GetPolicyResponse\"\x04\x88\x99\x19\x01\x12g\n" +
 	"\x12ListPolicyVersions\x12$.zariba.v1.ListPolicyVersionsRequest\x1a%.zariba.v1.ListPolicyVersionsResponse\"\x04\x88\x99\x19\x01\x12O\n" +
 	"\n" +
-	"DiffPolicy\x12\x1c.zariba.v1.DiffPolicyRequest\x1a\x1d.zariba.v1.DiffPolicyResponse\"\x04\x88\x99\x19\x01\x12a\n" +
+	"DiffPolicy\x12\x1c.zariba.v1.DiffPolicyRequest\x1a\x1d.zariba.v1.DiffPolicyResponse\"\x04\x88\x99\x19\x01\x12^\n" +
+	"\x0eChoosePolicies\x12 .zariba.v1.ChoosePoliciesRequest\x1a!.zariba.v1.ChoosePoliciesResponse\"\a\x88\x99\x19\x02\x90\x02\x01\x12a\n" +
 	"\x10ListPolicyStatus\x12\".zariba.v1.ListPolicyStatusRequest\x1a#.zariba.v1.ListPolicyStatusResponse\"\x04\x88\x99\x19\x01B9Z7github.com/zariba-sandbox/zariba/api/zariba/v1;zaribav1b\x06proto3"
 
 var (
@@ -2205,7 +2301,7 @@ func file_zariba_v1_policies_proto_rawDescGZIP() []byte {
 }
 
 var file_zariba_v1_policies_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
-var file_zariba_v1_policies_proto_msgTypes = make([]protoimpl.MessageInfo, 33)
+var file_zariba_v1_policies_proto_msgTypes = make([]protoimpl.MessageInfo, 36)
 var file_zariba_v1_policies_proto_goTypes = []any{
 	(WhenStale)(0),                     // 0: zariba.v1.WhenStale
 	(PolicyState)(0),                   // 1: zariba.v1.PolicyState
@@ -2230,24 +2326,27 @@ var file_zariba_v1_policies_proto_goTypes = []any{
 	(*ListPolicyVersionsResponse)(nil), // 20: zariba.v1.ListPolicyVersionsResponse
 	(*DiffPolicyRequest)(nil),          // 21: zariba.v1.DiffPolicyRequest
 	(*DiffPolicyResponse)(nil),         // 22: zariba.v1.DiffPolicyResponse
-	(*ListPolicyStatusRequest)(nil),    // 23: zariba.v1.ListPolicyStatusRequest
-	(*ListPolicyStatusResponse)(nil),   // 24: zariba.v1.ListPolicyStatusResponse
-	(*PolicyStatus)(nil),               // 25: zariba.v1.PolicyStatus
-	(*CentralPolicy)(nil),              // 26: zariba.v1.CentralPolicy
-	(*PolicyLayer)(nil),                // 27: zariba.v1.PolicyLayer
-	(*RegoBundle)(nil),                 // 28: zariba.v1.RegoBundle
-	(*HostReach)(nil),                  // 29: zariba.v1.HostReach
-	(*SecretReach)(nil),                // 30: zariba.v1.SecretReach
-	nil,                                // 31: zariba.v1.PolicySource.FilesEntry
-	nil,                                // 32: zariba.v1.PolicySelector.LabelsEntry
-	nil,                                // 33: zariba.v1.ListPolicyStatusRequest.SelectorEntry
-	nil,                                // 34: zariba.v1.RegoBundle.ModulesEntry
-	(*timestamppb.Timestamp)(nil),      // 35: google.protobuf.Timestamp
+	(*ChoosePoliciesRequest)(nil),      // 23: zariba.v1.ChoosePoliciesRequest
+	(*ChoosePoliciesResponse)(nil),     // 24: zariba.v1.ChoosePoliciesResponse
+	(*ListPolicyStatusRequest)(nil),    // 25: zariba.v1.ListPolicyStatusRequest
+	(*ListPolicyStatusResponse)(nil),   // 26: zariba.v1.ListPolicyStatusResponse
+	(*PolicyStatus)(nil),               // 27: zariba.v1.PolicyStatus
+	(*CentralPolicy)(nil),              // 28: zariba.v1.CentralPolicy
+	(*PolicyLayer)(nil),                // 29: zariba.v1.PolicyLayer
+	(*RegoBundle)(nil),                 // 30: zariba.v1.RegoBundle
+	(*HostReach)(nil),                  // 31: zariba.v1.HostReach
+	(*SecretReach)(nil),                // 32: zariba.v1.SecretReach
+	nil,                                // 33: zariba.v1.PolicySource.FilesEntry
+	nil,                                // 34: zariba.v1.PolicySelector.LabelsEntry
+	nil,                                // 35: zariba.v1.ChoosePoliciesRequest.LabelsEntry
+	nil,                                // 36: zariba.v1.ListPolicyStatusRequest.SelectorEntry
+	nil,                                // 37: zariba.v1.RegoBundle.ModulesEntry
+	(*timestamppb.Timestamp)(nil),      // 38: google.protobuf.Timestamp
 }
 var file_zariba_v1_policies_proto_depIdxs = []int32{
-	31, // 0: zariba.v1.PolicySource.files:type_name -> zariba.v1.PolicySource.FilesEntry
-	32, // 1: zariba.v1.PolicySelector.labels:type_name -> zariba.v1.PolicySelector.LabelsEntry
-	35, // 2: zariba.v1.PolicyVersion.created:type_name -> google.protobuf.Timestamp
+	33, // 0: zariba.v1.PolicySource.files:type_name -> zariba.v1.PolicySource.FilesEntry
+	34, // 1: zariba.v1.PolicySelector.labels:type_name -> zariba.v1.PolicySelector.LabelsEntry
+	38, // 2: zariba.v1.PolicyVersion.created:type_name -> google.protobuf.Timestamp
 	3,  // 3: zariba.v1.PolicyVersion.selector:type_name -> zariba.v1.PolicySelector
 	0,  // 4: zariba.v1.PolicyVersion.when_stale:type_name -> zariba.v1.WhenStale
 	2,  // 5: zariba.v1.PutPolicyRequest.source:type_name -> zariba.v1.PolicySource
@@ -2264,43 +2363,47 @@ var file_zariba_v1_policies_proto_depIdxs = []int32{
 	16, // 16: zariba.v1.ListPoliciesResponse.bundles:type_name -> zariba.v1.BundleStatus
 	4,  // 17: zariba.v1.ListedPolicy.version:type_name -> zariba.v1.PolicyVersion
 	5,  // 18: zariba.v1.ListedPolicy.rollout:type_name -> zariba.v1.PolicyRollout
-	35, // 19: zariba.v1.BundleStatus.confirmed:type_name -> google.protobuf.Timestamp
+	38, // 19: zariba.v1.BundleStatus.confirmed:type_name -> google.protobuf.Timestamp
 	4,  // 20: zariba.v1.GetPolicyResponse.version:type_name -> zariba.v1.PolicyVersion
 	2,  // 21: zariba.v1.GetPolicyResponse.source:type_name -> zariba.v1.PolicySource
 	4,  // 22: zariba.v1.ListPolicyVersionsResponse.versions:type_name -> zariba.v1.PolicyVersion
-	33, // 23: zariba.v1.ListPolicyStatusRequest.selector:type_name -> zariba.v1.ListPolicyStatusRequest.SelectorEntry
-	25, // 24: zariba.v1.ListPolicyStatusResponse.sandboxes:type_name -> zariba.v1.PolicyStatus
-	1,  // 25: zariba.v1.PolicyStatus.state:type_name -> zariba.v1.PolicyState
-	35, // 26: zariba.v1.PolicyStatus.answered:type_name -> google.protobuf.Timestamp
-	27, // 27: zariba.v1.CentralPolicy.layers:type_name -> zariba.v1.PolicyLayer
-	29, // 28: zariba.v1.CentralPolicy.reach:type_name -> zariba.v1.HostReach
-	2,  // 29: zariba.v1.PolicyLayer.source:type_name -> zariba.v1.PolicySource
-	29, // 30: zariba.v1.PolicyLayer.reach:type_name -> zariba.v1.HostReach
-	0,  // 31: zariba.v1.PolicyLayer.when_stale:type_name -> zariba.v1.WhenStale
-	28, // 32: zariba.v1.PolicyLayer.bundles:type_name -> zariba.v1.RegoBundle
-	34, // 33: zariba.v1.RegoBundle.modules:type_name -> zariba.v1.RegoBundle.ModulesEntry
-	30, // 34: zariba.v1.HostReach.secrets:type_name -> zariba.v1.SecretReach
-	6,  // 35: zariba.v1.PolicyService.PutPolicy:input_type -> zariba.v1.PutPolicyRequest
-	9,  // 36: zariba.v1.PolicyService.RollBackPolicy:input_type -> zariba.v1.RollBackPolicyRequest
-	11, // 37: zariba.v1.PolicyService.RemovePolicy:input_type -> zariba.v1.RemovePolicyRequest
-	13, // 38: zariba.v1.PolicyService.ListPolicies:input_type -> zariba.v1.ListPoliciesRequest
-	17, // 39: zariba.v1.PolicyService.GetPolicy:input_type -> zariba.v1.GetPolicyRequest
-	19, // 40: zariba.v1.PolicyService.ListPolicyVersions:input_type -> zariba.v1.ListPolicyVersionsRequest
-	21, // 41: zariba.v1.PolicyService.DiffPolicy:input_type -> zariba.v1.DiffPolicyRequest
-	23, // 42: zariba.v1.PolicyService.ListPolicyStatus:input_type -> zariba.v1.ListPolicyStatusRequest
-	8,  // 43: zariba.v1.PolicyService.PutPolicy:output_type -> zariba.v1.PutPolicyResponse
-	10, // 44: zariba.v1.PolicyService.RollBackPolicy:output_type -> zariba.v1.RollBackPolicyResponse
-	12, // 45: zariba.v1.PolicyService.RemovePolicy:output_type -> zariba.v1.RemovePolicyResponse
-	14, // 46: zariba.v1.PolicyService.ListPolicies:output_type -> zariba.v1.ListPoliciesResponse
-	18, // 47: zariba.v1.PolicyService.GetPolicy:output_type -> zariba.v1.GetPolicyResponse
-	20, // 48: zariba.v1.PolicyService.ListPolicyVersions:output_type -> zariba.v1.ListPolicyVersionsResponse
-	22, // 49: zariba.v1.PolicyService.DiffPolicy:output_type -> zariba.v1.DiffPolicyResponse
-	24, // 50: zariba.v1.PolicyService.ListPolicyStatus:output_type -> zariba.v1.ListPolicyStatusResponse
-	43, // [43:51] is the sub-list for method output_type
-	35, // [35:43] is the sub-list for method input_type
-	35, // [35:35] is the sub-list for extension type_name
-	35, // [35:35] is the sub-list for extension extendee
-	0,  // [0:35] is the sub-list for field type_name
+	35, // 23: zariba.v1.ChoosePoliciesRequest.labels:type_name -> zariba.v1.ChoosePoliciesRequest.LabelsEntry
+	28, // 24: zariba.v1.ChoosePoliciesResponse.policy:type_name -> zariba.v1.CentralPolicy
+	36, // 25: zariba.v1.ListPolicyStatusRequest.selector:type_name -> zariba.v1.ListPolicyStatusRequest.SelectorEntry
+	27, // 26: zariba.v1.ListPolicyStatusResponse.sandboxes:type_name -> zariba.v1.PolicyStatus
+	1,  // 27: zariba.v1.PolicyStatus.state:type_name -> zariba.v1.PolicyState
+	38, // 28: zariba.v1.PolicyStatus.answered:type_name -> google.protobuf.Timestamp
+	29, // 29: zariba.v1.CentralPolicy.layers:type_name -> zariba.v1.PolicyLayer
+	31, // 30: zariba.v1.CentralPolicy.reach:type_name -> zariba.v1.HostReach
+	2,  // 31: zariba.v1.PolicyLayer.source:type_name -> zariba.v1.PolicySource
+	31, // 32: zariba.v1.PolicyLayer.reach:type_name -> zariba.v1.HostReach
+	0,  // 33: zariba.v1.PolicyLayer.when_stale:type_name -> zariba.v1.WhenStale
+	30, // 34: zariba.v1.PolicyLayer.bundles:type_name -> zariba.v1.RegoBundle
+	37, // 35: zariba.v1.RegoBundle.modules:type_name -> zariba.v1.RegoBundle.ModulesEntry
+	32, // 36: zariba.v1.HostReach.secrets:type_name -> zariba.v1.SecretReach
+	6,  // 37: zariba.v1.PolicyService.PutPolicy:input_type -> zariba.v1.PutPolicyRequest
+	9,  // 38: zariba.v1.PolicyService.RollBackPolicy:input_type -> zariba.v1.RollBackPolicyRequest
+	11, // 39: zariba.v1.PolicyService.RemovePolicy:input_type -> zariba.v1.RemovePolicyRequest
+	13, // 40: zariba.v1.PolicyService.ListPolicies:input_type -> zariba.v1.ListPoliciesRequest
+	17, // 41: zariba.v1.PolicyService.GetPolicy:input_type -> zariba.v1.GetPolicyRequest
+	19, // 42: zariba.v1.PolicyService.ListPolicyVersions:input_type -> zariba.v1.ListPolicyVersionsRequest
+	21, // 43: zariba.v1.PolicyService.DiffPolicy:input_type -> zariba.v1.DiffPolicyRequest
+	23, // 44: zariba.v1.PolicyService.ChoosePolicies:input_type -> zariba.v1.ChoosePoliciesRequest
+	25, // 45: zariba.v1.PolicyService.ListPolicyStatus:input_type -> zariba.v1.ListPolicyStatusRequest
+	8,  // 46: zariba.v1.PolicyService.PutPolicy:output_type -> zariba.v1.PutPolicyResponse
+	10, // 47: zariba.v1.PolicyService.RollBackPolicy:output_type -> zariba.v1.RollBackPolicyResponse
+	12, // 48: zariba.v1.PolicyService.RemovePolicy:output_type -> zariba.v1.RemovePolicyResponse
+	14, // 49: zariba.v1.PolicyService.ListPolicies:output_type -> zariba.v1.ListPoliciesResponse
+	18, // 50: zariba.v1.PolicyService.GetPolicy:output_type -> zariba.v1.GetPolicyResponse
+	20, // 51: zariba.v1.PolicyService.ListPolicyVersions:output_type -> zariba.v1.ListPolicyVersionsResponse
+	22, // 52: zariba.v1.PolicyService.DiffPolicy:output_type -> zariba.v1.DiffPolicyResponse
+	24, // 53: zariba.v1.PolicyService.ChoosePolicies:output_type -> zariba.v1.ChoosePoliciesResponse
+	26, // 54: zariba.v1.PolicyService.ListPolicyStatus:output_type -> zariba.v1.ListPolicyStatusResponse
+	46, // [46:55] is the sub-list for method output_type
+	37, // [37:46] is the sub-list for method input_type
+	37, // [37:37] is the sub-list for extension type_name
+	37, // [37:37] is the sub-list for extension extendee
+	0,  // [0:37] is the sub-list for field type_name
 }
 
 func init() { file_zariba_v1_policies_proto_init() }
@@ -2316,7 +2419,7 @@ func file_zariba_v1_policies_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_zariba_v1_policies_proto_rawDesc), len(file_zariba_v1_policies_proto_rawDesc)),
 			NumEnums:      2,
-			NumMessages:   33,
+			NumMessages:   36,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

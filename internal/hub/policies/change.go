@@ -127,10 +127,10 @@ func (s *Service) change(ctx context.Context, name, note string, dryRun bool, de
 	case !validName.MatchString(name):
 		return nil, invalid("%.80q cannot be a policy's name: use up to 63 lower-case letters, digits and ._-", name)
 	case name == "organization":
-		return nil, invalid("the baseline of the whole hub is spelt %s", Organisation)
+		return nil, invalid("the baseline of the whole hub is spelt %s", central.Organisation)
 	case len(note) > maxNote:
 		return nil, invalid("the note is longer than %d bytes", maxNote)
-	case name == Organisation && !caller.Root:
+	case name == central.Organisation && !caller.Root:
 		return nil, caller.NeedRoot()
 	}
 	owner := ownerOf(caller.Tenant, name)
@@ -223,7 +223,7 @@ func digest(source *zaribav1.PolicySource) string {
 // checkVersion loads a version under the baselines above it. It warns of what they overrule, and of the tenant's policies that could not be loaded under it.
 func (s *Service) checkVersion(ctx context.Context, owner, tenant string, p *stored) (warnings []string, _ error) {
 	switch err := state.CheckLabels(p.GetSelector().GetLabels()); {
-	case isBaseline(p.Name) && (p.Selector != nil || p.Priority != 0):
+	case central.IsBaseline(p.Name) && (p.Selector != nil || p.Priority != 0):
 		return nil, invalid("%s is for every sandbox, so it has neither a selector nor a priority", p.Name)
 	case err != nil:
 		return nil, invalid("the selector: %w", err)
@@ -239,9 +239,9 @@ func (s *Service) checkVersion(ctx context.Context, owner, tenant string, p *sto
 	for _, other := range s.visible(tenant) {
 		switch {
 		case other.Name == p.Name:
-		case other.Name == Organisation || other.Name == Baseline && p.Name != Organisation:
+		case other.Name == central.Organisation || other.Name == central.Baseline && p.Name != Organisation:
 			above = append(above, other)
-		case isBaseline(p.Name):
+		case central.IsBaseline(p.Name):
 			below = append(below, other)
 		}
 	}
@@ -257,7 +257,7 @@ func (s *Service) checkVersion(ctx context.Context, owner, tenant string, p *sto
 		with := append(slices.Clip(layers), other)
 		if _, err := policy.Check(policy.Options{Central: central.Read(s.layered(tenant, with))}); err != nil {
 			warnings = append(warnings, "no sandbox can start under "+other.id()+": "+faults(err)[0].Error())
-		} else if other.Name == Baseline {
+		} else if other.Name == central.Baseline {
 			layers = with
 		}
 	}

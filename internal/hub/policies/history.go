@@ -42,11 +42,17 @@ func (s *Service) ListPolicies(ctx context.Context, _ *zaribav1.ListPoliciesRequ
 	return response, nil
 }
 
+// ChoosePolicies implements PolicyService.
+func (s *Service) ChoosePolicies(ctx context.Context, r *zaribav1.ChoosePoliciesRequest) (*zaribav1.ChoosePoliciesResponse, error) {
+	tenant := access.From(ctx).Tenant
+	return &zaribav1.ChoosePoliciesResponse{Policy: s.layered(tenant, s.chosen(tenant, r.GetLabels()))}, nil
+}
+
 // shown reads a version for a caller, who sees the credentials in it only if they could have put them there.
 func (s *Service) shown(ctx context.Context, name string, n uint32) (*stored, error) {
 	caller := access.From(ctx)
 	p, err := s.read(ownerOf(caller.Tenant, name), name, n)
-	if err != nil || p.Removed || caller.May(zaribav1.Role_ROLE_ADMIN) && (caller.Root || name != Organisation) {
+	if err != nil || p.Removed || caller.May(zaribav1.Role_ROLE_ADMIN) && (caller.Root || name != central.Organisation) {
 		return p, err
 	}
 	hide := func(data []byte) []byte {
@@ -125,10 +131,10 @@ func (p *stored) settings() (text []byte) {
 	if p.Removed {
 		return nil
 	}
-	if !isBaseline(p.Name) {
+	if !central.IsBaseline(p.Name) {
 		text = fmt.Appendf(text, "for: %s\npriority: %d\n", central.SelectorWords(p.PolicyVersion), p.Priority)
 	}
-	text = fmt.Appendf(text, "when stale: %s\n", strings.ToLower(strings.TrimPrefix(p.WhenStale.String(), "WHEN_STALE_")))
+	text = fmt.Appendf(text, "when stale: %s\n", central.StaleWord(p.PolicyVersion))
 	for _, name := range p.Bundles {
 		text = fmt.Appendf(text, "bundle: %s\n", name)
 	}

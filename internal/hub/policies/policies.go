@@ -22,12 +22,6 @@ import (
 	"github.com/zariba-sandbox/zariba/internal/policy"
 )
 
-// The names of the two baselines.
-const (
-	Organisation = "organisation"
-	Baseline     = "baseline"
-)
-
 // everyone owns the organisation's baseline. No tenant has that name.
 const everyone = ""
 
@@ -124,10 +118,8 @@ func Open(config Config, d *db.DB, f *fleet.Fleet, gate *access.Gate) (_ *Servic
 // Run polls the bundle servers until ctx ends.
 func (s *Service) Run(ctx context.Context) { s.bundles.Run(ctx) }
 
-func isBaseline(name string) bool { return name == Organisation || name == Baseline }
-
 func ownerOf(tenant, name string) string {
-	if name == Organisation {
+	if name == central.Organisation {
 		return everyone
 	}
 	return tenant
@@ -137,7 +129,7 @@ func ownerOf(tenant, name string) string {
 func byPrecedence(a, b *stored) int {
 	rank := func(p *stored) int {
 		switch {
-		case isBaseline(p.Name):
+		case central.IsBaseline(p.Name):
 			return 0
 		case p.Selector != nil:
 			return 1
@@ -173,7 +165,7 @@ func (s *Service) visible(tenant string) []*stored {
 // chosen returns the layers of a sandbox.
 func (s *Service) chosen(tenant string, labels map[string]string) (layers []*stored) {
 	for _, p := range s.visible(tenant) {
-		if isBaseline(p.Name) {
+		if central.IsBaseline(p.Name) {
 			layers = append(layers, p)
 		} else if matches(p.Selector, labels) {
 			return append(layers, p)
@@ -196,7 +188,7 @@ func (s *Service) layered(tenant string, layers []*stored) *zaribav1.CentralPoli
 	order := &zaribav1.CentralPolicy{Reach: central.WriteReach(s.config.reach(tenant))}
 	for _, p := range layers {
 		owner := ownerOf(tenant, p.Name)
-		layer := &zaribav1.PolicyLayer{Id: p.id(), Baseline: isBaseline(p.Name), Source: p.source, Reach: central.WriteReach(s.config.reach(owner)), WhenStale: p.WhenStale}
+		layer := &zaribav1.PolicyLayer{Id: p.id(), Baseline: central.IsBaseline(p.Name), Source: p.source, Reach: central.WriteReach(s.config.reach(owner)), WhenStale: p.WhenStale}
 		for _, name := range p.Bundles {
 			layer.Bundles = append(layer.Bundles, s.bundles.Get(owner, name))
 		}

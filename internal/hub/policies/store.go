@@ -7,6 +7,7 @@ import (
 	"connectrpc.com/connect"
 
 	zaribav1 "github.com/zariba-sandbox/zariba/api/zariba/v1"
+	"github.com/zariba-sandbox/zariba/internal/central"
 	"github.com/zariba-sandbox/zariba/internal/hub/db"
 )
 
@@ -89,7 +90,7 @@ func write(tx *db.Tx, owner string, p *stored) error {
 	if err != nil {
 		return err
 	}
-	if !isBaseline(p.Name) && (names >= maxNames || live >= maxPolicies && !p.Removed) {
+	if !central.IsBaseline(p.Name) && (names >= maxNames || live >= maxPolicies && !p.Removed) {
 		return connect.NewError(connect.CodeResourceExhausted,
 			fmt.Errorf("a tenant can have %d policies, and %d names with those that it has removed; remove one, or use a name again", maxPolicies, maxNames))
 	}

@@ -52,6 +52,9 @@ const (
 	// PolicyServiceDiffPolicyProcedure is the fully-qualified name of the PolicyService's DiffPolicy
 	// RPC.
 	PolicyServiceDiffPolicyProcedure = "/zariba.v1.PolicyService/DiffPolicy"
+	// PolicyServiceChoosePoliciesProcedure is the fully-qualified name of the PolicyService's
+	// ChoosePolicies RPC.
+	PolicyServiceChoosePoliciesProcedure = "/zariba.v1.PolicyService/ChoosePolicies"
 	// PolicyServiceListPolicyStatusProcedure is the fully-qualified name of the PolicyService's
 	// ListPolicyStatus RPC.
 	PolicyServiceListPolicyStatusProcedure = "/zariba.v1.PolicyService/ListPolicyStatus"
@@ -73,6 +76,8 @@ type PolicyServiceClient interface {
 	ListPolicyVersions(context.Context, *v1.ListPolicyVersionsRequest) (*v1.ListPolicyVersionsResponse, error)
 	// DiffPolicy compares two versions of a policy.
 	DiffPolicy(context.Context, *v1.DiffPolicyRequest) (*v1.DiffPolicyResponse, error)
+	// ChoosePolicies returns the layers that a sandbox with some labels would get if it enrolled now.
+	ChoosePolicies(context.Context, *v1.ChoosePoliciesRequest) (*v1.ChoosePoliciesResponse, error)
 	// ListPolicyStatus says which versions each sandbox that runs has acknowledged.
 	ListPolicyStatus(context.Context, *v1.ListPolicyStatusRequest) (*v1.ListPolicyStatusResponse, error)
 }
@@ -130,6 +135,13 @@ func NewPolicyServiceClient(httpClient connect.HTTPClient, baseURL string, opts 
 			connect.WithSchema(policyServiceMethods.ByName("DiffPolicy")),
 			connect.WithClientOptions(opts...),
 		),
+		choosePolicies: connect.NewClient[v1.ChoosePoliciesRequest, v1.ChoosePoliciesResponse](
+			httpClient,
+			baseURL+PolicyServiceChoosePoliciesProcedure,
+			connect.WithSchema(policyServiceMethods.ByName("ChoosePolicies")),
+			connect.WithIdempotency(connect.IdempotencyNoSideEffects),
+			connect.WithClientOptions(opts...),
+		),
 		listPolicyStatus: connect.NewClient[v1.ListPolicyStatusRequest, v1.ListPolicyStatusResponse](
 			httpClient,
 			baseURL+PolicyServiceListPolicyStatusProcedure,
@@ -148,6 +160,7 @@ type policyServiceClient struct {
 	getPolicy          *connect.Client[v1.GetPolicyRequest, v1.GetPolicyResponse]
 	listPolicyVersions *connect.Client[v1.ListPolicyVersionsRequest, v1.ListPolicyVersionsResponse]
 	diffPolicy         *connect.Client[v1.DiffPolicyRequest, v1.DiffPolicyResponse]
+	choosePolicies     *connect.Client[v1.ChoosePoliciesRequest, v1.ChoosePoliciesResponse]
 	listPolicyStatus   *connect.Client[v1.ListPolicyStatusRequest, v1.ListPolicyStatusResponse]
 }
 
@@ -214,6 +227,15 @@ func (c *policyServiceClient) DiffPolicy(ctx context.Context, req *v1.DiffPolicy
 	return nil, err
 }
 
+// ChoosePolicies calls zariba.v1.PolicyService.ChoosePolicies.
+func (c *policyServiceClient) ChoosePolicies(ctx context.Context, req *v1.ChoosePoliciesRequest) (*v1.ChoosePoliciesResponse, error) {
+	response, err := c.choosePolicies.CallUnary(ctx, connect.NewRequest(req))
+	if response != nil {
+		return response.Msg, err
+	}
+	return nil, err
+}
+
 // ListPolicyStatus calls zariba.v1.PolicyService.ListPolicyStatus.
 func (c *policyServiceClient) ListPolicyStatus(ctx context.Context, req *v1.ListPolicyStatusRequest) (*v1.ListPolicyStatusResponse, error) {
 	response, err := c.listPolicyStatus.CallUnary(ctx, connect.NewRequest(req))
@@ -239,6 +261,8 @@ type PolicyServiceHandler interface {
 	ListPolicyVersions(context.Context, *v1.ListPolicyVersionsRequest) (*v1.ListPolicyVersionsResponse, error)
 	// DiffPolicy compares two versions of a policy.
 	DiffPolicy(context.Context, *v1.DiffPolicyRequest) (*v1.DiffPolicyResponse, error)
+	// ChoosePolicies returns the layers that a sandbox with some labels would get if it enrolled now.
+	ChoosePolicies(context.Context, *v1.ChoosePoliciesRequest) (*v1.ChoosePoliciesResponse, error)
 	// ListPolicyStatus says which versions each sandbox that runs has acknowledged.
 	ListPolicyStatus(context.Context, *v1.ListPolicyStatusRequest) (*v1.ListPolicyStatusResponse, error)
 }
@@ -292,6 +316,13 @@ func NewPolicyServiceHandler(svc PolicyServiceHandler, opts ...connect.HandlerOp
 		connect.WithSchema(policyServiceMethods.ByName("DiffPolicy")),
 		connect.WithHandlerOptions(opts...),
 	)
+	policyServiceChoosePoliciesHandler := connect.NewUnaryHandlerSimple(
+		PolicyServiceChoosePoliciesProcedure,
+		svc.ChoosePolicies,
+		connect.WithSchema(policyServiceMethods.ByName("ChoosePolicies")),
+		connect.WithIdempotency(connect.IdempotencyNoSideEffects),
+		connect.WithHandlerOptions(opts...),
+	)
 	policyServiceListPolicyStatusHandler := connect.NewUnaryHandlerSimple(
 		PolicyServiceListPolicyStatusProcedure,
 		svc.ListPolicyStatus,
@@ -314,6 +345,8 @@ func NewPolicyServiceHandler(svc PolicyServiceHandler, opts ...connect.HandlerOp
 			policyServiceListPolicyVersionsHandler.ServeHTTP(w, r)
 		case PolicyServiceDiffPolicyProcedure:
 			policyServiceDiffPolicyHandler.ServeHTTP(w, r)
+		case PolicyServiceChoosePoliciesProcedure:
+			policyServiceChoosePoliciesHandler.ServeHTTP(w, r)
 		case PolicyServiceListPolicyStatusProcedure:
 			policyServiceListPolicyStatusHandler.ServeHTTP(w, r)
 		default:
@@ -351,6 +384,10 @@ func (UnimplementedPolicyServiceHandler) ListPolicyVersions(context.Context, *v1
 
 func (UnimplementedPolicyServiceHandler) DiffPolicy(context.Context, *v1.DiffPolicyRequest) (*v1.DiffPolicyResponse, error) {
 	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("zariba.v1.PolicyService.DiffPolicy is not implemented"))
+}
+
+func (UnimplementedPolicyServiceHandler) ChoosePolicies(context.Context, *v1.ChoosePoliciesRequest) (*v1.ChoosePoliciesResponse, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("zariba.v1.PolicyService.ChoosePolicies is not implemented"))
 }
 
 func (UnimplementedPolicyServiceHandler) ListPolicyStatus(context.Context, *v1.ListPolicyStatusRequest) (*v1.ListPolicyStatusResponse, error) {

@@ -57,10 +57,7 @@ type Options struct {
 func Load(opts Options) (*Policy, error) {
 	if opts.Package != nil {
 		return load(opts, func(l *loader) {
-			if running := opts.Running; running != nil && !opts.offline {
-				l.repeats = running.Origin.Package == nil || running.Origin.Repeats
-			}
-			l.pkg, l.policy.Origin.Package, l.policy.Origin.Repeats = opts.Package, opts.Package, l.repeats
+			l.pkg, l.policy.Origin.Package, l.policy.Origin.Repeats = opts.Package, opts.Package, opts.repeats()
 			l.readPackage()
 		})
 	}
@@ -77,6 +74,7 @@ func Load(opts Options) (*Policy, error) {
 // Parse is Load with the policy file's content given. Opts.File, if set, names it in errors
 // and anchors its relative paths, which otherwise start from the workspace.
 func Parse(data []byte, opts Options) (*Policy, error) {
+	opts.Package = nil
 	return load(opts, func(l *loader) {
 		doc := &document{loader: l, name: cmp.Or(opts.File, "policy"), dir: l.workspace}
 		if opts.File != "" {
@@ -126,11 +124,10 @@ type loader struct {
 	excepts []exception
 	links   []access.FileRule // with plain paths for patterns; see protectLinks
 
-	layer   string   // the id of the central layer; empty for the sandbox's own policy
-	pkg     *Package // nil if the files are the host's
-	repeats bool     // see Origin.Repeats
-	merged  []*loader
-	unmet   []string // see keepBuilt
+	layer  string   // the id of the central layer; empty for the sandbox's own policy
+	pkg    *Package // nil if the files are the host's
+	merged []*loader
+	unmet  []string // see keepBuilt
 	// These hold ceiling.locked and ceiling.unlocked, with the origin of each.
 	locked, unlocked map[string]string
 	// A layer has such a list, which learn mode below it does not lift.

@@ -50,7 +50,7 @@ func (l *loader) deriveLocks(baseline bool) {
 	capsTrust := slices.ContainsFunc(n.ceilings, ceiling.trusts)
 	m := p.Models
 	readsRequests := m.Allow.Set || m.ProviderTools.Set || m.MCPAllow.Set || m.MCPDeny.Set || m.Tokens != 0 || m.StoreText || p.origins["models.context"] != "" ||
-		len(p.Rego) > 0 || len(p.Detections.Rules) > 0 || anyRule(func(r *netRule) bool { return r.rate != Rate{} })
+		len(p.Rego) > 0 || len(p.Detections.Rules) > 0 || len(p.Decoys) > 0 || anyRule(func(r *netRule) bool { return r.rate != Rate{} })
 
 	lock(baseline, lockExcept, lockWaivers, lockCritical, lockCapture, lockGrace)
 	lock(baseline && !n.learning, lockLearn)

@@ -102,18 +102,33 @@ func (l *loader) expand(p string) string {
 // shownFolders hold the links that every sandbox can read for itself.
 var shownFolders = []string{"/usr", "/etc", "/opt", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32", "/nix/store", "/gnu/store", "/run/current-system"}
 
-// resolve follows symlinks, but tells a package nothing of folders that its sandbox could not see.
+// resolve follows symlinks, but tells a sandbox that the hub starts nothing of folders that it could not see.
 func (l *loader) resolve(p string) resolution {
 	if l.opts.offline {
 		return resolution{path: p}
 	}
-	if l.confined() && l.layer == "" && (l.opts.Running == nil || !l.repeats) {
-		open := slices.Concat(shownFolders, []string{l.workspace}, l.pkg.Reach.Read, l.pkg.Reach.Write)
-		if p != l.opts.Home && !slices.ContainsFunc(open, func(dir string) bool { return within(l.expand(dir), p) }) {
-			return resolution{path: p}
+	if l.opts.Package == nil || l.opts.repeats() {
+		return resolve(p)
+	}
+	open := slices.Concat(shownFolders, []string{l.workspace}, l.opts.Package.Reach.Read, l.opts.Package.Reach.Write, l.pkg.Reach.Read, l.pkg.Reach.Write)
+	if p == l.opts.Home || slices.ContainsFunc(open, func(dir string) bool { return within(l.expand(dir), p) }) {
+		return resolve(p)
+	}
+	// A layer's denial must hold wherever in view it leads.
+	if l.layer != "" {
+		if r := resolve(p); slices.ContainsFunc(open, func(dir string) bool {
+			dir = resolve(l.expand(dir)).path
+			return within(dir, r.path) || within(r.path, dir)
+		}) {
+			return r
 		}
 	}
-	return resolve(p)
+	return resolution{path: p}
+}
+
+// repeats reports whether a package replaces a policy from the host's files, or one that has.
+func (opts Options) repeats() bool {
+	return opts.Running != nil && !opts.offline && (opts.Running.Origin.Package == nil || opts.Running.Origin.Repeats)
 }
 
 // reachShare judges a path as it is written before it looks, and then by where it leads, which it does not tell.

@@ -123,6 +123,17 @@ func TestAPackageLearnsNothingOfTheHostsFiles(t *testing.T) {
 	}
 }
 
+func TestALayersDenialFollowsALinkIntoAGrantedFolder(t *testing.T) {
+	s := newStage(t)
+	check(t, os.Symlink("data/sub", s.dir+"/alias"))
+	check(t, os.Symlink("token", s.dir+"/unseen"))
+	opts := s.packaged("files: {read: [$/data]}", Reach{Read: []string{s.dir + "/data"}})
+	opts.Central.Layers = []Layer{{ID: "baseline@1", Package: Package{Text: s.text("files: {deny: [$/alias, $/unseen]}")}}}
+	p, err := Load(opts)
+	check(t, err)
+	wantRules(t, p, s.dir, map[string]string{"data/sub/x": "deny baseline@1:files.deny[0]", "data/y": "", "token": ""})
+}
+
 func TestAReplacementThroughAHubMayRepeatWhatTheSandboxHas(t *testing.T) {
 	s := newStage(t)
 	const fixed = "files: {read: [$/data]}\nenv: [CI]\nsecrets: {K: {from: 'file:$/token', hosts: [a.test]}}\n"

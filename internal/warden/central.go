@@ -8,6 +8,7 @@ import (
 	zaribav1 "github.com/zariba-sandbox/zariba/api/zariba/v1"
 	"github.com/zariba-sandbox/zariba/internal/central"
 	"github.com/zariba-sandbox/zariba/internal/event"
+	"github.com/zariba-sandbox/zariba/internal/notify"
 	"github.com/zariba-sandbox/zariba/internal/policy"
 	"github.com/zariba-sandbox/zariba/internal/respond"
 )
@@ -38,6 +39,9 @@ func (w *warden) obeyPolicy(order *zaribav1.CentralPolicy) (*zaribav1.ObeyRespon
 	})
 	if err != nil && !errors.Is(err, errUnchanged) {
 		return nil, err
+	}
+	if err == nil && short.Closed {
+		w.notifier.Tell(notify.Notice{Title: "the hub's policy has changed, and the sandbox has lost its network", Body: short.Reason, Next: "zariba policy status " + w.record.ID})
 	}
 	return &zaribav1.ObeyResponse{Refused: short.Reason, Isolated: short.Closed}, nil
 }

@@ -16,8 +16,8 @@ import (
 	zaribav1 "github.com/zariba-sandbox/zariba/api/zariba/v1"
 )
 
-// push stores a hub's policy, less its version line.
-func (w *world) push(name, yaml string, flags ...string) result {
+// pushPolicy stores a hub's policy, less its version line.
+func (w *world) pushPolicy(name, yaml string, flags ...string) result {
 	w.Helper()
 	return w.zariba(append([]string{"policy", "push", name, w.write(w.dir+"/central/"+name+".yaml", "version: 1\n"+yaml+"\n")}, flags...)...)
 }
@@ -50,12 +50,12 @@ func TestHubPolicyFollowsItsVersionsInARunningSandbox(t *testing.T) {
 	n, h := w.internet(), w.hub()
 	a, b := n.serve("a.example.test", nil), n.serve("b.example.test", nil)
 	const allowBoth = `network: {allow: [{host: "*.example.test"}]}`
-	w.push("ci", allowBoth, "--selector=role=ci", "--note=first\x1b[31m").exits(0).says("ci@1 is stored")
-	w.push("ci", allowBoth).exits(0).says("ci@1 says that already")
-	w.push("idle", allowBoth).exits(0).says("for no sandbox")
-	w.push("ci", "network: {alow: []}").exits(125).says("ci.yaml:2:", `"allow"`)
-	w.push("ci", "respond: {no-such-rule: kill}").exits(125).says("ci@2:2:", "neither a severity")
-	w.push("ci", "", "--replaces=7").exits(125).says("is 1, not 7")
+	w.pushPolicy("ci", allowBoth, "--selector=role=ci", "--note=first\x1b[31m").exits(0).says("ci@1 is stored")
+	w.pushPolicy("ci", allowBoth).exits(0).says("ci@1 says that already")
+	w.pushPolicy("idle", allowBoth).exits(0).says("for no sandbox")
+	w.pushPolicy("ci", "network: {alow: []}").exits(125).says("ci.yaml:2:", `"allow"`)
+	w.pushPolicy("ci", "respond: {no-such-rule: kill}").exits(125).says("ci@2:2:", "neither a severity")
+	w.pushPolicy("ci", "", "--replaces=7").exits(125).says("is 1, not 7")
 
 	ask, other := w.converse("--name=agent", "--label=role=ci", "--label=team=red", n.policy("")), w.converse("--name=other", n.policy(""))
 	w.reached(ask, "a b")
@@ -63,7 +63,7 @@ func TestHubPolicyFollowsItsVersionsInARunningSandbox(t *testing.T) {
 	w.policyStatus("agent", "applied", "ci@1")
 
 	// Each change is in force when the command returns.
-	w.push("baseline", "network: {deny: [{host: b.example.test}]}").exits(0).says("2 applied")
+	w.pushPolicy("baseline", "network: {deny: [{host: b.example.test}]}").exits(0).says("2 applied")
 	w.reached(ask, "a")
 	a.got("GET /", "GET /")
 	b.got("GET /")
@@ -71,22 +71,22 @@ func TestHubPolicyFollowsItsVersionsInARunningSandbox(t *testing.T) {
 	w.zariba("policy", "set", "agent", strings.TrimPrefix(n.policy(allowBoth), "--policy=")).exits(0)
 	w.reached(ask, "a")
 	w.zariba("policy", "explain", "--label=role=ci", "https://b.example.test").exits(0).says("baseline@1:network.deny[0]")
-	w.push("red", "network: {deny: [{host: a.example.test}]}", "--selector=role=ci", "--selector=team=red").exits(0).says("1 applied")
+	w.pushPolicy("red", "network: {deny: [{host: a.example.test}]}", "--selector=role=ci", "--selector=team=red").exits(0).says("1 applied")
 	w.reached(ask, "")
-	w.push("ci", allowBoth, "--priority=1").exits(0)
+	w.pushPolicy("ci", allowBoth, "--priority=1").exits(0)
 	w.policyStatus("agent", "baseline@1, ci@2")
 	w.reached(ask, "a")
 
 	// What a running sandbox cannot take costs it its network, which only the policy gives back.
 	w.write("notes", "text")
-	w.push("baseline", "files: {deny: [notes]}").exits(0).says("2 isolated")
+	w.pushPolicy("baseline", "files: {deny: [notes]}").exits(0).says("2 isolated")
 	w.policyStatus("agent", "isolated", "baseline@2", "files.deny cannot be tightened")
 	w.zariba("release", "agent")
 	if got := ask("curl -s http://a.example.test/; " + fetchAB); strings.Contains(got, "a\n") {
 		w.Fatalf("got %q", got)
 	}
 	w.sh("cat notes").exits(1).says("baseline@2:files.deny[0]")
-	w.push("baseline", "files: {deny: [notes]}", "--when-stale=keep").exits(0).says("2 partial")
+	w.pushPolicy("baseline", "files: {deny: [notes]}", "--when-stale=keep").exits(0).says("2 partial")
 	w.reached(ask, "a b")
 	w.zariba("policy", "rollback", "baseline", "1", "--note=too wide").exits(0).says("baseline@4 is a copy of version 1", "2 applied")
 	w.reached(ask, "a")
@@ -96,7 +96,7 @@ func TestHubPolicyFollowsItsVersionsInARunningSandbox(t *testing.T) {
 	w.zariba("policy", "rm", "baseline").exits(0)
 	w.zariba("run", "--from=then", "--", "sh", "-c", fetchAB).prints("a\nb\n")
 	w.local(w.state, "run", "--from=then", "--", "sh", "-c", fetchAB).prints("a\n")
-	w.push("baseline", "processes: {deny: [nc]}").exits(0)
+	w.pushPolicy("baseline", "processes: {deny: [nc]}").exits(0)
 	w.zariba("run", "--from=then", "--", "true").exits(125).says("does not meet the hub's policy", "processes.deny")
 
 	h.kill()
@@ -130,10 +130,10 @@ policies:
 	w.sh(fetchAB, "--record="+w.dir+"/tape", n.policy(`network: {allow: [{host: "*.example.test"}]}`)).prints("a\nb\n")
 	a.take()
 	b.take()
-	w.push("organisation", routes+"ceiling: {network: [{host: a.example.test}]}\nrego: [no-put.rego]\nlimits: {processes: 99}").exits(0)
+	w.pushPolicy("organisation", routes+"ceiling: {network: [{host: a.example.test}]}\nrego: [no-put.rego]\nlimits: {processes: 99}").exits(0)
 
 	w.useHub(h, h.token("acme", "admin"))
-	w.push("organisation", "").exits(125).says("root token")
+	w.pushPolicy("organisation", "").exits(125).says("root token")
 	w.zariba("policy", "rm", "organisation").exits(125).says("root token")
 	w.zariba("policy", "show", "organisation").exits(0).says("==> no-put.rego <==")
 	w.write(w.dir+"/own.rego", "package zariba\nsafe if input.kind == \"http.request\"\nask contains \"x\" if not safe == safe\n")
@@ -154,11 +154,11 @@ policies:
 		"env: [HOME]": "pass the host's HOME", "files: {read: [" + w.dir + "/private]}": "may not read", routes: "send a name to 127.77.",
 		`secrets: {K: {from: "cmd:echo dummy", hosts: [a.example.test]}}`: "take K from", `secrets: {K: {from: "env:HUB_DUMMY", hosts: [b.example.test]}}`: "send K to b.example.test",
 	} {
-		w.push("work", yaml, "--all").exits(125).says(want, "--config")
+		w.pushPolicy("work", yaml, "--all").exits(125).says(want, "--config")
 	}
-	w.push("work", "files: {read: ["+w.dir+"/shared/link]}", "--all").exits(0)
+	w.pushPolicy("work", "files: {read: ["+w.dir+"/shared/link]}", "--all").exits(0)
 	w.sh("true").exits(125).says("may not read").neverSays("private")
-	w.push("work", "files: {read: ["+w.dir+"/shared]}\nnetwork: {allow: [{host: a.example.test}]}\n"+`secrets: {K: {from: "env:HUB_DUMMY", hosts: [a.example.test]}}`).exits(0)
+	w.pushPolicy("work", "files: {read: ["+w.dir+"/shared]}\nnetwork: {allow: [{host: a.example.test}]}\n"+`secrets: {K: {from: "env:HUB_DUMMY", hosts: [a.example.test]}}`).exits(0)
 	ask := w.converse("--name=agent")
 	if got := ask("cat " + w.dir + `/shared/file; curl -sH "X-Key: $K" https://a.example.test/`); got != "shared\nGET /\n" || a.got("GET /")[0].Header.Get("X-Key") != "dummy-value-0123456789" {
 		w.Fatalf("got %q", got)
@@ -182,9 +182,9 @@ policies:
 	for _, command := range []string{"show", "history", "diff", "rollback", "rm"} {
 		w.zariba("policy", command, "work").exits(125).says(`there is no policy "work"`)
 	}
-	w.push("work", "files: {read: ["+w.dir+"/shared]}").exits(125).says("may not read")
+	w.pushPolicy("work", "files: {read: ["+w.dir+"/shared]}").exits(125).says("may not read")
 	w.useHub(h, h.token("acme", "operator"))
-	w.push("work", "").exits(125).says("admin")
+	w.pushPolicy("work", "").exits(125).says("admin")
 }
 
 func TestHubTakesRegoFromABundleServer(t *testing.T) {
@@ -218,8 +218,8 @@ func TestHubTakesRegoFromABundleServer(t *testing.T) {
 	w.write(w.dir+"/opa.token", "dummy\n")
 	h := w.hub("--config", w.write(w.dir+"/hub.yaml", fmt.Sprintf(
 		"version: 1\npolicies: {bundles: {corp: {url: 'http://%s/corp.tar.gz', token_file: opa.token, every: 100ms, tenants: [default]}}}", opa.addr)))
-	w.push("baseline", "", "--bundle=other").exits(125).says("no bundle")
-	w.eventually("the hub has the bundle", func() bool { return w.push("baseline", "", "--bundle=corp").status == 0 })
+	w.pushPolicy("baseline", "", "--bundle=other").exits(125).says("no bundle")
+	w.eventually("the hub has the bundle", func() bool { return w.pushPolicy("baseline", "", "--bundle=corp").status == 0 })
 	ask := w.converse("--name=agent", n.policy(`network: {allow: [{host: "*.example.test"}]}`))
 	w.reached(ask, "a")
 	w.policyStatus("agent", "applied", "baseline@1+corp@")

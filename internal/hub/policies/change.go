@@ -239,7 +239,7 @@ func (s *Service) checkVersion(ctx context.Context, owner, tenant string, p *sto
 	for _, other := range s.visible(tenant) {
 		switch {
 		case other.Name == p.Name:
-		case other.Name == central.Organisation || other.Name == central.Baseline && p.Name != Organisation:
+		case other.Name == central.Organisation || other.Name == central.Baseline && p.Name != central.Organisation:
 			above = append(above, other)
 		case central.IsBaseline(p.Name):
 			below = append(below, other)

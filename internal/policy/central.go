@@ -136,7 +136,8 @@ func (p *Policy) fallShort(s Shortfall) {
 
 // keepBuilt gives p, which was loaded under the present layers, the fields that cannot change from built, which was
 // loaded under those of the start. Unmet names the fields in which the present layers would not have let it start.
-func (p *Policy) keepBuilt(built *Policy, unmet []string) {
+// Insist says whether a tightening comes from a layer that does not let the sandbox keep running.
+func (p *Policy) keepBuilt(built *Policy, unmet []string, insist func() bool) {
 	looser := asSet(slices.Concat(unmet, built.looserThan(p)))
 	other := slices.DeleteFunc(built.FixedChanges(p), func(name string) bool { return slices.Contains(looser, name) || name == modeOfPrograms })
 
@@ -157,7 +158,7 @@ func (p *Policy) keepBuilt(built *Policy, unmet []string) {
 
 	switch {
 	case len(looser) > 0:
-		p.fallShort(Shortfall{strings.Join(looser, ", ") + " cannot be tightened once a sandbox has started", !p.Origin.mayKeepRunning()})
+		p.fallShort(Shortfall{strings.Join(looser, ", ") + " cannot be tightened once a sandbox has started", insist()})
 	case len(other) > 0:
 		p.fallShort(Shortfall{Reason: strings.Join(other, ", ") + " cannot change once a sandbox has started"})
 	}
@@ -181,14 +182,25 @@ func (l *loader) checkBuilt() {
 	}
 }
 
-// mayKeepRunning reports whether each layer that has come or gone since the start says so. Of two versions, the present one has the say.
-func (o Origin) mayKeepRunning() bool {
-	name := func(layer Layer) string { name, _, _ := strings.Cut(layer.ID, "@"); return name }
-	return !slices.ContainsFunc(o.Central.Layers, func(now Layer) bool {
-		return !now.KeepRunning && !slices.ContainsFunc(o.Built.Layers, func(was Layer) bool { return was.ID == now.ID })
-	}) && !slices.ContainsFunc(o.Built.Layers, func(was Layer) bool {
-		return !was.KeepRunning && !slices.ContainsFunc(o.Central.Layers, func(now Layer) bool { return name(was) == name(now) })
-	})
+// insisting returns the present layers, but as they were at the start where a layer lets its sandboxes keep running.
+func (o Origin) insisting() (c Central) {
+	find := func(layers []Layer, like Layer) int {
+		name, _, _ := strings.Cut(like.ID, "@")
+		return slices.IndexFunc(layers, func(layer Layer) bool { return strings.HasPrefix(layer.ID, name+"@") })
+	}
+	for _, now := range o.Central.Layers {
+		if i := find(o.Built.Layers, now); !now.KeepRunning {
+			c.Layers = append(c.Layers, now)
+		} else if i >= 0 {
+			c.Layers = append(c.Layers, o.Built.Layers[i])
+		}
+	}
+	for i, was := range o.Built.Layers {
+		if was.KeepRunning && find(o.Central.Layers, was) < 0 {
+			c.Layers = slices.Insert(c.Layers, min(i, len(c.Layers)), was)
+		}
+	}
+	return c
 }
 
 func isFixedOrigin(key string) bool {

@@ -76,6 +76,13 @@ func TestLayersChangeUnderARunningSandbox(t *testing.T) {
 	if p.Limits.Egress != 1e6 || reaches("GET https://granted.test/")(p) || !slices.Equal(p.Overruled, []string{"limits.egress is overruled: baseline@2:limits.egress holds"}) {
 		t.Errorf("got %v, %q", p.Limits, p.Overruled)
 	}
+	keeps := s.layer("baseline@2", built+"processes: {deny: [nc]}")
+	keeps.KeepRunning = true
+	for named, closed := range map[string]bool{allowAll: false, "files: {deny: [z]}": true} {
+		if got := s.move(t, start, keeps, s.layer("named@1", named)).Shortfall; got.Closed != closed || got.Reason == "" {
+			t.Errorf("beside %s: %+v", named, got)
+		}
+	}
 	if gone := s.move(t, start); !gone.Shortfall.Closed {
 		t.Errorf("it keeps a secret that its baseline's removal has taken away: %+v", gone.Shortfall)
 	}

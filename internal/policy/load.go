@@ -147,7 +147,7 @@ type document struct {
 	bounds map[string]bound
 }
 
-// load reads the policy twice if the layers have changed since the sandbox was built: some fields must stay as they were.
+// load reads the policy again if the layers have changed since the sandbox was built: some fields must stay as they were.
 func load(opts Options, read func(*loader)) (*Policy, error) {
 	workspace, err := filepath.Abs(opts.Workspace)
 	if err != nil {
@@ -176,7 +176,11 @@ func load(opts Options, read func(*loader)) (*Policy, error) {
 	}
 	p := l.policy
 	if built != nil {
-		p.keepBuilt(built.policy, l.unmet)
+		p.keepBuilt(built.policy, l.unmet, func() bool {
+			opts.Central = opts.Running.Origin.insisting()
+			firm, err := loadLayers(opts, workspace, read)
+			return err != nil || len(firm.unmet)+len(built.policy.looserThan(firm.policy)) > 0
+		})
 	}
 	for _, rules := range []access.FileRules{p.Files.Rules, p.Files.Sensitive} {
 		if _, err := access.Compile(rules); err != nil {

@@ -136,7 +136,7 @@ policies:
 	w.pushPolicy("organisation", "").exits(125).says("root token")
 	w.zariba("policy", "rm", "organisation").exits(125).says("root token")
 	w.zariba("policy", "show", "organisation").exits(0).says("==> no-put.rego <==")
-	w.write(w.dir+"/own.rego", "package zariba\nsafe if input.kind == \"http.request\"\nask contains \"x\" if not safe == safe\n")
+	w.write(w.dir+"/own.rego", "package zariba\nsafe if input.kind == \"http.request\"\ndeny contains \"x\" if {\n safe\n input.http.path == \"/x\"\n}\n")
 	loose := w.policy("mode: learn\ncapture: off\nlimits: {processes: 500}\nrego: [own.rego]\nnetwork: {allow: [{host: a.example.test}]}")
 	w.sh(fetchAB+"; curl -sX PUT https://a.example.test/", loose, "--allow=b.example.test").
 		says("a\n", "reads only", "mode is overruled: organisation@1 locks learn", "capture is overruled", "limits.processes is overruled")

@@ -30,7 +30,8 @@ async function post(method, type, body, { signal, sandbox }) {
   if (sandbox) headers["Zariba-Sandbox"] = sandbox;
   const response = await fetch(`/zariba.v1.${method}`, { method: "POST", headers, body, signal }).catch(unanswered);
   if (response.ok) return response;
-  throw failure(await response.json().catch(() => ({ code: "unavailable", message: `the hub answered with status ${response.status}` })));
+  // What is not JSON comes from a proxy on the way.
+  throw failure(await response.json().catch(() => ({ code: "unreachable", message: `the answer had status ${response.status}` })));
 }
 
 function failure({ code, message = code, details = [] }) {

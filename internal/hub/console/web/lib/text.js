@@ -68,7 +68,7 @@ export function relative(time) {
 /** Makes a sentence of one of the hub's errors. @param {string} text */
 export const sentence = (text) => text.replace(/[^.?!]$/, "$&.");
 
-/** Gives "high" for an enum's SEVERITY_HIGH. @param {string} [name] @param {string} prefix */
+/** Gives "high" for an enum's SEVERITY_HIGH. @param {string|undefined} name @param {string} prefix */
 export const enumWord = (name, prefix) => (name ?? "").replace(prefix, "").toLowerCase().replaceAll("_", " ");
 
 /** @param {string} [base64] a bytes field */

@@ -13,7 +13,7 @@ import { pagedTable, table } from "../ui/table.js";
 const button = (verb, { target }, onclick) => h("button.small", { "aria-label": `${verb} ${target}`, onclick }, verb);
 
 const TARGET = { name: "Destination", sort: "target", by: (b) => b.target, cell: (b) => h("a", { href: link(["destinations"], { host: b.target }) }, h("code", b.target)) };
-const REASON = { name: "Reason", kind: "wrap", cell: (b) => [h("bdi", b.reason), b.finding && [" ", h("a", { href: link(["findings"], { id: b.finding, show: "all" }) }, "Finding")]] };
+const REASON = { name: "Reason", kind: "wrap", cell: (b) => [h("bdi", b.reason), b.finding && [" · ", h("a", { href: link(["findings"], { id: b.finding, show: "all" }) }, "Finding")]] };
 
 const BLOCKS = [
   TARGET, REASON,

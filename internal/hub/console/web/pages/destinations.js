@@ -26,7 +26,7 @@ const TRAFFIC = [
 const hostLink = (host) => h("a", { href: link(["destinations", host]), title: host }, h("code", host));
 
 const COLUMNS = [
-  { name: "Destination", kind: "fill", cell: (d) => [d.blocked && [tag("blocked", "bad", "block"), " "], hostLink(d.host)] },
+  { name: "Destination", kind: "fill", cell: (d) => [d.blocked && [tag("blocked", "bad", "block"), " "], hostLink(d.host), d.related && h("code.dim.related", d.related.join(", "))] },
   { name: "Ports", cell: (d) => h("span.dim", d.ports?.join(", ")) },
   { name: "Sandboxes", kind: "n", cell: (d) => count(d.sandboxes) },
   ...TRAFFIC,

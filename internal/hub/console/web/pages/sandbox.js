@@ -51,13 +51,18 @@ function openParts(page, record) {
     why(event.target.elements.seq.value || 0);
   }
 
-  const linked = page.get("why");
-  if (/^\d+$/.test(linked)) why(linked).signal.addEventListener("abort", () => page.get("why") && page.set({ why: null }));
+  let linked = "";
+  function followLink() {
+    const seq = page.get("why");
+    if (seq != linked && /^\d+$/.test(seq)) why(seq).signal.addEventListener("abort", () => page.get("why") == seq && page.set({ why: null }));
+    linked = seq;
+  }
 
   return ({ sandbox: box, receipt }) => {
+    followLink();
     const r = report.data, tab = page.get("tab") in story ? page.get("tab") : "summary";
     const questions = page.attention.approvals.data?.questions?.filter((q) => q.sandbox == sandbox) ?? [];
-    const told = (view) => loaded(report, (r) => (r ? view(r) : card({}, empty("No event has arrived yet."))));
+    const reported = (view) => loaded(report, (r) => (r ? view(r) : card({}, empty("No event has arrived yet."))));
     return [
       heading([h("bdi", box.name ?? box.id), stateTags(box)], oneLine(command(box.command)), steering(box)),
       box.alarm && h("p.notice.critical", { role: "alert" }, h("b", "The hub has an alarm about this log. "), h("bdi", sentence(box.alarm))),
@@ -74,8 +79,8 @@ function openParts(page, record) {
         h("form.row", { onsubmit: ask },
           h("input", { name: "seq", type: "number", min: 1, "aria-label": "Number of an event", placeholder: "Event no." }), h("button", "Why"),
           h("a.button", { href: link(["events"], { sandbox, range: "all" }) }, icon("search"), "All events"))),
-      tab != "summary" ? told(story[tab]) : h("div.beside.wide",
-        h("div.stack", told(story.summary)),
+      tab != "summary" ? reported(story[tab]) : h("div.beside.wide",
+        h("div.stack", reported(story.summary)),
         h("div.stack", identity(box, r), policyCard(box, policy), logCard(box, receipt, r))),
       r?.left_out && h("p.dim", `Left out of this page: ${r.left_out.join("; ")}. The totals count them, and the log has them all.`),
     ];

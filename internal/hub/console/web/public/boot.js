@@ -13,6 +13,7 @@ async function enter(caller) {
     document.head.append(link);
   }));
   const [app] = await Promise.all([import("../app.js"), ...sheets]);
+  element("starting").remove();
   element("sign-in").remove();
   app.start(caller);
 }
@@ -20,6 +21,7 @@ async function enter(caller) {
 /** @param {Error} [error] */
 function showForm(error) {
   document.title = "Sign in · Zariba";
+  element("starting").hidden = true;
   element("sign-in").hidden = false;
   element("ended").hidden = !session.hasEnded();
   element("problem").hidden = !error;

@@ -19,9 +19,11 @@ async function read(response) {
 
 /** @returns {Promise<Caller?>} who is signed in, if anyone */
 export async function current() {
-  if (!localStorage.getItem(KEY)) return null;
+  const key = localStorage.getItem(KEY);
+  if (!key) return null;
   const response = await fetch(PATH, { headers: proof() });
   if (response.status != 401) return read(response);
+  if (key != localStorage.getItem(KEY)) return current(); // another tab has signed in meanwhile
   localStorage.removeItem(KEY);
   sessionStorage.setItem(ENDED, "yes");
   return null;

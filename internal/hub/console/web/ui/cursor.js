@@ -7,7 +7,7 @@ export class Cursor {
   #tokens = [];
   #question;
 
-  /** The token to ask with. @param {any} question all else that is asked */
+  /** The token to ask with. @param {any} [question] all else that is asked */
   token(question) {
     if (JSON.stringify(question) != this.#question) this.#tokens = [];
     this.#question = JSON.stringify(question);

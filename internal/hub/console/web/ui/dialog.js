@@ -32,6 +32,7 @@ export function modal(kind, view) {
     element.remove();
     if (document.activeElement == document.body && !document.querySelector("dialog")) document.querySelector("main").focus({ preventScroll: true });
   });
+  element.addEventListener("click", ({ target, ctrlKey, metaKey }) => !ctrlKey && !metaKey && target.closest("a")?.href == location.href && dialog.close());
   addEventListener("hashchange", dialog.close, { signal: closed.signal });
   document.body.append(element);
   dialog.draw();

@@ -41,5 +41,5 @@ const PATHS = {
 
 const SOLID = ["critical", "high", "medium", "low", "info"];
 
-/** @param {keyof PATHS} name */
+/** @param {string} name */
 export const icon = (name) => h("svg.icon", { viewBox: "0 0 16 16", "aria-hidden": true, class: SOLID.includes(name) && "solid" }, h("path", { d: PATHS[name] }));

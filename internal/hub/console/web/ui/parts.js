@@ -105,5 +105,5 @@ export function matching(rows, words, text) {
   });
 }
 
-/** @param {string} label @param {import("../lib/dom.js").Child} control @param {Child} [hint] */
+/** @param {Child} label @param {Child} control @param {Child} [hint] */
 export const field = (label, control, hint) => h("label.field", label, control, hint && h("small.dim", hint));

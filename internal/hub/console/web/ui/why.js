@@ -2,6 +2,7 @@
 
 import { call } from "../lib/api.js";
 import { h } from "../lib/dom.js";
+import { link } from "../lib/router.js";
 import { Source } from "../lib/source.js";
 import { chainView } from "./chain.js";
 import { modal, sheetHead } from "./dialog.js";
@@ -52,7 +53,8 @@ export function explain(sandbox, first, { name, title, about } = {}) {
       h("div.stack",
         atFirst && about ? [about(dialog.close), h("h3.relation", "Why it happened")] : h("p.row.dim",
           !atFirst && h("button.small", { onclick: () => turn(() => trail.pop()) }, "Back"),
-          h("span", "In ", sandboxLink(sandbox, name, { why: step?.seq }), step?.time && [" at ", moment(step.time), " UTC"])),
+          h("span", "In ", sandboxLink(sandbox, name), step?.time && [" at ", moment(step.time), " UTC"]),
+          step && h("a", { href: link(["sandboxes", sandbox], { why: step.seq }) }, "Link to this event")),
         chain && loaded(chain, (data) => [
           h("div", chainView(data, refer)),
           h("details", { key: step.seq, ontoggle: loadRecord }, h("summary", "The whole event"), record && loaded(record, listing)),

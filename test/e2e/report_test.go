@@ -23,7 +23,7 @@ type browser struct {
 	ctx context.Context
 }
 
-func (w *world) browse(file string) browser {
+func (w *world) newBrowser() browser {
 	w.Helper()
 	ctx, cancel := context.WithTimeout(context.Background(), patience)
 	ctx, stop := chromedp.NewExecAllocator(ctx, append(chromedp.DefaultExecAllocatorOptions[:],
@@ -35,8 +35,14 @@ func (w *world) browse(file string) browser {
 		stop()
 		cancel()
 	})
-	w.check(chromedp.Do(ctx, chromedp.EmulateViewport(1280, 900), chromedp.Navigate("file://"+w.path(file))))
 	return browser{w, ctx}
+}
+
+func (w *world) browse(file string) browser {
+	w.Helper()
+	b := w.newBrowser()
+	w.check(chromedp.Do(b.ctx, chromedp.EmulateViewport(1280, 900), chromedp.Navigate("file://"+w.path(file))))
+	return b
 }
 
 // holds checks that each JavaScript expression is true.

@@ -26,9 +26,11 @@ const BUNDLES = [
   { name: "Confirmed", kind: "n", cell: (b) => ago(b.confirmed) },
 ];
 
+const applied = (s) => s.state == "POLICY_STATE_APPLIED";
+
 const STATUS = [
   { name: "Sandbox", sort: "name", by: (s) => s.name ?? s.sandbox, cell: (s) => sandboxLink(s.sandbox, s.name) },
-  { name: "State", sort: "state", by: (s) => s.state, cell: (s) => policyState(s.state) },
+  { name: "State", sort: "state", by: (s) => s.state, cell: (s) => (applied(s) && !s.wanted ? tag("own policy only") : policyState(s.state)) },
   { name: "Has acknowledged", cell: (s) => (s.acknowledged ? versionLinks(s.acknowledged) : h("span.dim", "none")) },
   { name: "Wanted", cell: (s) => (String(s.wanted) == String(s.acknowledged) ? h("span.dim", "the same") : versionLinks(s.wanted)) },
   { name: "Reason", kind: "wrap", cell: (s) => h("bdi", s.reason) },
@@ -38,7 +40,6 @@ const STATUS = [
 /** The sandboxes that run, with those that lag first. @param {import("../lib/page.js").Page} page @param {string} [policy] */
 export function acknowledgements(page, policy) {
   const source = page.source((signal) => call("PolicyService/ListPolicyStatus", { policy }, { signal }), 3000);
-  const applied = (s) => s.state == "POLICY_STATE_APPLIED";
   return () => card({ title: "Acknowledgements", about: "of the sandboxes that run", tools: filter(page, "Filter by sandbox or version") }, loaded(source, ({ sandboxes }) => {
     if (!sandboxes) return empty(policy ? "No sandbox runs under this policy." : "No sandbox runs.");
     const rows = matching(sandboxes, page.get("q"), (s) => [s.sandbox, s.name, s.state, s.wanted, s.acknowledged]).toSorted((a, b) => applied(a) - applied(b));

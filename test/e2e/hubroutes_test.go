@@ -28,7 +28,7 @@ type routeCase struct {
 }
 
 // unaudited are the routes above viewer that change nothing and give out nothing of a sandbox's.
-var unaudited = []string{"AccessService/ListTokens", "AccessService/ListAudit", "WardenService/Describe"}
+var unaudited = []string{"AccessService/ListTokens", "AccessService/ListAudit", "WardenService/Describe", "PolicyService/ChoosePolicies"}
 
 const (
 	ofBox    = `{"sandbox": "$box"}`
@@ -60,6 +60,7 @@ var routeCases = []routeCase{
 	{"EventService/AggregateEvents", "viewer", hides, `{"query": ` + ofBox + `, "group_by": ["http.host"]}`, "$host", ""},
 	{"EventService/ListExports", "viewer", lists, `{}`, "{}", ""},
 	{"PolicyService/ListPolicies", "viewer", lists, `{}`, "$policy", ""},
+	{"PolicyService/ChoosePolicies", "operator", lists, `{"labels": {"for": "nobody"}}`, "$policy", ""},
 	{"PolicyService/GetPolicy", "viewer", hides, `{"name": "$policy"}`, "acme's second", ""},
 	{"PolicyService/ListPolicyVersions", "viewer", hides, `{"name": "$policy"}`, "acme's first", ""},
 	{"PolicyService/DiffPolicy", "viewer", hides, `{"name": "$policy"}`, "example.test", ""},

@@ -287,7 +287,7 @@ func furnish(w *world, owner routeCaller, n *internet) {
 		{"SandboxService/SetPool", `{"pool": {"name": "$pool"}}`},
 		{"AccessService/CreateToken", `{"name": "$token", "role": "ROLE_VIEWER"}`},
 		{"PolicyService/PutPolicy", `{"name": "$policy", "note": "acme's first", "source": {"policy": ` + emptyPolicy + `}}`},
-		{"PolicyService/PutPolicy", `{"name": "$policy", "note": "acme's second", "source": {"policy": ` + strictPolicy + `}}`},
+		{"PolicyService/PutPolicy", `{"name": "$policy", "note": "acme's second", "selector": {"labels": {"for": "nobody"}}, "source": {"policy": ` + strictPolicy + `}}`},
 		{"LoopService/Block", `{"target": "$blocked", "reason": "acme's block"}`},
 		{"LoopService/PutBlocklist", `{"name": "$list", "text": "YmFkLmV4YW1wbGUK"}`},
 		{"LoopService/SetResponses", `{"text": "# acme's responses\nversion: 1\n"}`},

@@ -49,7 +49,7 @@ with socket.create_connection(("api.example.test", 80)) as web:
 		"sh", "-c", `python3 ask.py "$0"; sleep infinity`, hostileWords)
 	q := w.questions(1)[0]
 	hosted := strings.TrimSpace(w.zariba("create", "--label=by="+hostileLabel, "--", "sh", "-c", "sleep infinity", hostileWords).exits(0).inert().stdout)
-	policy := w.write("odd.yaml", "version: 1\n# "+hostileLabel+"\n")
+	policy := w.write("odd.yaml", "version: 1\n# <img src=x>\n")
 
 	// A reason may be refused for its control characters, so each is given in both forms.
 	for _, words := range []string{hostileWords, hostileLabel} {

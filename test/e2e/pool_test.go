@@ -28,7 +28,7 @@ func (h *testHub) waiting(n int) (ids []string) {
 		h.w.check(err)
 		ids = nil
 		for _, box := range listed.GetSandboxes() {
-			if box.GetWaiting() {
+			if box.GetWaiting() && box.GetState() != "starting" { // as is one that a killed hub had enrolled, and never started
 				ids = append(ids, box.GetId())
 			}
 		}

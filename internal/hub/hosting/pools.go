@@ -64,9 +64,10 @@ func (p *pool) fail(err error) {
 }
 
 func (p *pool) claimed() {
-	if p.failures, p.failure = 0, ""; p.due.IsZero() {
+	if p.due.IsZero() || p.failures > 0 {
 		p.due = time.Now().Add(refillDelay)
 	}
+	p.failures, p.failure = 0, ""
 }
 
 func noPool(name string) error { return fault(connect.CodeNotFound, "there is no pool %.80q", name) }

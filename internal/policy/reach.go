@@ -56,7 +56,8 @@ func (r Reach) Check() error {
 	}
 	for i, s := range r.Secrets {
 		scheme, rest, _ := strings.Cut(s.From, ":")
-		if !(scheme == "env" && variableName.MatchString(rest) || scheme == "file" && isPath(rest) || scheme == "cmd" && strings.TrimSpace(rest) != "") || len(s.Hosts) == 0 {
+		isSource := scheme == "env" && variableName.MatchString(rest) || scheme == "file" && isPath(rest) || scheme == "cmd" && strings.TrimSpace(rest) != ""
+		if !isSource || len(s.Hosts) == 0 {
 			errs = append(errs, fmt.Errorf("secrets[%d]: expected from, as env:VARIABLE, file:/PATH or cmd:COMMAND, and at least one of hosts", i))
 		}
 		for _, host := range s.Hosts {

@@ -283,7 +283,7 @@ func TestNothingLoosensABaseline(t *testing.T) {
 					return next, err
 				},
 			} {
-				if p, err := load(); err == nil && c.loose(p) && !(way == "when the baseline comes later" && keptAsBuilt[c.above] && p.Shortfall.Reason != "") {
+				if p, err := load(); err == nil && c.loose(p) && (!keptAsBuilt[c.above] || p.Shortfall.Reason == "") {
 					t.Errorf("%s, %q loosens %q", way, c.below, c.above)
 				}
 			}

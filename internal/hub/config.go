@@ -2,7 +2,9 @@ package hub
 
 import (
 	"fmt"
+	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 
 	"github.com/zariba-sandbox/zariba/internal/hub/exports"
@@ -35,6 +37,22 @@ func ReadConfig(path string) (c Config, err error) {
 	c.File = path
 	c.Dir, err = filepath.Abs(filepath.Dir(path))
 	return c, err
+}
+
+// private returns what no hosted sandbox may see: others, and all that the configuration names and that is not for every tenant.
+func (c Config) private(others ...string) (paths []string, _ error) {
+	named := slices.Concat(others, []string{c.File}, c.Hosting.Private(), c.Policies.From(c.Dir).Private(os.Getenv("HOME")))
+	for _, export := range c.Exports {
+		named = append(named, export.Private(exports.Setting{Dir: c.Dir})...)
+	}
+	for _, name := range named {
+		if p, err := filepath.Abs(name); err != nil {
+			return nil, err
+		} else if name != "" {
+			paths = append(paths, p)
+		}
+	}
+	return slices.Compact(slices.Sorted(slices.Values(paths))), nil
 }
 
 func checkTrustDomain(name string) error {

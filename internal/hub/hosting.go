@@ -29,15 +29,12 @@ func (h *hub) addHosting() error {
 	if err != nil {
 		return err
 	}
-	local := &launch.Local{Dir: h.hostedDir(), Program: filepath.Join(filepath.Dir(self), "zariba"), Hide: h.Config.Hosting.Private()}
-	for _, own := range []string{h.store.Home(), h.Config.File, h.TLSKey} {
-		if p, err := filepath.Abs(own); err != nil {
-			return err
-		} else if own != "" {
-			local.Hide = append(local.Hide, p)
-		}
+	hidden, err := h.Config.private(h.store.Home(), h.TLSKey)
+	if err != nil {
+		return err
 	}
-	h.host, err = hosting.Open(hosting.Options{Config: h.Config.Hosting, DB: h.db, Fleet: h.fleet, Gate: h.gate, Launcher: local, Submit: h.policies.Submitted, Log: h.Log})
+	local := &launch.Local{Dir: filepath.Join(h.dir, "hosted"), Program: filepath.Join(filepath.Dir(self), "zariba"), Hide: hidden}
+	h.host, err = hosting.Open(hosting.Options{Config: h.Config.Hosting, DB: h.db, Fleet: h.fleet, Gate: h.gate, Launcher: local, Hidden: hidden, Submit: h.policies.Submitted, Log: h.Log})
 	if err != nil {
 		return err
 	}

@@ -1,8 +1,13 @@
 package view
 
 import (
+	"fmt"
+	"os"
+	"slices"
+
 	"github.com/zariba-sandbox/zariba/internal/kernel/plan"
 	"github.com/zariba-sandbox/zariba/internal/policy"
+	"github.com/zariba-sandbox/zariba/internal/policy/access"
 )
 
 // Hosted describes a sandbox that runs for somebody who is not the host's user. It gets nothing of the host
@@ -21,4 +26,30 @@ func (b *builder) addOwnWorkspace() {
 // hasWorkspace reports whether the sandbox has a folder at Workspace, once the shares are known.
 func (b *builder) hasWorkspace() bool {
 	return b.shareOf(b.Workspace) != nil || b.Hosted != nil && b.Policy.Files.Workspace != policy.WorkspaceNone
+}
+
+// KeepOut holds a finished view to what the host hides now, which may be more than when a snapshot's view was made.
+// State is the tenant's folder, of which only Zariba itself shares parts. H may be nil.
+func (v *View) KeepOut(h *Hosted, state string) error {
+	if h == nil {
+		return nil
+	}
+	for _, p := range h.Hide {
+		p = policy.Resolve(p)
+		for _, s := range v.Shares {
+			// A mask on a folder does not cover a share that starts below it.
+			if within(s.Source, p) && !within(s.Source, state) && s.Path != plan.InitPath {
+				return fmt.Errorf("%s is the hub's own, so it cannot be shared with the sandbox", s.Source)
+			}
+		}
+		if _, err := os.Lstat(p); err == nil && !slices.Contains(v.Hidden, p) {
+			v.Hidden = append(v.Hidden, p)
+		}
+		// The rule also holds for what is made later.
+		rule := access.FileRule{ID: HiddenRule, Pattern: access.Literal(p), Effect: access.Denied}
+		if source, shared := v.ReadOnlySource(p); (source != "" || shared) && !slices.Contains(v.Files.Rules, rule) {
+			v.Files.Rules = append(v.Files.Rules, rule)
+		}
+	}
+	return nil
 }

@@ -130,6 +130,9 @@ func Build(r *Request) (*View, error) {
 			b.Root = append(b.Root, e)
 		}
 	}
+	if err := b.KeepOut(r.Hosted, r.State); err != nil {
+		return nil, err
+	}
 	slices.SortFunc(b.Shares, func(x, y plan.Share) int { return cmp.Compare(x.Path, y.Path) })
 	slices.Sort(b.Hidden)
 	b.Hidden = slices.Compact(b.Hidden)

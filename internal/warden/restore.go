@@ -153,6 +153,9 @@ func (w *warden) inherit() error {
 // restoredView is the snapshot's view, with shares of its own.
 func (w *warden) restoredView() (*view.View, error) {
 	v := &w.From.state.View
+	if err := v.KeepOut(w.Hosted, w.Store.Home()); err != nil {
+		return nil, err
+	}
 	v.Warnings, v.Hidden = nil, slices.Concat(v.Hidden, w.Policy.Sources)
 	slices.Sort(v.Hidden)
 	if v.Hidden = slices.Compact(v.Hidden); w.Image != nil {

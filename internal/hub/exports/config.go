@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"maps"
 	"os"
 	"path/filepath"
 	"slices"
@@ -166,4 +167,24 @@ func (s Setting) resolve(setting string) (value string, found bool, _ error) {
 		return "", true, fmt.Errorf("%s is empty or not set", setting)
 	}
 	return value, true, nil
+}
+
+// Private returns the files and folders that the export names, which hold credentials or the events of tenants.
+func (c Config) Private(s Setting) (paths []string) {
+	var to Receiver
+	var settings []string
+	switch {
+	case c.Parquet != nil && c.Parquet.Dir != "":
+		return []string{s.path(c.Parquet.Dir)}
+	case c.OTLP != nil:
+		to = c.OTLP.Receiver
+	case c.Webhook != nil:
+		to, settings = c.Webhook.Receiver, c.Webhook.Secret
+	}
+	for _, setting := range slices.Concat(settings, []string{to.URL}, slices.Collect(maps.Values(to.Headers))) {
+		if name, ok := strings.CutPrefix(setting, "file:"); ok {
+			paths = append(paths, s.path(name))
+		}
+	}
+	return paths
 }

@@ -45,6 +45,8 @@ type Options struct {
 	Fleet    *fleet.Fleet
 	Gate     *access.Gate
 	Launcher launch.Launcher
+	// Hidden is what the Launcher keeps from sandboxes. When it changes, those that wait in pools are replaced.
+	Hidden []string
 	// Submit checks a caller's policy. It returns what the warden is to load, and what that comes to under the central policies.
 	Submit func(ctx context.Context, tenant string, labels map[string]string, source *zaribav1.PolicySource) (*policy.Package, *policy.Policy, error)
 	Log    *slog.Logger

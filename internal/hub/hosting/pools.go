@@ -78,7 +78,7 @@ func (h *Host) planPool(tenant string, declared *zaribav1.Pool) (*plan, string, 
 	if err != nil {
 		return nil, "", err
 	}
-	text, err := json.Marshal([]any{p.Command, p.ImageCommand, p.Image, p.snapshotID, p.Policy, p.Labels, p.cpu, p.memory, declared.GetWarmUp()})
+	text, err := json.Marshal([]any{p.Command, p.ImageCommand, p.Image, p.snapshotID, p.Policy, p.Labels, p.cpu, p.memory, declared.GetWarmUp(), h.Hidden})
 	sum := sha256.Sum256(text)
 	return p, hex.EncodeToString(sum[:12]), err
 }

@@ -223,10 +223,25 @@ func (h *Host) Fork(ctx context.Context, b *fleet.Box, r *zaribav1.ForkRequest) 
 		defer taken()
 		_, err = b.Warden().Snapshot(ctx, &zaribav1.SnapshotRequest{Name: p.Snapshot})
 	}
+	if err == nil {
+		defer h.Launcher.RemoveSnapshot(p.Tenant, p.Snapshot) //nolint:errcheck // reserveSnapshot tries again
+		err = h.checkForkImage(p)
+	}
 	if err != nil {
 		ticket.Release()
 		return nil, err
 	}
-	defer h.Launcher.RemoveSnapshot(p.Tenant, p.Snapshot) //nolint:errcheck // reserveSnapshot tries again
 	return h.startFor(ctx, w, p, ticket)
+}
+
+// checkForkImage holds a fork to require_image, which may have been set since its parent started.
+func (h *Host) checkForkImage(p *plan) error {
+	if !h.RequireImage {
+		return nil
+	}
+	all, err := h.Launcher.Snapshots(p.Tenant)
+	if err == nil && !slices.ContainsFunc(all, func(s *zaribav1.SnapshotInfo) bool { return s.GetName() == p.Snapshot && s.GetImage() != "" }) {
+		_, err = h.image(p.Tenant, "")
+	}
+	return err
 }

@@ -47,6 +47,23 @@ func (c Config) From(dir string) Config {
 	return c
 }
 
+// Private returns the files of all tenants' secrets, and those for bundle servers. Home is where ~/ leads.
+func (c Config) Private(home string) (paths []string) {
+	for _, reach := range append(slices.Collect(maps.Values(c.Tenants)), c.Organisation) {
+		for _, secret := range reach.Secrets {
+			if rest, ok := strings.CutPrefix(secret.From, "file:~/"); ok {
+				paths = append(paths, filepath.Join(home, rest))
+			} else if file, ok := strings.CutPrefix(secret.From, "file:"); ok {
+				paths = append(paths, file)
+			}
+		}
+	}
+	for _, source := range c.Bundles {
+		paths = append(paths, source.TokenFile, source.KeyFile)
+	}
+	return paths
+}
+
 func (c Config) check() error {
 	var errs []error
 	if err := c.Organisation.Check(); err != nil {

@@ -36,12 +36,12 @@ type Link struct {
 	workers                   sync.WaitGroup
 }
 
-// Enrol has the hub admit a sandbox. That may wait in the hub's queue.
+// Enrol has the hub admit a sandbox. That may wait in the hub's queue. The call's own error is not wrapped.
 func Enrol(ctx context.Context, hub *client.Hub, r *zaribav1.EnrolRequest) (*Link, error) {
 	defer hub.Close() // the warden must not keep the user's token in use
 	enrolment, err := hub.Link.Enrol(ctx, r)
 	if err != nil {
-		return nil, fmt.Errorf("enrolling with the hub at %s: %w", hub.Config().URL, err)
+		return nil, err
 	}
 	return New(hub.Config(), enrolment)
 }
@@ -57,6 +57,7 @@ func New(hub client.Config, enrolment *zaribav1.EnrolResponse) (l *Link, err err
 	hub.Token, hub.Tenant = enrolment.GetCredential(), ""
 	l = &Link{enrolment: enrolment, urgent: make(chan struct{}, 1), resend: make(chan struct{}, 1), reportDue: make(chan struct{}, 1)}
 	l.sender.link = l
+	l.sender.servers.Store(enrolment.GetTransport())
 	if l.sender.batches, err = NewBatches(enrolment.GetTransport().GetBatchKey()); err != nil {
 		return nil, fmt.Errorf("the hub's answer to the enrolment is not valid: %w", err)
 	}
@@ -141,7 +142,8 @@ func (l *Link) report(ctx context.Context, r *zaribav1.ReportRequest) (*zaribav1
 	if err != nil {
 		return nil, err
 	}
-	if held := response.GetReceipt().GetSize(); response.Resend != nil || held > r.Sent {
+	moved := l.sender.moveTo(response.GetServers())
+	if held := response.GetReceipt().GetSize(); moved || response.Resend != nil || held > r.Sent {
 		l.sender.sent.Store(int64(min(max(response.GetResend(), held), r.GetSize())))
 		wake(l.resend)
 	}

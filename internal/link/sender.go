@@ -1,16 +1,20 @@
 package link
 
 import (
+	"bytes"
 	"context"
 	"encoding/json"
 	"fmt"
 	"net"
 	"os"
+	"slices"
 	"strings"
 	"sync/atomic"
 	"time"
 
 	"github.com/nats-io/nats.go"
+
+	zaribav1 "github.com/zariba-sandbox/zariba/api/zariba/v1"
 )
 
 const publishTimeout = 3 * time.Second
@@ -22,19 +26,34 @@ type sender struct {
 	batches Batches
 	conn    *nats.Conn   // nil before the first batch
 	sent    atomic.Int64 // what NATS has taken; reports move it too
+
+	servers atomic.Pointer[zaribav1.Transport] // whose URLs and roots say where NATS is
+	via     *zaribav1.Transport                // what servers was when conn was made
 }
 
 type dialer func() (net.Conn, error)
 
 func (d dialer) Dial(string, string) (net.Conn, error) { return d() }
 
+// moveTo reports whether the servers are other than those in use.
+func (s *sender) moveTo(servers *zaribav1.Transport) bool {
+	old := s.servers.Load()
+	if servers == nil || slices.Equal(servers.GetUrls(), old.GetUrls()) && bytes.Equal(servers.GetRoots(), old.GetRoots()) {
+		return false
+	}
+	s.servers.Store(servers)
+	return true
+}
+
 // connect is tried again by the caller, at a pace that a fleet can keep.
 func (s *sender) connect(ctx context.Context) (err error) {
-	if s.conn != nil && !s.conn.IsClosed() {
+	servers := s.servers.Load()
+	if s.conn != nil && !s.conn.IsClosed() && s.via == servers {
 		return nil
 	}
+	s.conn.Close() // which takes nil
 	t := s.link.enrolment.GetTransport()
-	urls, options := t.GetUrls(), []nats.Option{
+	urls, options := servers.GetUrls(), []nats.Option{
 		nats.UserJWTAndSeed(t.GetUserJwt(), t.GetUserSeed()), nats.CustomInboxPrefix(Inbox(s.link.ID())), nats.NoReconnect(), nats.Timeout(publishTimeout),
 		nats.ErrorHandler(func(*nats.Conn, *nats.Subscription, error) {}), // the default one prints
 	}
@@ -47,8 +66,8 @@ func (s *sender) connect(ctx context.Context) (err error) {
 			}
 			return conn, nil
 		})))
-	} else if t.GetRoots() != nil {
-		options = append(options, NATSRoots(t.GetRoots()))
+	} else if servers.GetRoots() != nil {
+		options = append(options, NATSRoots(servers.GetRoots()))
 	}
 	// Connect takes no context, and the sandbox's end must not wait for it.
 	type result struct {
@@ -66,7 +85,7 @@ func (s *sender) connect(ctx context.Context) (err error) {
 	}()
 	select {
 	case r := <-done:
-		s.conn = r.conn
+		s.conn, s.via = r.conn, servers
 		return r.err
 	case <-ctx.Done():
 		return ctx.Err()

@@ -18,6 +18,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/nats-io/nats-server/v2/server"
 	"github.com/nats-io/nats.go"
 
 	zaribav1 "github.com/zariba-sandbox/zariba/api/zariba/v1"
@@ -111,6 +112,31 @@ func TestHubLosesAndRepeatsNothingWhenItIsKilled(t *testing.T) {
 	h.start()
 	l.endsWhole()
 	w.local(w.state, "rm", l.ids[2]).exits(0)
+}
+
+func TestHubTakesItsSandboxesAlongToAnotherNATS(t *testing.T) {
+	t.Parallel()
+	w := newWorld(t)
+	h := w.hub()
+	l := h.load(2)
+	l.reachesTheHub()
+	h.stop()
+	// This one's sender has only the outbox to go by.
+	w.write("end1", "")
+	w.eventually("a sandbox has ended", func() bool { return !exists(w.state + "/running/" + l.ids[1]) })
+
+	open, err := server.NewServer(&server.Options{Host: newMockAddress().String(), NoSigs: true, JetStream: true, StoreDir: t.TempDir()})
+	w.check(err)
+	open.Start()
+	defer open.Shutdown()
+	w.eventually("NATS is up", func() bool { return open.ReadyForConnections(time.Second) })
+	h.flags = append(h.flags, "--nats", open.ClientURL())
+	h.start()
+	l.reachesTheHub()
+	l.endsWhole()
+	if !strings.Contains(w.read(h.log), "admits anybody") {
+		t.Fatal("the hub does not warn of a server without authentication")
+	}
 }
 
 // natsCluster is three real servers that trust one hub.

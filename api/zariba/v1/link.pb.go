@@ -365,7 +365,9 @@ type ReportResponse struct {
 	// Why the hub takes no more of this log.
 	Refused string `protobuf:"bytes,3,opt,name=refused,proto3" json:"refused,omitempty"`
 	// The warden has answered every kind of order on the connection that it has now.
-	Ordered       bool `protobuf:"varint,4,opt,name=ordered,proto3" json:"ordered,omitempty"`
+	Ordered bool `protobuf:"varint,4,opt,name=ordered,proto3" json:"ordered,omitempty"`
+	// While the log makes no headway, the URLs and roots of the NATS that the hub uses now. They may have changed since the enrolment.
+	Servers       *Transport `protobuf:"bytes,5,opt,name=servers,proto3" json:"servers,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -426,6 +428,13 @@ func (x *ReportResponse) GetOrdered() bool {
 		return x.Ordered
 	}
 	return false
+}
+
+func (x *ReportResponse) GetServers() *Transport {
+	if x != nil {
+		return x.Servers
+	}
+	return nil
 }
 
 type WithdrawRequest struct {
@@ -1025,12 +1034,13 @@ const file_zariba_v1_link_proto_rawDesc = "" +
 	"\x04size\x18\x01 \x01(\x04R\x04size\x12\x12\n" +
 	"\x04sent\x18\x02 \x01(\x04R\x04sent\x12\x14\n" +
 	"\x05final\x18\x03 \x01(\bR\x05final\x12\"\n" +
-	"\frestrictions\x18\x04 \x03(\tR\frestrictions\"\x9a\x01\n" +
+	"\frestrictions\x18\x04 \x03(\tR\frestrictions\"\xca\x01\n" +
 	"\x0eReportResponse\x12,\n" +
 	"\areceipt\x18\x01 \x01(\v2\x12.zariba.v1.ReceiptR\areceipt\x12\x1b\n" +
 	"\x06resend\x18\x02 \x01(\x04H\x00R\x06resend\x88\x01\x01\x12\x18\n" +
 	"\arefused\x18\x03 \x01(\tR\arefused\x12\x18\n" +
-	"\aordered\x18\x04 \x01(\bR\aorderedB\t\n" +
+	"\aordered\x18\x04 \x01(\bR\aordered\x12.\n" +
+	"\aservers\x18\x05 \x01(\v2\x14.zariba.v1.TransportR\aserversB\t\n" +
 	"\a_resend\"\x11\n" +
 	"\x0fWithdrawRequest\"\x12\n" +
 	"\x10WithdrawResponse\"/\n" +
@@ -1126,32 +1136,33 @@ var file_zariba_v1_link_proto_depIdxs = []int32{
 	2,  // 1: zariba.v1.EnrolResponse.transport:type_name -> zariba.v1.Transport
 	9,  // 2: zariba.v1.EnrolResponse.orders:type_name -> zariba.v1.Order
 	16, // 3: zariba.v1.ReportResponse.receipt:type_name -> zariba.v1.Receipt
-	17, // 4: zariba.v1.IssueTokenResponse.life:type_name -> google.protobuf.Duration
-	10, // 5: zariba.v1.Order.assignment:type_name -> zariba.v1.Assignment
-	18, // 6: zariba.v1.Order.policy:type_name -> zariba.v1.CentralPolicy
-	19, // 7: zariba.v1.Order.blocks:type_name -> zariba.v1.Blocks
-	20, // 8: zariba.v1.Order.blocklists:type_name -> zariba.v1.Blocklists
-	21, // 9: zariba.v1.Order.restraints:type_name -> zariba.v1.Restraints
-	11, // 10: zariba.v1.Order.lease:type_name -> zariba.v1.Lease
-	22, // 11: zariba.v1.Assignment.identity:type_name -> zariba.v1.Identity
-	15, // 12: zariba.v1.Assignment.labels:type_name -> zariba.v1.Assignment.LabelsEntry
-	23, // 13: zariba.v1.Lease.expires:type_name -> google.protobuf.Timestamp
-	9,  // 14: zariba.v1.ObeyRequest.order:type_name -> zariba.v1.Order
-	0,  // 15: zariba.v1.LinkService.Enrol:input_type -> zariba.v1.EnrolRequest
-	3,  // 16: zariba.v1.LinkService.Report:input_type -> zariba.v1.ReportRequest
-	5,  // 17: zariba.v1.LinkService.Withdraw:input_type -> zariba.v1.WithdrawRequest
-	7,  // 18: zariba.v1.LinkService.IssueToken:input_type -> zariba.v1.IssueTokenRequest
-	12, // 19: zariba.v1.OrderService.Obey:input_type -> zariba.v1.ObeyRequest
-	1,  // 20: zariba.v1.LinkService.Enrol:output_type -> zariba.v1.EnrolResponse
-	4,  // 21: zariba.v1.LinkService.Report:output_type -> zariba.v1.ReportResponse
-	6,  // 22: zariba.v1.LinkService.Withdraw:output_type -> zariba.v1.WithdrawResponse
-	8,  // 23: zariba.v1.LinkService.IssueToken:output_type -> zariba.v1.IssueTokenResponse
-	13, // 24: zariba.v1.OrderService.Obey:output_type -> zariba.v1.ObeyResponse
-	20, // [20:25] is the sub-list for method output_type
-	15, // [15:20] is the sub-list for method input_type
-	15, // [15:15] is the sub-list for extension type_name
-	15, // [15:15] is the sub-list for extension extendee
-	0,  // [0:15] is the sub-list for field type_name
+	2,  // 4: zariba.v1.ReportResponse.servers:type_name -> zariba.v1.Transport
+	17, // 5: zariba.v1.IssueTokenResponse.life:type_name -> google.protobuf.Duration
+	10, // 6: zariba.v1.Order.assignment:type_name -> zariba.v1.Assignment
+	18, // 7: zariba.v1.Order.policy:type_name -> zariba.v1.CentralPolicy
+	19, // 8: zariba.v1.Order.blocks:type_name -> zariba.v1.Blocks
+	20, // 9: zariba.v1.Order.blocklists:type_name -> zariba.v1.Blocklists
+	21, // 10: zariba.v1.Order.restraints:type_name -> zariba.v1.Restraints
+	11, // 11: zariba.v1.Order.lease:type_name -> zariba.v1.Lease
+	22, // 12: zariba.v1.Assignment.identity:type_name -> zariba.v1.Identity
+	15, // 13: zariba.v1.Assignment.labels:type_name -> zariba.v1.Assignment.LabelsEntry
+	23, // 14: zariba.v1.Lease.expires:type_name -> google.protobuf.Timestamp
+	9,  // 15: zariba.v1.ObeyRequest.order:type_name -> zariba.v1.Order
+	0,  // 16: zariba.v1.LinkService.Enrol:input_type -> zariba.v1.EnrolRequest
+	3,  // 17: zariba.v1.LinkService.Report:input_type -> zariba.v1.ReportRequest
+	5,  // 18: zariba.v1.LinkService.Withdraw:input_type -> zariba.v1.WithdrawRequest
+	7,  // 19: zariba.v1.LinkService.IssueToken:input_type -> zariba.v1.IssueTokenRequest
+	12, // 20: zariba.v1.OrderService.Obey:input_type -> zariba.v1.ObeyRequest
+	1,  // 21: zariba.v1.LinkService.Enrol:output_type -> zariba.v1.EnrolResponse
+	4,  // 22: zariba.v1.LinkService.Report:output_type -> zariba.v1.ReportResponse
+	6,  // 23: zariba.v1.LinkService.Withdraw:output_type -> zariba.v1.WithdrawResponse
+	8,  // 24: zariba.v1.LinkService.IssueToken:output_type -> zariba.v1.IssueTokenResponse
+	13, // 25: zariba.v1.OrderService.Obey:output_type -> zariba.v1.ObeyResponse
+	21, // [21:26] is the sub-list for method output_type
+	16, // [16:21] is the sub-list for method input_type
+	16, // [16:16] is the sub-list for extension type_name
+	16, // [16:16] is the sub-list for extension extendee
+	0,  // [0:16] is the sub-list for field type_name
 }
 
 func init() { file_zariba_v1_link_proto_init() }

@@ -89,6 +89,7 @@ func (l *Link) Report(ctx context.Context, r *zaribav1.ReportRequest) (*zaribav1
 	if lost := b.reported.sent > b.size && b.reported.have == b.size && f.waiting.Load() == 0; b.gap || lost {
 		response.Resend = new(uint64(b.size))
 	}
+	stalled := int64(r.GetSize()) > b.size && b.reported.have == b.size
 	b.reported, b.gap = report{time.Now(), int64(r.GetSent()), b.size}, false
 	if response.Resend != nil {
 		b.reported.sent = b.size
@@ -106,6 +107,13 @@ func (l *Link) Report(ctx context.Context, r *zaribav1.ReportRequest) (*zaribav1
 	b.mu.Unlock()
 	if changed {
 		b.touch()
+	}
+	if stalled {
+		transport, err := f.Transport(b.ID)
+		if err != nil {
+			return nil, err
+		}
+		response.Servers = &zaribav1.Transport{Urls: transport.GetUrls(), Roots: transport.GetRoots()}
 	}
 	return response, nil
 }

@@ -39,6 +39,9 @@ func Inbox(id string) string { return "zariba.inbox." + id }
 // MaxBatchBytes of a log go in one message, which so stays below NATS's default limit.
 const MaxBatchBytes = 512 << 10
 
+// MaxMessageBytes is the most that a batch takes with its header, nonce and tag.
+const MaxMessageBytes = batchHeaderBytes + 12 + MaxBatchBytes + 16
+
 const (
 	batchVersion     = 1
 	batchHeaderBytes = 1 + 8
@@ -68,7 +71,7 @@ var errBatch = errors.New("the batch is not from this sandbox's warden")
 
 // Open undoes Seal.
 func (b Batches) Open(message []byte) (offset int64, data []byte, _ error) {
-	if len(message) < batchHeaderBytes || len(message) > batchHeaderBytes+MaxBatchBytes+b.aead.Overhead() || message[0] != batchVersion {
+	if len(message) < batchHeaderBytes || len(message) > MaxMessageBytes || message[0] != batchVersion {
 		return 0, nil, errBatch
 	}
 	at := binary.LittleEndian.Uint64(message[1:])

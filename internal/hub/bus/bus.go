@@ -5,8 +5,10 @@
 package bus
 
 import (
+	"bytes"
 	"context"
 	"crypto/x509"
+	"encoding/pem"
 	"errors"
 	"fmt"
 	"log/slog"
@@ -63,6 +65,9 @@ func Open(ctx context.Context, config Config) (_ *Bus, err error) {
 	if err := b.connect(); err != nil {
 		return nil, fmt.Errorf("connecting to NATS: %w", err)
 	}
+	if most := b.conn.MaxPayload(); most < link.MaxMessageBytes {
+		return nil, fmt.Errorf("NATS has a max_payload of %d bytes, and a batch needs %d", most, link.MaxMessageBytes)
+	}
 	if !b.conn.AuthRequired() {
 		b.Log.Warn("NATS admits anybody, so a sandbox's credentials are not held to its own subjects. Others cannot read or forge its events, " +
 			"but can hold them up. Add the output of 'zariba-hub nats-config' to each server's configuration.")
@@ -74,7 +79,8 @@ func Open(ctx context.Context, config Config) (_ *Bus, err error) {
 		if err == nil {
 			return b, nil
 		}
-		if !link.Pause(ctx, retryDelay) || errors.Is(err, jetstream.ErrJetStreamNotEnabled) && b.conn.ConnectedClusterName() == "" {
+		off := errors.Is(err, jetstream.ErrJetStreamNotEnabled) || errors.Is(err, jetstream.ErrJetStreamNotEnabledForAccount) || errors.Is(err, nats.ErrNoResponders)
+		if off && b.conn.ConnectedClusterName() == "" || !link.Pause(ctx, retryDelay) {
 			return nil, fmt.Errorf("making the stream %s, which needs JetStream with 1 GiB of storage, and in a cluster three servers: %w", streamName, err)
 		}
 	}
@@ -91,6 +97,8 @@ func (b *Bus) connect() error {
 		nats.ErrorHandler(func(_ *nats.Conn, _ *nats.Subscription, err error) { b.Log.Warn("NATS", "error", err) }),
 	}
 	switch {
+	case len(b.URLs) == 0 && b.Roots != nil:
+		return errors.New("--nats-ca needs --nats")
 	case len(b.URLs) == 0:
 		if b.embedded, err = embed(b.Keys, b.Dir, b.Log); err != nil {
 			return err
@@ -99,7 +107,7 @@ func (b *Bus) connect() error {
 	case strings.Contains(strings.Join(b.URLs, ""), "@"):
 		return errors.New("its URL must hold no password, as every warden gets it; 'zariba-hub nats-config' prints what lets the hub in")
 	case b.Roots != nil:
-		if !x509.NewCertPool().AppendCertsFromPEM(b.Roots) {
+		if b.Roots = certificates(b.Roots); !x509.NewCertPool().AppendCertsFromPEM(b.Roots) {
 			return errors.New("its roots hold no certificate in PEM form")
 		}
 		options = append(options, link.NATSRoots(b.Roots))
@@ -111,6 +119,16 @@ func (b *Bus) connect() error {
 	}
 	b.js, err = jetstream.New(b.conn)
 	return err
+}
+
+// certificates leaves out all else of a PEM file, such as a server's key, as every warden gets the roots.
+func certificates(text []byte) (kept []byte) {
+	for block, rest := pem.Decode(bytes.TrimPrefix(text, []byte("\ufeff"))); block != nil; block, rest = pem.Decode(rest) {
+		if block.Type == "CERTIFICATE" {
+			kept = append(kept, pem.EncodeToMemory(block)...)
+		}
+	}
+	return kept
 }
 
 func (b *Bus) setUp(ctx context.Context) (jetstream.Consumer, error) {

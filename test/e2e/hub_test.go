@@ -47,3 +47,21 @@ func TestHubTakesARunAndSteersIt(t *testing.T) {
 		}
 	})
 }
+
+func TestHubSaysThatARevokedTokenHasEndedACall(t *testing.T) {
+	t.Parallel()
+	w := newWorld(t)
+	h := w.hub()
+	w.box()
+	w.exec("true").exits(0)
+	var said strings.Builder
+	call := w.command("exec", "box", "--", "sh", "-c", "touch up; sleep 600")
+	call.Env, call.Stderr = append(call.Env, "ZARIBA_TOKEN="+h.token("default", "operator")), &said
+	w.check(call.Start())
+	w.eventually("the command runs", func() bool { return exists(w.path("up")) })
+	w.zariba("token", "revoke", "operator-1").exits(0)
+	if _ = call.Wait(); call.ProcessState.ExitCode() != 125 || !strings.Contains(said.String(), "the token was revoked") {
+		t.Errorf("%v: %s", call.ProcessState, &said)
+	}
+	w.zariba("audit").exits(0).says("the token was revoked").neverSays("canceled")
+}

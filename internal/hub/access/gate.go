@@ -107,14 +107,22 @@ func (g *Gate) admit(r *http.Request, role zaribav1.Role) (context.Context, cont
 	if token == nil {
 		return ctx, func() {}, nil
 	}
-	var cancel context.CancelFunc
+	ctx, cancel := context.WithCancelCause(ctx)
+	stop, release := context.AfterFunc(token.revoked, func() { cancel(errTokenEnded) }), func() {}
 	if token.GetExpires() != nil {
-		ctx, cancel = context.WithDeadline(ctx, token.GetExpires().AsTime())
-	} else {
-		ctx, cancel = context.WithCancel(ctx)
+		ctx, release = context.WithDeadlineCause(ctx, token.GetExpires().AsTime(), errTokenEnded)
 	}
-	stop := context.AfterFunc(token.revoked, cancel)
-	return ctx, func() { stop(); cancel() }, nil
+	return ctx, func() { stop(); release(); cancel(nil) }, nil
+}
+
+var errTokenEnded = errors.New("the token was revoked, or expired, during the call")
+
+// blame names the token's end as the cause of a call's failure, if it is.
+func blame(ctx context.Context, err error) error {
+	if err != nil && errors.Is(context.Cause(ctx), errTokenEnded) {
+		return connect.NewError(connect.CodeUnauthenticated, errTokenEnded)
+	}
+	return err
 }
 
 // Require lets through only requests whose token has the role.

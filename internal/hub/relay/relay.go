@@ -92,7 +92,8 @@ func (r *Relay) Exec(ctx context.Context, caller *connect.BidiStream[zaribav1.Ex
 		} else if errors.Is(err, io.EOF) {
 			return nil
 		}
-		if err != nil {
+		// A caller that has the end hangs up, which must not pass for a failure in the audit.
+		if err != nil || response.GetEnd() != nil {
 			return err
 		}
 	}

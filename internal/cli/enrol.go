@@ -43,7 +43,10 @@ func (f *hubFlags) apply(ctx context.Context, r *warden.Run) error {
 	}
 	hub, err := hubClient()
 	if hub != nil {
-		r.Join = func(request *zaribav1.EnrolRequest) (*link.Link, error) { return link.Enrol(ctx, hub, request) }
+		r.Join = func(request *zaribav1.EnrolRequest) (*link.Link, error) {
+			joined, err := link.Enrol(ctx, hub, request)
+			return joined, explainHub(hub, err)
+		}
 	} else if err == nil && f.session != "" {
 		err = errors.New("--session needs a hub: set ZARIBA_HUB and ZARIBA_TOKEN")
 	}

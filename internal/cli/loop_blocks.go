@@ -105,6 +105,15 @@ func haltWords(h *zaribav1.Halt) string {
 	return plain.Text(fmt.Sprintf("the swarm is halted since %s, by %s: %s", localTime(h.GetSince(), "-"), h.GetBy(), h.GetReason()))
 }
 
+// warnOfOtherTenants tells the holder of a root token that a halt has left tenants out, as after a slip in ZARIBA_TENANT.
+func warnOfOtherTenants(cmd *cobra.Command, hub *client.Hub) {
+	me, _ := askHub(cmd.Context(), hub, hub.Access.WhoAmI, new(zaribav1.WhoAmIRequest)) // the halt stands without it
+	tenant := me.GetToken().GetTenant()
+	if slices.ContainsFunc(me.GetTenants(), func(other string) bool { return other != tenant }) {
+		fmt.Fprintln(cmd.ErrOrStderr(), plain.Text("zariba: warning: this halts only the tenant "+tenant+", and the hub has others; --all-tenants halts them too"))
+	}
+}
+
 func haltCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "halt",
@@ -137,6 +146,8 @@ func haltCommand() *cobra.Command {
 		undo := "zariba halt --lift"
 		if *all {
 			undo += " --all-tenants"
+		} else {
+			warnOfOtherTenants(cmd, hub)
 		}
 		return tellDelivery(cmd, "the swarm is halted until '"+undo+"'", "ended", response.GetDelivery())
 	})

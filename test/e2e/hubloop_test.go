@@ -193,7 +193,7 @@ func TestHubHaltsAndFreezesASwarm(t *testing.T) {
 	pooled := h.waiting(1)[0]
 	w.check(away.Process.Signal(syscall.SIGSTOP))
 	w.zariba("block", "evil.example.test", "--wait=200ms").exits(1).says("not acknowledged:", id)
-	w.zariba("halt", "--reason=leaked key", "--wait=200ms").exits(1).says("not ended:", id)
+	w.zariba("halt", "--reason=leaked key", "--wait=200ms").exits(1).says("not ended:", id, "only the tenant default")
 	h.inState("one", "detection")
 	if reason := h.inState("two", "stopped").GetReason(); !strings.Contains(reason, "leaked key") {
 		t.Errorf("it ended %q", reason)
@@ -204,7 +204,7 @@ func TestHubHaltsAndFreezesASwarm(t *testing.T) {
 	w.eventually("the pool is kept from filling", func() bool { return strings.Contains(h.pool().GetError(), "leaked key") })
 	w.neverCreates(h.client, &wish{Pool: "warm"}, connect.CodeFailedPrecondition, "halted")
 	w.zariba("pool", "rm", "warm").exits(0)
-	w.sh("touch ran").exits(125).says("halted", "leaked key", "halt --lift")
+	w.sh("touch ran").exits(125).says("halted", "leaked key", "halt --lift").neverSays("failed_precondition")
 	other.sh("true").exits(0)
 	w.zariba("halt", "--lift").exits(0)
 	w.check(away.Process.Signal(syscall.SIGCONT))
@@ -213,7 +213,7 @@ func TestHubHaltsAndFreezesASwarm(t *testing.T) {
 	}
 	w.sh("true").exits(0)
 
-	w.zariba("halt", "--all-tenants", "--wait=1m").exits(0).says("1 sandbox ended")
+	w.zariba("halt", "--all-tenants", "--wait=1m").exits(0).says("1 sandbox ended").neverSays("only the tenant")
 	if _ = stranger.Wait(); stranger.ProcessState.ExitCode() != 137 {
 		t.Errorf("the other tenant's sandbox: %v", stranger.ProcessState)
 	}

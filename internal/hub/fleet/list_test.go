@@ -19,7 +19,7 @@ func listedFleet(count int) (boxes []*Box) {
 			info.Restrictions, info.Gravest, info.Findings = []string{"isolated"}, []string{"high", "low"}[i%2], uint64(i)
 		}
 		boxes = append(boxes, &Box{ID: fmt.Sprintf("%012x", i), info: info})
-		boxes[i].serial.Store(uint64(i + 1))
+		boxes[len(boxes)-1].serial.Store(uint64(i + 1))
 	}
 	return boxes
 }

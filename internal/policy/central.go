@@ -265,6 +265,18 @@ func (m CaptureMode) rank() int {
 	return slices.Index([]CaptureMode{CaptureOff, CaptureRing, CaptureFull}, m)
 }
 
+// HubSetsPath reports whether the value of PATH is a central layer's.
+func (p *Policy) HubSetsPath() bool {
+	return p.isCentral(p.origins["env PATH"]) && slices.ContainsFunc(p.Env, func(v EnvVar) bool { return v.Name == "PATH" && !v.FromHost })
+}
+
+// isCentral reports whether a rule's ID is that of a layer, or of a file that a layer has brought along.
+func (p *Policy) isCentral(id string) bool {
+	return slices.ContainsFunc(slices.Concat(p.Origin.Central.Layers, p.Origin.Built.Layers), func(layer Layer) bool {
+		return strings.HasPrefix(id, layer.ID+":") || strings.HasPrefix(id, layer.ID+"/")
+	})
+}
+
 // CheckPublish says why no port may be published, if a layer has locked that.
 func (p *Policy) CheckPublish() error {
 	if d := p.Network.unanswered; d.Rule != "" {

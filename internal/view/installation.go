@@ -9,6 +9,7 @@ import (
 	"strings"
 
 	"github.com/zariba-sandbox/zariba/internal/kernel/plan"
+	"github.com/zariba-sandbox/zariba/internal/policy"
 )
 
 // prefixParts are what an installation keeps beside its bin folder. Settings, where
@@ -18,11 +19,17 @@ var prefixParts = []string{"bin", "lib", "lib64", "libexec", "share", "include",
 // maxInterpreters is how many scripts may name one another.
 const maxInterpreters = 5
 
-// addCommand shows the installation of the command, and of its interpreter.
-func (b *builder) addCommand() {
-	name, trusted := b.Command, true
+// addCommand shows the installation of the command, and of its interpreter. OwnPath is the search path without the policy's env.
+func (b *builder) addCommand(ownPath []string) {
+	name, trusted, dirs := b.Command, true, b.SearchPath
+	if b.Policy.HubSetsPath() { // it must not choose which of the host's folders come along
+		dirs = slices.DeleteFunc(slices.Clone(dirs), func(dir string) bool {
+			dir = path.Clean(dir)
+			return !slices.ContainsFunc(ownPath, func(own string) bool { return path.Clean(own) == dir }) && !b.inProject(dir) && !b.fromHost(policy.Resolve(dir)+"/.")
+		})
+	}
 	for range maxInterpreters {
-		file := b.lookUp(name)
+		file := b.lookUp(name, dirs)
 		if file == "" {
 			return // pid 1 reports that
 		}
@@ -40,11 +47,11 @@ func isProgram(p string) bool {
 	return err == nil && info.Mode().IsRegular() && info.Mode()&0o111 != 0
 }
 
-func (b *builder) lookUp(name string) string {
+func (b *builder) lookUp(name string, dirs []string) string {
 	candidates := []string{name}
 	if !strings.Contains(name, "/") {
 		candidates = nil
-		for _, dir := range b.SearchPath {
+		for _, dir := range dirs {
 			candidates = append(candidates, path.Join(dir, name))
 		}
 	} else if !path.IsAbs(name) {

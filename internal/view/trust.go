@@ -81,7 +81,7 @@ func (b *builder) addTrust() error {
 // this that does not also print a line at every start.
 func (b *builder) javaStores() (stores []string) {
 	homes := []string{b.env["JAVA_HOME"]}
-	if java, _, err := follow(b.lookUp("java")); err == nil {
+	if java, _, err := follow(b.lookUp("java", b.SearchPath)); err == nil {
 		homes = append(homes, path.Dir(path.Dir(java)))
 	}
 	for _, dir := range []string{"/usr/lib/jvm", b.home + "/.sdkman/candidates/java"} {

@@ -110,9 +110,10 @@ func Build(r *Request) (*View, error) {
 			return nil, err
 		}
 	}
+	ownPath := b.searchPath()
 	b.policyEnv()
 	if b.SearchPath = b.searchPath(); r.Image == nil && r.Hosted == nil {
-		b.addCommand()
+		b.addCommand(ownPath)
 	}
 	b.protect()
 	b.generate()

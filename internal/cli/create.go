@@ -98,7 +98,7 @@ Without a command it waits for exec and cp. It runs until it is stopped or expir
 		}
 		created, err := hub.Sandboxes.Create(cmd.Context(), r)
 		if err != nil {
-			return explainHub(hub, err)
+			return policyFaults(explainHub(hub, err))
 		} else if *format == formatJSON {
 			return writeProtoJSON(cmd.OutOrStdout(), created)
 		}

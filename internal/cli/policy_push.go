@@ -125,8 +125,9 @@ priority holds, then the most labels, then the first name. A flag that is left o
 	return cmd
 }
 
+// policyFaults returns each fault that the hub has described, with its hint.
 func policyFaults(err error) error {
-	if hubSays(err, connect.CodeInvalidArgument) {
+	if connect.IsWireError(err) {
 		return errors.Join(faultsOf(err)...)
 	}
 	return err

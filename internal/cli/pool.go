@@ -49,7 +49,7 @@ func poolSetCommand() *cobra.Command {
 			pool.WarmUp = []string{"/bin/sh", "-c", *warmUp}
 		}
 		_, err = hub.Sandboxes.SetPool(cmd.Context(), &zaribav1.SetPoolRequest{Pool: pool})
-		return explainHub(hub, err)
+		return policyFaults(explainHub(hub, err))
 	})
 }
 

@@ -32,8 +32,11 @@ func (p *Policy) WithAllow(hostport string) (*Policy, error) {
 		}
 		return i < 0
 	}) {
-		return nil, hinted("a deny rule beats every allow; remove it from the policy, and apply that with zariba policy set",
-			"%s stays closed: %s denies %s", hostport, winner.id, winner)
+		hint := "a deny rule beats every allow; remove it from the policy, and apply that with zariba policy set"
+		if winner.id == ClosedRule || p.isCentral(winner.id) {
+			hint = "the hub's policy beats every allow; zariba policy status shows which versions hold"
+		}
+		return nil, hinted(hint, "%s stays closed: %s denies %s", hostport, winner.id, winner)
 	}
 	next, network := *p, *p.Network
 	next.Network, network.allow = &network, slices.Clone(network.allow)

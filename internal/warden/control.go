@@ -68,6 +68,9 @@ func (s *supervision) catchUp() ending {
 		s.unpause()
 	}
 	restrictions := slices.Clone(state.Words)
+	if s.rules.Load().Policy.Shortfall.Closed && !slices.Contains(restrictions, "isolated") {
+		restrictions = append(restrictions, "isolated")
+	}
 	if frozen {
 		restrictions = append(restrictions, "frozen")
 	} else if s.paused {

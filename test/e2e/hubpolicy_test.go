@@ -67,7 +67,7 @@ func TestHubPolicyFollowsItsVersionsInARunningSandbox(t *testing.T) {
 	w.reached(ask, "a")
 	a.got("GET /", "GET /")
 	b.got("GET /")
-	w.zariba("allow", "agent", "b.example.test").exits(125).says("baseline@1:network.deny[0]")
+	w.zariba("allow", "agent", "b.example.test").exits(125).says("baseline@1:network.deny[0]", "the hub's policy beats")
 	w.zariba("policy", "set", "agent", strings.TrimPrefix(n.policy(allowBoth), "--policy=")).exits(0)
 	w.reached(ask, "a")
 	w.zariba("policy", "explain", "--label=role=ci", "https://b.example.test").exits(0).says("baseline@1:network.deny[0]")
@@ -81,7 +81,8 @@ func TestHubPolicyFollowsItsVersionsInARunningSandbox(t *testing.T) {
 	w.write("notes", "text")
 	w.pushPolicy("baseline", "files: {deny: [notes]}").exits(0).says("2 isolated")
 	w.policyStatus("agent", "isolated", "baseline@2", "files.deny cannot be tightened")
-	w.zariba("release", "agent")
+	w.zariba("release", "agent").says("still isolated")
+	w.eventually("the list has it as isolated", func() bool { return strings.Contains(w.zariba("ls").stdout, "isolated") })
 	if got := ask("curl -s http://a.example.test/; " + fetchAB); strings.Contains(got, "a\n") {
 		w.Fatalf("got %q", got)
 	}
@@ -90,6 +91,8 @@ func TestHubPolicyFollowsItsVersionsInARunningSandbox(t *testing.T) {
 	w.reached(ask, "a b")
 	w.zariba("policy", "rollback", "baseline", "1", "--note=too wide").exits(0).says("baseline@4 is a copy of version 1", "2 applied")
 	w.reached(ask, "a")
+
+	w.eventually("the list has none as isolated", func() bool { return !strings.Contains(w.zariba("ls").stdout, "isolated") })
 
 	// A restore takes the layers of now, and without a hub those of its snapshot.
 	w.local(w.state, "snapshot", "agent", "then").exits(0)
@@ -155,7 +158,10 @@ policies:
 		`secrets: {K: {from: "cmd:echo dummy", hosts: [a.example.test]}}`: "take K from", `secrets: {K: {from: "env:HUB_DUMMY", hosts: [b.example.test]}}`: "send K to b.example.test",
 	} {
 		w.pushPolicy("work", yaml, "--all").exits(125).says(want, "--config")
+		w.zariba("create", w.policy(yaml)).exits(125).says(want, "--config")
 	}
+	w.zariba("create", w.policy("files: {read: ["+w.dir+"/shared/link]}")).exits(125).says("may not read", "\n  hint: ").neverSays("private")
+	w.zariba("stop", strings.TrimSpace(w.zariba("create", w.policy("files: {read: ["+w.dir+"/shared]}")).exits(0).stdout)).exits(0)
 	w.pushPolicy("work", "files: {read: ["+w.dir+"/shared/link]}", "--all").exits(0)
 	w.sh("true").exits(125).says("may not read").neverSays("private")
 	w.pushPolicy("work", "files: {read: ["+w.dir+"/shared]}\nnetwork: {allow: [{host: a.example.test}]}\n"+`secrets: {K: {from: "env:HUB_DUMMY", hosts: [a.example.test]}}`).exits(0)

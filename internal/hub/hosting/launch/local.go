@@ -137,7 +137,18 @@ func (l *Local) Launch(ctx context.Context, spec *Spec) error {
 	if status := cmd.ProcessState.ExitCode(); status == statusCannotRun || status == statusNotFound {
 		code = connect.CodeInvalidArgument
 	}
-	return connect.NewError(code, errors.New(cmp.Or(why, fmt.Sprint("the sandbox ended before it was ready: ", cmp.Or(ctx.Err(), err, errors.New("its command has exited"))))))
+	return refusal(code, cmp.Or(why, fmt.Sprint("the sandbox ended before it was ready: ", cmp.Or(ctx.Err(), err, errors.New("its command has exited")))))
+}
+
+// refusal describes what a warden has said as one fault, with the hint that it ends in.
+func refusal(code connect.Code, said string) error {
+	refused := connect.NewError(code, errors.New(said))
+	if message, hint, ok := strings.Cut(said, "\n  hint: "); ok && !strings.Contains(message+hint, "\n") {
+		if detail, err := connect.NewErrorDetail(&zaribav1.Fault{Message: message, Hint: hint}); err == nil {
+			refused.AddDetail(detail)
+		}
+	}
+	return refused
 }
 
 // startWith gives the program each of the inputs on a pipe, from descriptor 3 on.

@@ -234,6 +234,7 @@ func TestHubConsoleSteers(t *testing.T) {
 	c.visit("#/sandboxes/agent")
 	c.click("Isolate")
 	c.confirm("Isolate", "Isolated agent")
+	c.offers(true, "Isolate", "Release")
 	reaches(false)
 	w.ticksOn()
 	c.click("Release")

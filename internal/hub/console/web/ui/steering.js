@@ -22,7 +22,7 @@ export function steering(box) {
   return [
     h("button", { onclick: () => evidence(box) }, icon("download"), "Evidence"),
     !box.ended && [
-      button("button", "isolate", "Isolate", isolate, !has("isolated")),
+      button("button", "isolate", "Isolate", isolate), // also if it is already, since the hub's policy or its grace may let go by itself
       button("button", "freeze", "Freeze", freeze, !has("frozen")),
       button("button", "release", "Release", release, Boolean(box.restrictions)),
       button("button.bad", "stop", "Stop", stop),

@@ -108,7 +108,7 @@ func tokenCreateCommand() *cobra.Command {
 		Short: "Make a token, and print its secret once",
 		Long: "Make a token and print its secret, of which the hub keeps only a hash. A viewer reads. An operator also starts and\n" +
 			"steers sandboxes, and reads their files and evidence. An admin also sets policies and tokens. A tenant exists from its first token.",
-		Example: "  zariba token create ci --role operator --expires 30d\n  zariba token create alice --role admin --tenant research",
+		Example: "  zariba token create ci --role operator --expires 30d\n  zariba token create ops --role admin --tenant research",
 		Args: func(cmd *cobra.Command, args []string) error {
 			if len(args) != 1 {
 				return usageError(cmd, "token create takes the name of the token's holder")

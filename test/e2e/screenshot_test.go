@@ -66,7 +66,7 @@ files: {sensitive: [customers/**]}
 decoys: [{file: ~/.aws/credentials, kind: aws}, {env: ADMIN_TOKEN, kind: github}]
 respond: {high: isolate, critical: freeze}`)
 	owners := map[string]string{}
-	for team, owner := range map[string]string{"web": "maya", "data": "tomas", "infra": "ci"} {
+	for team, owner := range map[string]string{"web": "web-bot", "data": "nightly", "infra": "ci"} {
 		owners[team] = strings.TrimSpace(w.zariba("token", "create", owner, "--role=operator").exits(0).stdout)
 	}
 	for i, job := range []string{

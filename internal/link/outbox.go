@@ -10,6 +10,7 @@ import (
 	"os"
 	"path/filepath"
 	"syscall"
+	"time"
 
 	"connectrpc.com/connect"
 	"google.golang.org/protobuf/encoding/protojson"
@@ -27,7 +28,9 @@ import (
 const (
 	entryVersion  = 1
 	maxEntryBytes = 4 << 20
-	// ReceiptFile, beside a log, holds the hub's last receipt for it as JSON.
+	// disowned is how long after its end a log is kept for a hub that does not know it, as that may be another hub on its port.
+	disowned = 24 * time.Hour
+	// ReceiptFile lies beside a log, and holds the hub's last receipt for it as JSON.
 	ReceiptFile = "receipt.json"
 )
 
@@ -69,8 +72,9 @@ func (l *Link) deliver(ctx context.Context) error {
 	defer l.entry.Close()
 	defer func() { l.sender.conn.Close() }()
 	var size int64 // of a log that is gone, the hub must hear too
+	var ended time.Time
 	if file, err := os.Stat(l.sender.path); err == nil {
-		size = file.Size()
+		size, ended = file.Size(), file.ModTime()
 	} else if !errors.Is(err, fs.ErrNotExist) {
 		return err
 	}
@@ -82,7 +86,7 @@ func (l *Link) deliver(ctx context.Context) error {
 		}
 		response, err := l.report(ctx, &zaribav1.ReportRequest{Size: uint64(size), Final: true})
 		switch receipt := response.GetReceipt(); {
-		case connect.CodeOf(err) == connect.CodeUnauthenticated:
+		case connect.CodeOf(err) == connect.CodeUnauthenticated && time.Since(ended) > disowned:
 			return errors.Join(fmt.Errorf("the hub no longer knows sandbox %s, so the rest of its log stays here", l.ID()), os.Remove(l.entry.Name()))
 		case err != nil:
 			return fmt.Errorf("sandbox %s %w: %w", l.ID(), ErrPending, errors.Join(sendErr, err))

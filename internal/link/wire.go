@@ -19,8 +19,10 @@ const (
 
 	// Protocol is the value of their Upgrade header.
 	Protocol = "zariba-link/1"
-	// NonceHeader carries a challenge, and ProofHeader the hub's signature of ProofMessage, in base64.
-	NonceHeader, ProofHeader = "Zariba-Nonce", "Zariba-Proof"
+	// NonceHeader carries a challenge.
+	NonceHeader = "Zariba-Nonce"
+	// ProofHeader carries the hub's signature of ProofMessage, in base64.
+	ProofHeader = "Zariba-Proof"
 	// CallerHeader tells a warden on whose behalf the hub calls.
 	CallerHeader = "Zariba-Caller"
 )
@@ -30,7 +32,7 @@ func ProofMessage(id, nonce string) []byte {
 	return []byte("zariba hub proof v1\x00" + id + "\x00" + nonce)
 }
 
-// LogSubjects, followed by a sandbox's id, is the one subject on which its warden may publish.
+// LogSubjects and a sandbox's id make the one subject on which its warden may publish.
 const LogSubjects = "zariba.log."
 
 // Inbox is the prefix of the only subjects to which a sandbox's warden may subscribe.

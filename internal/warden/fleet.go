@@ -33,9 +33,14 @@ func (w *warden) obeyFleet(order *zaribav1.Order) (*zaribav1.ObeyResponse, error
 	var refusal error
 	switch order := order.GetOrder().(type) {
 	case *zaribav1.Order_Blocks:
-		change, refusal = w.planBlocks(order.Blocks)
+		if change, refusal = w.planBlocks(order.Blocks); refusal != nil { // an answer would count as acknowledgement
+			return nil, errors.Join(refusal, w.changeFleet(change))
+		}
 	case *zaribav1.Order_Blocklists:
-		change, refusal = w.planLists(order.Blocklists)
+		whole := !slices.ContainsFunc(order.Blocklists.GetEntries(), func(e *zaribav1.Blocklists_Entry) bool { return e.Set == nil })
+		if change, refusal = w.planLists(order.Blocklists); refusal != nil && whole { // otherwise the hub sends what it has left out
+			return nil, refusal
+		}
 	case *zaribav1.Order_Restraints:
 		change = func() error { return w.restrain(order.Restraints) }
 		if halt := order.Restraints.GetHalt(); halt != "" { // which keeps a sandbox from starting

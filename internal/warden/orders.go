@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"time"
 
+	"connectrpc.com/connect"
 	"google.golang.org/protobuf/proto"
 
 	zaribav1 "github.com/zariba-sandbox/zariba/api/zariba/v1"
@@ -24,7 +25,8 @@ func (w *warden) obey(order *zaribav1.Order) (*zaribav1.ObeyResponse, error) {
 	case *zaribav1.Order_Lease:
 		return w.obeyLease(order.Lease)
 	default:
-		return &zaribav1.ObeyResponse{Refused: "Zariba " + w.Version + " on its node does not know this order"}, nil
+		// Any answer would count as acknowledgement. Without one the grace runs, and the sandbox is isolated.
+		return nil, connect.NewError(connect.CodeUnimplemented, fmt.Errorf("release %s on its node does not know this order", w.Version))
 	}
 }
 

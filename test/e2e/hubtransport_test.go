@@ -393,3 +393,21 @@ func TestHubNeedsTLSOffLoopback(t *testing.T) {
 	w.zariba("stop", "--timeout=0", "box").exits(0)
 	w.zariba("events", "box").exits(0).says("sandbox.end")
 }
+
+func TestHubOnAnotherFolderCostsNoEvents(t *testing.T) {
+	t.Parallel()
+	w := newWorld(t)
+	h := w.hub()
+	id, home := w.detach("--", "sleep", "300"), h.home
+	h.inState(id, "running")
+	h.kill()
+	h.home += "-mistaken"
+	h.start()
+	w.local(w.state, "stop", "--timeout=0", id).exits(0)
+	w.local(w.state, "sync", "--timeout=4s").exits(125).says("has events that its hub has not received")
+	h.kill()
+	h.home = home
+	h.start()
+	w.local(w.state, "sync").exits(0)
+	h.holdsTheLog(id)
+}

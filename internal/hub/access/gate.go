@@ -80,7 +80,8 @@ func (g *Gate) admit(r *http.Request, role zaribav1.Role) (context.Context, cont
 		secret = ""
 	}
 	var caller Caller
-	token, known := g.find(secret), true
+	var known bool
+	token := g.find(secret)
 	if token != nil {
 		caller = Caller{Tenant: token.GetTenant(), Name: token.GetName(), Role: token.GetRole(), Root: token.GetRoot(), token: token.Token}
 	} else if caller, known = g.Sandboxes(secret); !known {

@@ -69,6 +69,9 @@ func serveCommand() *cobra.Command {
 		if o.Home, err = state.Home(); err == nil && flags.Changed("config") {
 			o.Config, err = hub.ReadConfig(*config)
 		}
+		if err == nil && flags.Changed("nats") && len(o.NATS) == 0 {
+			err = errors.New("--nats is empty; leave it out for the embedded server")
+		}
 		if err == nil && flags.Changed("nats-ca") {
 			o.NATSRoots, err = os.ReadFile(*natsRoots)
 		}

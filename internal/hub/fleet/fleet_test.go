@@ -109,7 +109,12 @@ func (r *rig) take(offset int, data []byte) {
 	batches, err := link.NewBatches(r.batchKey(r.id))
 	r.check(err)
 	r.Take(r.id, batches.Seal(int64(offset), data), 0)
-	for r.takeTurn() {
+	r.verify()
+}
+
+func (r *rig) verify() {
+	for more := true; more; {
+		more = r.takeTurn()
 	}
 }
 
@@ -167,8 +172,7 @@ func TestSandboxesTakeTurnsByTheBlock(t *testing.T) {
 		r.id = next.ID
 		r.log = r.write(r.id)
 	}
-	for r.takeTurn() {
-	}
+	r.verify()
 	if len(r.seen) != 2*logged || slices.Index(r.seen[1:], 1) >= 10 {
 		t.Fatalf("the second sandbox has waited for the first: %v", r.seen)
 	}

@@ -107,7 +107,8 @@ func (f *Fleet) keepVerifying() {
 	for {
 		select {
 		case <-f.turns.due:
-			for f.life.Err() == nil && f.takeTurn() {
+			for more := true; more && f.life.Err() == nil; {
+				more = f.takeTurn()
 			}
 		case <-f.life.Done():
 			return

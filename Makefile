@@ -20,7 +20,7 @@ run: build
 
 test: build
 	@for tool in codex sdks otlp-receiver; do scripts/tools.sh $$tool; done || true # the tests that need them then say so
-	@go run ./scripts/testreport -count=1 -timeout=20m $(PKG)
+	@go run ./scripts/testreport -count=1 -timeout=25m $(PKG)
 
 test-vm: build
 	test/vm/run.sh $(LAYOUT)

@@ -30,7 +30,7 @@ func (p *replay) ingest() []measurement {
 		baselines: []baseline{{name: "one warden's rules and log", atLeast: 0.25, run: p.round}},
 	}
 	memory := measurement{
-		name: "hub memory, 20M events", unit: "MiB", rounds: 1, needs: rate.needs, anyUser: true, prepare: p.prepare,
+		name: "hub memory, 20M events", unit: "MiB", rounds: 1, fresh: true, needs: rate.needs, anyUser: true, prepare: p.prepare,
 		zariba:    func() (float64, error) { return p.peakAfter(10) },
 		baselines: []baseline{{name: "2M events", atMost: 1.25, run: func() (float64, error) { return p.peakAfter(1) }}},
 	}

@@ -20,6 +20,7 @@ import (
 type measurement struct {
 	name, unit string
 	rounds     int
+	fresh      bool          // each round starts anew, so none is needed to warm up
 	tail       bool          // Zariba is judged by its 99th percentile, not its median
 	needs      []string      // programs; a measurement that has any also takes root
 	anyUser    bool          // unless this is set
@@ -127,6 +128,9 @@ func (m *measurement) sample() ([][]float64, error) {
 	}
 	samples := make([][]float64, len(contenders))
 	for round := range m.rounds + 1 {
+		if round == 0 && m.fresh {
+			continue
+		}
 		for i, run := range contenders {
 			value, err := run()
 			if err != nil {

@@ -43,7 +43,7 @@ func ReadReach(m *zaribav1.HostReach) policy.Reach {
 		Dev: m.GetDev(), Trust: m.GetTrust(), Except: m.GetExcept(),
 	}
 	for _, s := range m.GetSecrets() {
-		r.Secrets = append(r.Secrets, policy.SecretReach{From: s.GetFrom(), Hosts: s.GetHosts()})
+		r.Secrets = append(r.Secrets, policy.SecretReach{From: s.GetFrom(), Hosts: s.GetHosts(), OAuth: s.GetOauth()})
 	}
 	return r
 }
@@ -54,7 +54,7 @@ func WriteReach(r policy.Reach) *zaribav1.HostReach {
 		Read: r.Read, Write: r.Write, Env: r.Env, Addresses: r.Addresses, Proxies: r.Proxies, Dev: r.Dev, Trust: r.Trust, Except: r.Except,
 	}
 	for _, s := range r.Secrets {
-		m.Secrets = append(m.Secrets, &zaribav1.SecretReach{From: s.From, Hosts: s.Hosts})
+		m.Secrets = append(m.Secrets, &zaribav1.SecretReach{From: s.From, Hosts: s.Hosts, Oauth: s.OAuth})
 	}
 	return m
 }

@@ -24,6 +24,7 @@ var cases = [][2]string{
 	{`"kind": "sandbox.pause"`, "type_uid=600207"},
 	{`"kind": "sandbox.resume"`, "type_uid=600206"},
 	{`"kind": "sandbox.snapshot", "run": {"snapshot": {"name": "ready"}}`, "type_uid=600299 unmapped.zariba.run.snapshot.name=ready"},
+	{`"kind": "sandbox.assign", "run": {"name": "box", "identity": "spiffe://a/b"}`, "type_uid=600299 unmapped.zariba.run.identity=spiffe://a/b"},
 	{`"kind": "sandbox.evidence"`, "type_uid=600299"},
 	{`"kind": "exec.start", "exec": {"id": 2, "command": ["ls"]}, "trace_id": "t1"`, "class_uid=6003 resources.0.name=ls resources.0.uid=s1:exec:2 trace.uid=t1"},
 	{`"kind": "exec.end", "exec": {"id": 2, "status": 0}, "task": "job"`, "status_id=1 metadata.correlation_uid=job"},

@@ -35,6 +35,8 @@ type Reach struct {
 type SecretReach struct {
 	From  string   `json:"from"`
 	Hosts []string `json:"hosts"`
+	// OAuth lets the value be an OAuth credential, which goes in a request's body and whose file a rotation rewrites.
+	OAuth bool `json:"oauth"`
 }
 
 var devKeys = []string{"toolchains", "git_identity", "caches"}
@@ -167,6 +169,9 @@ var errOutside = errors.New("outside")
 // secretReach returns where the value of a source may go, or nil if the source is out of reach.
 func (l *loader) secretReach(s Secret) (hosts []string) {
 	for _, grant := range l.pkg.Reach.Secrets {
+		if (s.OAuth != nil || s.ClientOf != "") && !grant.OAuth {
+			continue
+		}
 		scheme, rest, _ := strings.Cut(grant.From, ":")
 		if scheme == "env" && rest == s.Env || scheme == "cmd" && strings.TrimSpace(rest) == s.Command ||
 			scheme == "file" && l.expand(rest) == cmp.Or(s.Link, s.File) {
@@ -210,7 +215,11 @@ func (l *loader) checkReach() {
 	for _, s := range p.Secrets {
 		origin, granted := p.origins["secret "+s.Name], l.secretReach(s)
 		if s.HasSource() && granted == nil {
-			refuse(origin, outOfReach("secrets", "take %s from that source", s.Name))
+			use := ""
+			if s.OAuth != nil || s.ClientOf != "" {
+				use = " for OAuth"
+			}
+			refuse(origin, outOfReach("secrets", "take %s from that source%s", s.Name, use))
 			continue
 		}
 		for _, host := range destinations(s, p.Secrets) {

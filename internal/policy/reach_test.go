@@ -26,8 +26,11 @@ func (s *stage) packaged(text string, reach Reach) Options {
 func TestAPackageReachesOnlyWhatIsGranted(t *testing.T) {
 	ownAddress(t)
 	s := newStage(t)
-	secret := func(from string, hosts ...string) Reach { return Reach{Secrets: []SecretReach{{from, hosts}}} }
+	secret := func(from string, hosts ...string) Reach {
+		return Reach{Secrets: []SecretReach{{From: from, Hosts: hosts}}}
+	}
 	addresses := func(ranges ...string) Reach { return Reach{Addresses: ranges} }
+	forOAuth := func(r Reach) Reach { r.Secrets[0].OAuth = true; return r }
 	const oauth = "secrets: {K: {from: 'env:K', hosts: [a.test], oauth: {token_url: 'https://b.test/t', client_id: c}}}"
 	for _, c := range []struct {
 		text        string
@@ -48,8 +51,9 @@ func TestAPackageReachesOnlyWhatIsGranted(t *testing.T) {
 		{"secrets: {K: {from: 'env:K', hosts: ['*.a.test']}}", secret("env:K", "x.a.test"), secret("env:K", "*.a.test"), "send K to *.a.test", false},
 		{"secrets: {K: {from: 'cmd:echo a; echo b', hosts: [a.test]}}", secret("cmd:echo a", "*"), secret("cmd:echo a; echo b", "*"), "take K", false},
 		{"secrets: {K: {from: 'file:$/token', hosts: [a.test]}}", Reach{Read: []string{s.dir}}, secret("file:"+s.dir+"/token", "a.test"), "take K", false},
-		{oauth, secret("env:K", "a.test"), secret("env:K", "a.test", "b.test"), "send K to b.test", false},
-		{strings.Replace(oauth, "id: c", "id: c, client_secret: 'env:J'", 1), secret("env:K", "*"), Reach{Secrets: []SecretReach{{"env:K", []string{"*"}}, {"env:J", []string{"*"}}}}, "take K.client_secret", false},
+		{oauth, secret("env:K", "*"), forOAuth(secret("env:K", "*")), "take K from that source for OAuth", false},
+		{oauth, forOAuth(secret("env:K", "a.test")), forOAuth(secret("env:K", "a.test", "b.test")), "send K to b.test", false},
+		{strings.Replace(oauth, "id: c", "id: c, client_secret: 'env:J'", 1), forOAuth(secret("env:K", "*")), Reach{Secrets: []SecretReach{{"env:K", []string{"*"}, true}, {"env:J", []string{"*"}, true}}}, "take K.client_secret", false},
 		{"network: {allow: [{host: 2130706433, port: 1}]}", addresses("0.0.0.0/0"), addresses("127.0.0.1"), "open 127.0.0.1", false},
 		{"network: {ask: [{cidr: 10.0.0.0/8}]}", addresses("10.0.0.0/9"), addresses("10.0.0.0/8"), "open 10.0.0.0/8", false},
 		{"network: {allow: [{cidr: 0.0.0.0/8}]}", addresses(), addresses("0.0.0.0/8"), "open 0.0.0.0/8", false},

@@ -52,7 +52,7 @@ func newStage(t *testing.T) *stage {
 	s.dir = tree(t, parts)
 	s.reach = Reach{
 		Read: []string{s.dir + "/data"}, Write: []string{s.dir + "/other"}, Env: []string{"CI"}, Addresses: []string{"10.0.0.0/8"}, Dev: devKeys, Trust: true, Except: true,
-		Proxies: []string{"http://corp.test:3128"}, Secrets: []SecretReach{{"env:KEY", []string{"*"}}, {"file:" + s.dir + "/token", []string{"a.test"}}},
+		Proxies: []string{"http://corp.test:3128"}, Secrets: []SecretReach{{From: "env:KEY", Hosts: []string{"*"}}, {From: "file:" + s.dir + "/token", Hosts: []string{"a.test"}}},
 	}
 	return s
 }
@@ -252,7 +252,7 @@ func TestNothingLoosensABaseline(t *testing.T) {
 			wide := s.layer("named@1", c.below)
 			wide.Package.Reach = Reach{
 				Read: []string{"/"}, Env: []string{"CI", "KEY"}, Addresses: s.reach.Addresses, Dev: devKeys, Trust: true, Except: true,
-				Proxies: []string{"none", "http://corp.test:3128"}, Secrets: []SecretReach{{"env:KEY", []string{"*"}}, {"file:" + s.dir + "/token", []string{"*"}}},
+				Proxies: []string{"none", "http://corp.test:3128"}, Secrets: []SecretReach{{"env:KEY", []string{"*"}, true}, {"file:" + s.dir + "/token", []string{"*"}, true}},
 			}
 			if _, written, ok := strings.Cut(c.below, "write: [$"); ok {
 				wide.Package.Reach.Write = []string{s.dir + strings.TrimSuffix(written, "]}")}

@@ -106,12 +106,12 @@ func TestHubLosesAndRepeatsNothingWhenItIsKilled(t *testing.T) {
 	// One sandbox ends meanwhile. Its log stays until the hub has it, which takes no further command.
 	w.write("end2", "")
 	w.eventually("a sandbox has ended", func() bool { return !exists(w.state + "/running/" + l.ids[2]) })
-	w.local(w.state, "rm", l.ids[2]).exits(125).says("has events that its hub has not received")
+	w.local(w.state, "rm", "--findings", l.ids[2]).exits(125).says("has events that its hub has not received")
 	w.local(w.state, "sync", "--timeout=100ms").exits(125).says(l.ids[2])
 	w.check(os.RemoveAll(h.home + "/hub/nats"))
 	h.start()
 	l.endsWhole()
-	w.local(w.state, "rm", l.ids[2]).exits(0)
+	w.local(w.state, "rm", "--findings", l.ids[2]).exits(0)
 }
 
 func TestHubTakesItsSandboxesAlongToAnotherNATS(t *testing.T) {

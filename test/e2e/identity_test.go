@@ -24,6 +24,8 @@ func TestHubsSandboxPresentsItsIdentity(t *testing.T) {
 	w.sh("true", policy).exits(125).says("only a hub gives a sandbox an identity")
 
 	h := w.hostingHub("policies: {tenants: {default: {addresses: [127.77.0.0/16], trust: true}}}")
+	// Or else the fleet blocks the stranger for being sent a placeholder, perhaps before that request has left.
+	w.zariba("responses", "set", w.write(w.dir+"/responses.yaml", "version: 1\nresponses: []")).exits(0)
 	keys := func() jwk.Set {
 		set, err := jwk.ParseString(w.zariba("identity", "keys").exits(0).stdout)
 		w.check(err)

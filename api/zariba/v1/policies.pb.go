@@ -2058,6 +2058,7 @@ type SecretReach struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	From          string                 `protobuf:"bytes,1,opt,name=from,proto3" json:"from,omitempty"`
 	Hosts         []string               `protobuf:"bytes,2,rep,name=hosts,proto3" json:"hosts,omitempty"`
+	Oauth         bool                   `protobuf:"varint,3,opt,name=oauth,proto3" json:"oauth,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -2104,6 +2105,13 @@ func (x *SecretReach) GetHosts() []string {
 		return x.Hosts
 	}
 	return nil
+}
+
+func (x *SecretReach) GetOauth() bool {
+	if x != nil {
+		return x.Oauth
+	}
+	return false
 }
 
 var File_zariba_v1_policies_proto protoreflect.FileDescriptor
@@ -2262,10 +2270,11 @@ const file_zariba_v1_policies_proto_rawDesc = "" +
 	"\aproxies\x18\x06 \x03(\tR\aproxies\x12\x10\n" +
 	"\x03dev\x18\a \x03(\tR\x03dev\x12\x14\n" +
 	"\x05trust\x18\b \x01(\bR\x05trust\x12\x16\n" +
-	"\x06except\x18\t \x01(\bR\x06except\"7\n" +
+	"\x06except\x18\t \x01(\bR\x06except\"M\n" +
 	"\vSecretReach\x12\x12\n" +
 	"\x04from\x18\x01 \x01(\tR\x04from\x12\x14\n" +
-	"\x05hosts\x18\x02 \x03(\tR\x05hosts*T\n" +
+	"\x05hosts\x18\x02 \x03(\tR\x05hosts\x12\x14\n" +
+	"\x05oauth\x18\x03 \x01(\bR\x05oauth*T\n" +
 	"\tWhenStale\x12\x1a\n" +
 	"\x16WHEN_STALE_UNSPECIFIED\x10\x00\x12\x16\n" +
 	"\x12WHEN_STALE_ISOLATE\x10\x01\x12\x13\n" +

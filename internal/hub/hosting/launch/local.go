@@ -134,7 +134,6 @@ func (l *Local) Launch(ctx context.Context, spec *Spec) error {
 		return nil
 	}
 	code, why := connect.CodeFailedPrecondition, strings.TrimSpace(strings.ReplaceAll(plain.Valid(said.kept.String()), "zariba: ", ""))
-	why = strings.NewReplacer("\n  hint:", "; hint:", "\n", "; ").Replace(why) // a client shows a line break as an escape
 	if status := cmd.ProcessState.ExitCode(); status == statusCannotRun || status == statusNotFound {
 		code = connect.CodeInvalidArgument
 	}

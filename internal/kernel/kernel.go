@@ -21,6 +21,7 @@ import (
 	"golang.org/x/sys/unix"
 	"gvisor.dev/gvisor/pkg/log"
 
+	"github.com/zariba-sandbox/zariba/internal/kernel/idle"
 	"github.com/zariba-sandbox/zariba/internal/kernel/plan"
 )
 
@@ -40,6 +41,7 @@ func Main(args []string) error {
 	if args[0] == "gofer" {
 		return runGofer()
 	}
+	idle.Allow()
 	return runKernel()
 }
 

@@ -14,7 +14,7 @@ import (
 const (
 	// writeChunk is how much of a file goes into one call.
 	writeChunk = 2 << 20
-	maxFile = 1 << 30
+	maxFile    = 1 << 30
 )
 
 var errTooLarge = errors.New("it is too large")

@@ -59,7 +59,7 @@ func numberFrom(variable string, otherwise int) int {
 // fleet times the whole loop: one sandbox sends what looks like a credential to a host, its warden raises a finding,
 // the hub blocks the host, and every other warden closes the request that its sandbox has open there.
 func (r *rig) fleet() measurement {
-	s := &swarm{rig: r, size: max(2, numberFrom(swarmVar, 100)), trials: min(400, numberFrom(trialsVar, 200))}
+	s := &swarm{rig: r, size: max(2, numberFrom(swarmVar, 100)), trials: min(400, numberFrom(trialsVar, 30))}
 	return measurement{
 		name: fmt.Sprintf("fleet block, last of %d", s.size), unit: "ms", rounds: s.trials, tail: true, needs: []string{"bash"}, anyUser: true,
 		prepare: s.start, zariba: s.run,
@@ -193,7 +193,7 @@ func (s *swarm) run() (float64, error) {
 		return 0, errors.New("a request ended before the act")
 	}
 	for _, sh := range others {
-		if err := sh.expect(`read -r -t 30 -d '' answer <&3; exec 3<&-; echo $answer`, host+" is blocked for the fleet"); err != nil {
+		if err := sh.expect(`read -r -t 30 -N 4096 answer <&3; exec 3<&-; echo $answer`, host+" is blocked for the fleet"); err != nil {
 			return 0, err
 		}
 	}

@@ -59,7 +59,7 @@ func numberFrom(variable string, otherwise int) int {
 // fleet times the whole loop: one sandbox sends what looks like a credential to a host, its warden raises a finding,
 // the hub blocks the host, and every other warden closes the request that its sandbox has open there.
 func (r *rig) fleet() measurement {
-	s := &swarm{rig: r, size: max(2, numberFrom(swarmVar, 100)), trials: min(400, numberFrom(trialsVar, 30))}
+	s := &swarm{rig: r, size: max(2, numberFrom(swarmVar, 100)), trials: min(400, numberFrom(trialsVar, 20))}
 	return measurement{
 		name: fmt.Sprintf("fleet block, last of %d", s.size), unit: "ms", rounds: s.trials, tail: true, needs: []string{"bash"}, anyUser: true,
 		prepare: s.start, zariba: s.run,

@@ -77,6 +77,9 @@ type Event struct {
 	Session string    `json:"session,omitempty"` // this and Owner are set under a hub
 	Owner   string    `json:"owner,omitempty"`
 
+	// InScope means that the act is aimed at a target that a policy's scope names.
+	InScope bool `json:"in_scope,omitempty"`
+
 	// Run details sandbox.* events; the name "sandbox" is taken by the id.
 	Run    *Run     `json:"run,omitempty"`
 	File   *File    `json:"file,omitempty"`
@@ -111,6 +114,8 @@ type Process struct {
 	Ancestors []string `json:"ancestors,omitempty"`
 	// StdioSocket means that the program started with an IP socket as its standard input or output.
 	StdioSocket bool `json:"stdio_socket,omitempty"`
+	// StdioRemotes holds the address and port that each such socket was connected to, or "" if it was not.
+	StdioRemotes []string `json:"stdio_remotes,omitempty"`
 	// InMemory means that Exe is on no disk: a memfd, a file in /dev/shm, or one that has been deleted.
 	InMemory bool `json:"in_memory,omitempty"`
 	// Exec is the ID of the further command that it descends from; 0 for the first command.
@@ -133,6 +138,8 @@ type Run struct {
 	Version   string            `json:"version,omitempty"`  // of Zariba
 	Image     *Image            `json:"image,omitempty"`    // sandbox.start
 	Identity  string            `json:"identity,omitempty"` // under a hub, in sandbox.start and sandbox.assign
+	Group     string            `json:"group,omitempty"`    // this and Service are in the sandbox.start of a member
+	Service   string            `json:"service,omitempty"`
 	// Snapshot is the one that was taken, in sandbox.snapshot. Parent is the one that it starts from, in sandbox.start.
 	Snapshot *Snapshot `json:"snapshot,omitempty"`
 	Parent   *Snapshot `json:"parent,omitempty"`
@@ -198,6 +205,7 @@ type DNS struct {
 	Name   string `json:"name"`
 	Type   string `json:"type"`
 	Answer string `json:"answer,omitempty"`
+	Member string `json:"member,omitempty"` // the service that Name stands for, in a group
 }
 
 // Net details net.* events.
@@ -211,8 +219,10 @@ type Net struct {
 	Received uint64 `json:"received,omitempty"` // net.close: bytes to the sandbox
 	// Application is the protocol that the bytes showed, such as ssh, once that is known.
 	Application string `json:"application,omitempty"`
-	Peer        string `json:"peer,omitempty"`     // on a published port: who connected
+	Peer        string `json:"peer,omitempty"`     // on a published port or from a member: who connected
 	Upstream    string `json:"upstream,omitempty"` // the address that an uninspected flow was sent to
+
+	Member *Member `json:"member,omitempty"`
 }
 
 // HTTP details http.request.

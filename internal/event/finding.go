@@ -36,6 +36,11 @@ type Finding struct {
 	Host   string `json:"host,omitempty"`
 	Binary string `json:"binary,omitempty"`
 	By     string `json:"by,omitempty"` // who submitted it, if no rule raised it
+
+	// Expected means that the act is within a scope. The severity is then Info, and there is no response.
+	Expected bool `json:"expected,omitempty"`
+	// Peer means that Host is a member of the sandbox's group, and so no host that another sandbox could mean.
+	Peer bool `json:"peer,omitempty"`
 }
 
 // Response details response.

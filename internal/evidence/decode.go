@@ -82,6 +82,8 @@ func (d *decoder) eventFields() *event.Event {
 			e.Session = d.text()
 		case 24:
 			e.Owner = d.text()
+		case 25:
+			e.InScope = d.number() != 0
 		default:
 			d.skip()
 		}
@@ -146,6 +148,8 @@ func (d *decoder) processFields() *event.Process {
 			p.Exec = d.number()
 		case 16:
 			p.SHA256 = d.text()
+		case 17:
+			p.StdioRemotes = append(p.StdioRemotes, d.text())
 		default:
 			d.skip()
 		}
@@ -183,6 +187,10 @@ func (d *decoder) run() *event.Run {
 			r.Parent = readListed(d, snapshotFields)
 		case 13:
 			r.Identity = d.text()
+		case 14:
+			r.Group = d.text()
+		case 15:
+			r.Service = d.text()
 		default:
 			d.skip()
 		}
@@ -260,6 +268,8 @@ func (d *decoder) dns() *event.DNS {
 			q.Type = d.text()
 		case 3:
 			q.Answer = d.text()
+		case 4:
+			q.Member = d.text()
 		default:
 			d.skip()
 		}
@@ -291,6 +301,8 @@ func (d *decoder) net() *event.Net {
 			n.Peer = d.text()
 		case 10:
 			n.Upstream = d.text()
+		case 11:
+			n.Member = readListed(d, memberFields)
 		default:
 			d.skip()
 		}

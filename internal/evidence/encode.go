@@ -82,6 +82,7 @@ func (c *encoder) add(e *event.Event) {
 	b = c.word(b, 16, e.TraceID)
 	b = c.word(b, 23, e.Session)
 	b = c.word(b, 24, e.Owner)
+	b = appendFlag(b, 25, e.InScope)
 	if e.Secret != nil || e.Gap != nil || e.Policy != nil || e.Model != nil || e.Tool != nil || e.Finding != nil || e.Response != nil || e.Approval != nil || e.Exec != nil {
 		b = appendRare(b, e)
 	}
@@ -141,6 +142,7 @@ func (c *encoder) process(b []byte, field uint64, p *event.Process) []byte {
 	b = appendFlag(b, 14, p.InMemory)
 	b = appendNumber(b, 15, p.Exec)
 	b = appendText(b, 16, p.SHA256)
+	b = appendList(b, 17, p.StdioRemotes...)
 	c.processBytes += len(b) - int(c.lastAt)
 	return append(b, 0)
 }
@@ -169,6 +171,8 @@ func appendRun(b []byte, r *event.Run) []byte {
 	b = appendListed(b, 11, r.Snapshot, snapshotFields)
 	b = appendListed(b, 12, r.Parent, snapshotFields)
 	b = appendText(b, 13, r.Identity)
+	b = appendText(b, 14, r.Group)
+	b = appendText(b, 15, r.Service)
 	return append(b, 0)
 }
 
@@ -176,6 +180,7 @@ func appendDNS(b []byte, d *event.DNS) []byte {
 	b = appendText(b, 1, d.Name)
 	b = appendText(b, 2, d.Type)
 	b = appendText(b, 3, d.Answer)
+	b = appendText(b, 4, d.Member)
 	return append(b, 0)
 }
 
@@ -190,6 +195,7 @@ func appendNet(b []byte, n *event.Net) []byte {
 	b = appendText(b, 8, n.Application)
 	b = appendText(b, 9, n.Peer)
 	b = appendText(b, 10, n.Upstream)
+	b = appendListed(b, 11, n.Member, memberFields)
 	return append(b, 0)
 }
 

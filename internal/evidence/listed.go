@@ -15,6 +15,10 @@ func secretFields(s *event.Secret) []any {
 
 func snapshotFields(s *event.Snapshot) []any { return []any{&s.Name, &s.ID, &s.Sandbox, &s.Seq} }
 
+func memberFields(m *event.Member) []any {
+	return []any{&m.Service, &m.Sandbox, &m.Conn, &m.Process, &m.PID, &m.Exe, &m.Argv}
+}
+
 func gapFields(g *event.GapInfo) []any { return []any{&g.Source, &g.Lost} }
 
 func policyFields(p *event.Policy) []any {
@@ -28,7 +32,7 @@ func graphQLFields(g *event.GraphQL) []any {
 }
 
 func findingFields(f *event.Finding) []any {
-	return []any{&f.Rule, (*string)(&f.Severity), &f.Message, &f.Attack, &f.Heuristic, &f.Cause, &f.Related, &f.Count, &f.Host, &f.Binary, &f.By}
+	return []any{&f.Rule, (*string)(&f.Severity), &f.Message, &f.Attack, &f.Heuristic, &f.Cause, &f.Related, &f.Count, &f.Host, &f.Binary, &f.By, &f.Expected, &f.Peer}
 }
 
 func responseFields(r *event.Response) []any { return []any{&r.Action, &r.Finding, &r.Target, &r.By} }
@@ -56,6 +60,8 @@ func appendFields(b []byte, pointers []any) []byte {
 			b = appendText(b, field, *p)
 		case *uint64:
 			b = appendNumber(b, field, *p)
+		case *int32:
+			b = appendNumber(b, field, zigzag(int64(*p)))
 		case *bool:
 			b = appendFlag(b, field, *p)
 		case **int:
@@ -84,6 +90,8 @@ func readListed[T any](d *decoder, list func(*T) []any) *T {
 			*p = d.text()
 		case *uint64:
 			*p = d.number()
+		case *int32:
+			*p = int32(d.signed())
 		case *bool:
 			*p = d.number() != 0
 		case **int:

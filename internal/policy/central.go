@@ -144,7 +144,7 @@ func (p *Policy) keepBuilt(built *Policy, unmet []string, insist func() bool) {
 	egress := p.Limits.Egress
 	p.Limits, p.Env, p.Files, p.Processes, p.Dev = built.Limits, built.Env, built.Files, built.Processes, built.Dev
 	p.Secrets, p.Capture, p.Evidence, p.Decoys, p.written = built.Secrets, built.Capture, built.Evidence, built.Decoys, built.written
-	p.Limits.Egress, p.Network.secretHosts = egress, built.Network.secretHosts
+	p.Limits.Egress, p.Network.secretHosts, p.Scope = egress, built.Network.secretHosts, built.Scope
 	if !built.Learning() {
 		p.Network.learning, p.Models.Learn = false, false
 	}

@@ -133,6 +133,9 @@ func (p *Policy) fixed() map[string][]string {
 	for _, v := range p.Env {
 		fields["env"] = append(fields["env"], fmt.Sprintf("%#v", v))
 	}
+	for _, e := range p.Scope { // the other members of a group have been told of it
+		fields["scope"] = append(fields["scope"], e.String())
+	}
 	for _, d := range p.Decoys {
 		fields["decoys"] = append(fields["decoys"], d.Kind+" "+d.Name())
 	}

@@ -67,6 +67,7 @@ type DetectionCase struct {
 	Attack    string
 	Respond   Action
 	Heuristic bool
+	Scoped    bool          // an act in scope is expected
 	Host      Phrase        // what the finding is about, if not the event's own host
 	Quiet     time.Duration // how long a repeat goes unreported
 }
@@ -168,6 +169,9 @@ func (c DetectionCase) String() string {
 	words += fmt.Sprintf(" finding %q", c.Message.Text) + codes(" about the host ", c.Host)
 	if c.Attack != "" {
 		words += " (" + c.Attack + ")"
+	}
+	if c.Scoped {
+		words += ", expected in scope"
 	}
 	if c.Respond != "" {
 		words += ", answered with " + string(c.Respond)

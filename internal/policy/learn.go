@@ -49,7 +49,7 @@ func (d *description) mode() {
 // Learns reports whether learn mode is open to the target, deny rules aside. It never is to
 // an address outside the public internet, whatever the rules open there on other terms.
 func (n *Network) Learns(t Target) bool {
-	if !n.learning || t.transport() != ProtocolICMP && (t.Port == 0 || t.Port == dnsPort) {
+	if !n.learning || t.Peer != nil || t.transport() != ProtocolICMP && (t.Port == 0 || t.Port == dnsPort) {
 		return false
 	}
 	return n.learnsHost(t.Host)
@@ -129,6 +129,9 @@ func (n *Network) mayHideRequests(host string, t Target, protocol string) bool {
 // except that tls and tcp give way to inspection where a deny rule or a secret needs it.
 // Learn mode adds http and https, unless a rule carries them uninspected.
 func (n *Network) Protocols(t Target) []string {
+	if t.Peer != nil {
+		return []string{t.transport()}
+	}
 	names, _ := n.capProtocols(n.uncappedProtocols(t), t)
 	return names
 }

@@ -311,6 +311,7 @@ func (l *loader) readDocument(doc *document, data []byte) {
 		"approvals":  l.readApprovals,
 		"hub":        l.readHub,
 		"decoys":     each(l.readDecoy),
+		"scope":      each(l.readScope),
 		"ceiling":    l.readCeiling,
 		"require":    nil,
 	})

@@ -24,11 +24,12 @@ const (
 	lockHostEnv     = "env"
 	lockSecrets     = "secrets"
 	lockDev         = "dev"
+	lockScope       = "scope"
 )
 
 var lockNames = []string{
 	lockLearn, lockExcept, lockWaivers, lockCritical, lockCapture, lockGrace, lockHosts, lockResolvers, lockTrust, lockProxy,
-	lockUninspected, lockTrusted, lockPublish, lockSearchPath, lockHostEnv, lockSecrets, lockDev,
+	lockUninspected, lockTrusted, lockPublish, lockSearchPath, lockHostEnv, lockSecrets, lockDev, lockScope,
 }
 
 func unlockHint(name string) string {
@@ -52,7 +53,7 @@ func (l *loader) deriveLocks(baseline bool) {
 	readsRequests := m.Allow.Set || m.ProviderTools.Set || m.MCPAllow.Set || m.MCPDeny.Set || m.Tokens != 0 || m.StoreText || p.origins["models.context"] != "" ||
 		len(p.Rego) > 0 || len(p.Detections.Rules) > 0 || len(p.Decoys) > 0 || anyRule(func(r *netRule) bool { return r.rate != Rate{} })
 
-	lock(baseline, lockExcept, lockWaivers, lockCritical, lockCapture, lockGrace)
+	lock(baseline, lockExcept, lockWaivers, lockCritical, lockCapture, lockGrace, lockScope)
 	lock(baseline && !n.learning, lockLearn)
 	// With these, a name that is listed could lead anywhere.
 	lock(capped || sensitive && anyRule(func(r *netRule) bool { return r.trusted }), lockHosts, lockResolvers, lockTrust, lockProxy)

@@ -68,6 +68,8 @@ type Target struct {
 	Caller Caller
 	// Transport is "tcp", "udp" or "icmp"; empty means "tcp". ICMP has no port.
 	Transport string
+	// Peer is set if the address is that of a member of the sandbox's group. Host then does not count.
+	Peer *Peer
 }
 
 func (t Target) transport() string { return cmp.Or(t.Transport, ProtocolTCP) }
@@ -152,6 +154,11 @@ func unlisted(host string, addr netip.Addr) Decision {
 // DecideConnect says whether anything could be allowed to the target, going by host, port and
 // transport alone. The flow still needs DecideStream, or each request on it DecideRequest.
 func (n *Network) DecideConnect(t Target) Decision {
+	if t.Peer != nil {
+		d := n.decidePeer(t, "")
+		d.Ask = false
+		return d
+	}
 	d := n.capped(n.decideConnect(t), func(rules *Network) Decision { return rules.enforceConnect(t) })
 	d.Ask = false
 	return n.blame(d, func(n *Network) Decision { return n.decideConnect(t) })

@@ -26,6 +26,7 @@ type Policy struct {
 	Approvals  Approvals
 	Hub        Hub
 	Decoys     []Decoy
+	Scope      Scope
 	// Sources lists the policy files that were read, which the workload must not see.
 	Sources []string
 	// Digest identifies the merged policy: "sha256:" and 64 hex digits.

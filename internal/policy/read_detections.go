@@ -202,6 +202,7 @@ func (c *DetectionCase) readers() readers {
 		"message":   into(&c.Message),
 		"host":      into(&c.Host),
 		"heuristic": func(f field) { c.Heuristic = f.boolean() },
+		"scoped":    func(f field) { c.Scoped = f.boolean() },
 		"quiet":     func(f field) { c.Quiet = f.window() },
 		"respond": func(f field) {
 			c.Respond = Action(f.anyCase([]string{string(Alert), string(BlockIt), string(Isolate), string(Freeze), string(Kill)}))

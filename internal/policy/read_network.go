@@ -50,6 +50,7 @@ func (r *netRule) readers() readers {
 				f.fail(err)
 			}
 		},
+		"peer": func(f field) { r.peer = f.peerName() },
 		"port": r.readPorts,
 		"protocol": func(f field) {
 			r.protocol, _ = f.choice([]string{ProtocolHTTP, ProtocolHTTPS, ProtocolTLS, ProtocolSSH, ProtocolPostgres,
@@ -74,10 +75,12 @@ func (l *loader) readRule(f field, r *netRule) bool {
 	f.object(r.readers())
 	switch {
 	case len(l.errs) > faults:
+	case r.peer != "":
+		return !f.fail(r.checkPeer()) && !f.fail(l.policy.Network.add(r))
 	case f.has("host") && f.has("cidr"):
 		f.failf("write two rules", "a rule has host or cidr, not both")
 	case len(f.keys) == 0 || !denies && !f.has("host") && !f.has("cidr"):
-		f.failf(`add host or cidr; within one rule, only the first line begins with "- "`, "the rule names no destination")
+		f.failf(`add host, cidr or peer; within one rule, only the first line begins with "- "`, "the rule names no destination")
 	case denies && f.has("cidr") && r.conditional():
 		f.failf("deny the whole range, or name the hosts", "a denied range cannot depend on more than a port and tcp, udp or icmp: "+
 			"a name's address is not known when its request is judged")

@@ -53,6 +53,7 @@ type netRule struct {
 	why      string       // the reason of a restriction
 	host     string       // a normalised name or wildcard
 	cidr     netip.Prefix // set instead of host
+	peer     string       // likewise: a PeerKey, or AnyPeer
 	barred   []netip.Addr // the host's own addresses in cidr, which a package does not reach
 	ports    portSet
 	protocol string
@@ -94,6 +95,8 @@ func (r *netRule) conditional() bool {
 // coversHost takes a normalised host and, if it is known, that host's address.
 func (r *netRule) coversHost(host string, addr netip.Addr) bool {
 	switch {
+	case r.peer != "":
+		return false
 	case r.cidr.IsValid() && r.denies:
 		return rangeForbids(r.cidr, addr)
 	case r.cidr.IsValid():
@@ -251,6 +254,8 @@ func (r *netRule) callerWords(caller Caller) string {
 
 func (r *netRule) destinationWords() string {
 	switch {
+	case r.peer != "":
+		return r.peerWords()
 	case r.cidr.IsSingleIP():
 		return r.cidr.Addr().String()
 	case r.cidr.IsValid():
@@ -266,10 +271,11 @@ func (r *netRule) portWords() string {
 	switch {
 	case r.protocol == ProtocolICMP:
 		return "over ICMP"
-	case r.ports != nil && !r.denies && r.ports.has(dnsPort):
+	case r.ports != nil && !r.denies && r.peer == "" && r.ports.has(dnsPort):
 		where = "on " + r.ports.String() + " (but not 53, where the gateway's resolver answers)"
 	case r.ports != nil:
 		where = "on " + r.ports.String()
+	case r.peer != "":
 	case !r.denies && r.protocol == "":
 		return "over HTTP on port 80 or HTTPS on port 443"
 	case !r.denies:

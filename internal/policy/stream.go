@@ -83,6 +83,9 @@ func (n *Network) needsInspection(host string, t Target) *netRule {
 // case, or "" if that is unknown or the client has not spoken; ask again once it has.
 // The address that the flow goes to still needs DecideAddress.
 func (n *Network) DecideStream(t Target, protocol string) Decision {
+	if t.Peer != nil {
+		return n.decidePeer(t, protocol)
+	}
 	d := n.capped(n.decideStream(t, protocol), func(rules *Network) Decision { return rules.decideStream(t, protocol) })
 	return n.blame(d, func(n *Network) Decision { return n.decideStream(t, protocol) })
 }

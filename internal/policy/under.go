@@ -34,6 +34,7 @@ func (l *loader) under(above *loader) {
 	m.routes()
 	m.models()
 	m.watching()
+	m.scope()
 
 	for key, origin := range m.up.origins {
 		m.p.origins[key] = cmp.Or(m.p.origins[key], origin)

@@ -74,7 +74,7 @@ func (l *Loop) Observe(e *event.Event) error {
 		hits = l.Rules.engine.ObserveOutcome(e)
 	default:
 		if e.File != nil && e.File.Sensitive && e.Verdict != event.Deny && l.mark == nil {
-			markErr = l.setMark(e)
+			markErr = l.markByFile(e)
 		}
 		hits = l.Rules.engine.Observe(e)
 	}
@@ -122,13 +122,17 @@ func (l *Loop) weigh(cause *event.Event, hits []detect.Hit) []verdict {
 		if f.Cause == 0 {
 			f.Cause = cause.Seq
 		}
-		if n := l.kept[f.Rule]; n < maxKeptPerRule && (n > 0 || len(l.kept) < maxKeptRules) {
+		if n := l.kept[f.Rule]; !f.Expected && n < maxKeptPerRule && (n > 0 || len(l.kept) < maxKeptRules) {
 			l.findings, l.kept[f.Rule] = append(l.findings, f), n+1
 		}
 		w := &weighed[i]
 		w.event = &event.Event{Time: cause.Time, Kind: event.FindingRaised, Rule: f.Rule, Reason: f.Message, Process: cause.Process, Finding: &f}
 		if l.Stamp != nil {
 			l.Stamp(w.event)
+		}
+		if f.Expected {
+			w.response.Action = policy.Alert
+			continue
 		}
 		w.response, w.why = l.Rules.choose(w.event, hit.Respond, l.Context())
 		if hit.Overflow && w.response.Action == policy.BlockIt {
@@ -144,7 +148,9 @@ func (l *Loop) raise(weighed []verdict, cause uint64) error {
 	for i := range weighed {
 		w := &weighed[i]
 		w.event.Finding.Cause = cause
-		errs = append(errs, l.Log(w.event), l.respond(w))
+		if errs = append(errs, l.Log(w.event)); !w.event.Finding.Expected {
+			errs = append(errs, l.respond(w))
+		}
 	}
 	return errors.Join(errs...)
 }

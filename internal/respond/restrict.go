@@ -107,18 +107,6 @@ func (l *Loop) change(e *event.Event) error {
 	return l.Log(e)
 }
 
-func (l *Loop) setMark(e *event.Event) error {
-	if l.Rules.asksRego() {
-		l.Rules.engine.Rearm() // Rego may answer the same act more strongly from now on
-	}
-	l.mark = &restriction{action: sensitive, reason: fmt.Sprintf(
-		"the sandbox has opened a sensitive file (event %d), so only trusted rules are open", e.Seq)}
-	return l.change(&event.Event{
-		Time: e.Time, Rule: policy.SensitiveRule, Reason: l.mark.reason, Process: e.Process,
-		Policy: &event.Policy{Restrict: string(sensitive), Target: e.File.Path, Cause: e.Seq, By: policy.SensitiveRule},
-	})
-}
-
 func (l *Loop) respond(w *verdict) error {
 	f := w.event.Finding
 	r := restriction{action: w.response.Action, finding: w.event.Seq, reason: fmt.Sprintf("after finding %d (%s)", w.event.Seq, f.Rule)}

@@ -4,6 +4,7 @@ import (
 	"crypto/rand"
 	"encoding/hex"
 	"fmt"
+	"slices"
 	"strings"
 	"unicode"
 	"unicode/utf8"
@@ -15,6 +16,7 @@ const Last = "last"
 const (
 	idDigits           = 12
 	maxNameBytes       = 63
+	maxPathBytes       = 1024 // of a name such as GROUP/SERVICE
 	maxLabels          = 64
 	maxLabelKeyBytes   = 128
 	maxLabelValueBytes = 256
@@ -42,14 +44,14 @@ func isWord(s, marks string, limit int) bool {
 	return s != "" && len(s) <= limit
 }
 
-// CheckName reports whether a sandbox may be called name.
+// CheckName reports whether a sandbox may be called name. A slash joins a group and a service, or a parent and a child.
 func CheckName(name string) error {
 	switch {
 	case name == Last:
 		return fmt.Errorf("the name %q is reserved for the newest sandbox", name)
 	case isID(name):
 		return fmt.Errorf("the name %q could be mistaken for an id", name)
-	case !isWord(name, "._-", maxNameBytes):
+	case len(name) > maxPathBytes || slices.ContainsFunc(strings.Split(name, "/"), func(part string) bool { return !IsWord(part) }):
 		return hinted{
 			fmt.Errorf("%q is no valid name", name),
 			fmt.Sprintf("use up to %d letters, digits, '.', '_' and '-', starting with a letter or digit", maxNameBytes),

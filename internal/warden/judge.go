@@ -82,6 +82,16 @@ func (w *warden) apply(s respond.State) {
 	}
 }
 
+// mark gives the sandbox the sensitive mark, for data that has not come from a file of its own.
+func (w *warden) mark(m respond.Mark) error {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if w.finished {
+		return nil
+	}
+	return w.loop.Mark(m)
+}
+
 func (w *warden) state() respond.State {
 	w.mu.Lock()
 	defer w.mu.Unlock()

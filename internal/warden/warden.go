@@ -32,6 +32,7 @@ import (
 	"github.com/zariba-sandbox/zariba/internal/link"
 	"github.com/zariba-sandbox/zariba/internal/notify"
 	"github.com/zariba-sandbox/zariba/internal/output"
+	"github.com/zariba-sandbox/zariba/internal/peer"
 	"github.com/zariba-sandbox/zariba/internal/policy"
 	"github.com/zariba-sandbox/zariba/internal/profile/trace"
 	"github.com/zariba-sandbox/zariba/internal/respond"
@@ -69,9 +70,10 @@ type Run struct {
 	Hub     *link.Link
 	Session string
 	Publish []Port
-	Image   *image.Image // or nil for the host's system
-	From    *Parent      // set by Restore
-	Hosted  *view.Hosted // unless the sandbox is its host's own
+	Image   *image.Image     // or nil for the host's system
+	From    *Parent          // set by Restore
+	Hosted  *view.Hosted     // unless the sandbox is its host's own
+	Member  *peer.Membership // nil outside a group
 	// Record or Replay is the absolute path of a tape.
 	Record, Replay string
 	Store          *state.Store

@@ -43,6 +43,7 @@ type Hub struct {
 	Access    zaribav1connect.AccessServiceClient
 	Cases     zaribav1connect.CaseServiceClient
 	Fleet     zaribav1connect.FleetServiceClient
+	Groups    zaribav1connect.GroupServiceClient
 	Link      zaribav1connect.LinkServiceClient
 	Identity  zaribav1connect.IdentityServiceClient
 	Sandboxes zaribav1connect.SandboxServiceClient
@@ -94,6 +95,7 @@ func Dial(c Config) (*Hub, error) {
 	h.Policies = zaribav1connect.NewPolicyServiceClient(calls, c.URL)
 	h.Cases = zaribav1connect.NewCaseServiceClient(calls, c.URL)
 	h.Fleet = zaribav1connect.NewFleetServiceClient(calls, c.URL)
+	h.Groups = zaribav1connect.NewGroupServiceClient(calls, c.URL)
 	h.Loop = zaribav1connect.NewLoopServiceClient(calls, c.URL)
 	h.Identity = zaribav1connect.NewIdentityServiceClient(calls, c.URL)
 	h.Sandboxes = zaribav1connect.NewSandboxServiceClient(calls, c.URL)

@@ -61,7 +61,8 @@ func findingsCommand() *cobra.Command {
 	flags.StringVar(&r.Severity, "severity", "", "only those of `SEVERITY` or graver")
 	flags.StringVar(&r.Rule, "rule", "", "only those of the detection `ID`")
 	flags.StringVar(&r.Host, "host", "", "only those about `HOST`, which may be a wildcard or a range")
-	flags.BoolVar(&r.Open, "open", false, "only those that nobody has acknowledged")
+	flags.BoolVar(&r.Open, "open", false, "only those that are neither acknowledged nor expected")
+	flags.BoolVar(&r.Expected, "expected", false, "only those about a target in their sandbox's scope")
 	flags.Var(since, "since", "only those since `TIME`, such as 15m, 7d or 2026-01-02")
 	limit, format := flags.Uint32("limit", 100, "list up to `N`; 0 for all"), formatFlag(cmd)
 	cmd.AddCommand(acknowledgeCommand())
@@ -88,7 +89,9 @@ func findingCells(f *zaribav1.Finding) []string {
 	if n := len(f.GetSandboxes()); n > 1 {
 		sandbox = sandboxCount(n)
 	}
-	if f.GetAcknowledged() != nil {
+	if f.GetExpected() {
+		state = "expected"
+	} else if f.GetAcknowledged() != nil {
 		state = "seen by " + f.GetAcknowledgedBy()
 	}
 	done := f.GetFleetResponses()

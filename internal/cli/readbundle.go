@@ -53,7 +53,7 @@ func existingStore() *state.Store {
 // isBundle reports whether a NAME argument means a file. A sandbox comes first, or its
 // workload could leave a file in the current folder to be read in place of its log.
 func isBundle(ctx context.Context, name string) (bool, error) {
-	if strings.Contains(name, "/") {
+	if strings.Contains(name, "/") && (state.CheckName(name) != nil || strings.HasSuffix(name, ".tar")) { // or else it may be GROUP/SERVICE
 		return true, nil
 	}
 	if info, err := os.Stat(name); err != nil || info.IsDir() || name == state.Last || state.IsID(name) {

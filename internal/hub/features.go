@@ -10,6 +10,7 @@ func (h *hub) features() error {
 		h.addConsole,
 		h.addLoop,
 		h.addHosting,
+		h.addGroups,
 		h.addExports,
 	} {
 		if err := add(); err != nil {

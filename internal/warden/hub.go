@@ -36,6 +36,9 @@ func (r *Run) Enrol() (err error) {
 	if r.From != nil {
 		request.Parent = describeSnapshot(r.From.Snapshot).Sandbox
 	}
+	if r.Member != nil {
+		request.GroupId = r.Member.ID
+	}
 	node, _ := os.Hostname() // then it has none
 	request.Node = plain.Valid(node)
 	if request.LogKey, err = evidence.OwnKey(r.Store.Log("").Keys); err != nil {

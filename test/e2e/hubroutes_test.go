@@ -78,6 +78,7 @@ var routeCases = []routeCase{
 	{"SandboxService/ListSnapshots", "viewer", lists, `{}`, "$snapshot", ""},
 	{"SandboxService/ListPools", "viewer", lists, `{}`, "$pool", ""},
 	{"SandboxService/GetQuota", "viewer", lists, `{}`, `"snapshots":2`, ""},
+	{"GroupService/ListGroups", "viewer", lists, `{}`, "{}", ""},
 	{"IdentityService/GetKeys", "viewer", lists, `{}`, "kid", ""},
 	{"WardenService/ListApprovals", "viewer", hides, `{}`, "$question", "$box"},
 	{"WardenService/Describe", "operator", hides, `{}`, "writable", "$box"},

@@ -67,11 +67,15 @@ type Sandbox struct {
 	// The digest of what its pool was when it started.
 	PoolTemplate string `protobuf:"bytes,33,opt,name=pool_template,json=poolTemplate,proto3" json:"pool_template,omitempty"`
 	// For a hosted sandbox: the cores and bytes that count against the quota, if any, and its task.
-	Cpu           float64 `protobuf:"fixed64,34,opt,name=cpu,proto3" json:"cpu,omitempty"`
-	Memory        int64   `protobuf:"varint,35,opt,name=memory,proto3" json:"memory,omitempty"`
-	Task          string  `protobuf:"bytes,36,opt,name=task,proto3" json:"task,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	Cpu    float64 `protobuf:"fixed64,34,opt,name=cpu,proto3" json:"cpu,omitempty"`
+	Memory int64   `protobuf:"varint,35,opt,name=memory,proto3" json:"memory,omitempty"`
+	Task   string  `protobuf:"bytes,36,opt,name=task,proto3" json:"task,omitempty"`
+	// The start of a group that it is a member of, or a member's descendant in.
+	GroupId string `protobuf:"bytes,50,opt,name=group_id,json=groupId,proto3" json:"group_id,omitempty"`
+	// Findings about targets in its scope. They count in neither findings nor gravest.
+	ExpectedFindings uint64 `protobuf:"varint,51,opt,name=expected_findings,json=expectedFindings,proto3" json:"expected_findings,omitempty"`
+	unknownFields    protoimpl.UnknownFields
+	sizeCache        protoimpl.SizeCache
 }
 
 func (x *Sandbox) Reset() {
@@ -326,6 +330,20 @@ func (x *Sandbox) GetTask() string {
 		return x.Task
 	}
 	return ""
+}
+
+func (x *Sandbox) GetGroupId() string {
+	if x != nil {
+		return x.GroupId
+	}
+	return ""
+}
+
+func (x *Sandbox) GetExpectedFindings() uint64 {
+	if x != nil {
+		return x.ExpectedFindings
+	}
+	return 0
 }
 
 // Identity says who a sandbox is. Each fork has a new one.
@@ -970,7 +988,7 @@ var File_zariba_v1_fleet_proto protoreflect.FileDescriptor
 
 const file_zariba_v1_fleet_proto_rawDesc = "" +
 	"\n" +
-	"\x15zariba/v1/fleet.proto\x12\tzariba.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x16zariba/v1/access.proto\"\x8f\b\n" +
+	"\x15zariba/v1/fleet.proto\x12\tzariba.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x16zariba/v1/access.proto\"\xd7\b\n" +
 	"\aSandbox\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x16\n" +
 	"\x06tenant\x18\x02 \x01(\tR\x06tenant\x12\x12\n" +
@@ -1005,7 +1023,9 @@ const file_zariba_v1_fleet_proto_rawDesc = "" +
 	"\rpool_template\x18! \x01(\tR\fpoolTemplate\x12\x10\n" +
 	"\x03cpu\x18\" \x01(\x01R\x03cpu\x12\x16\n" +
 	"\x06memory\x18# \x01(\x03R\x06memory\x12\x12\n" +
-	"\x04task\x18$ \x01(\tR\x04task\x1a9\n" +
+	"\x04task\x18$ \x01(\tR\x04task\x12\x19\n" +
+	"\bgroup_id\x182 \x01(\tR\agroupId\x12+\n" +
+	"\x11expected_findings\x183 \x01(\x04R\x10expectedFindings\x1a9\n" +
 	"\vLabelsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01B\t\n" +

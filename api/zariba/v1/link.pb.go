@@ -34,7 +34,9 @@ type EnrolRequest struct {
 	// Up to 63 letters, digits and ._- By default it is the parent's, or a new one.
 	Session string `protobuf:"bytes,6,opt,name=session,proto3" json:"session,omitempty"`
 	// The sandbox whose snapshot it starts from.
-	Parent        string `protobuf:"bytes,7,opt,name=parent,proto3" json:"parent,omitempty"`
+	Parent string `protobuf:"bytes,7,opt,name=parent,proto3" json:"parent,omitempty"`
+	// For a member of a group: the id of this start of it.
+	GroupId       string `protobuf:"bytes,20,opt,name=group_id,json=groupId,proto3" json:"group_id,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -114,6 +116,13 @@ func (x *EnrolRequest) GetSession() string {
 func (x *EnrolRequest) GetParent() string {
 	if x != nil {
 		return x.Parent
+	}
+	return ""
+}
+
+func (x *EnrolRequest) GetGroupId() string {
+	if x != nil {
+		return x.GroupId
 	}
 	return ""
 }
@@ -1003,7 +1012,7 @@ var File_zariba_v1_link_proto protoreflect.FileDescriptor
 
 const file_zariba_v1_link_proto_rawDesc = "" +
 	"\n" +
-	"\x14zariba/v1/link.proto\x12\tzariba.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x16zariba/v1/access.proto\x1a\x15zariba/v1/fleet.proto\x1a\x18zariba/v1/policies.proto\x1a\x1bzariba/v1/loop_orders.proto\"\x93\x02\n" +
+	"\x14zariba/v1/link.proto\x12\tzariba.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x16zariba/v1/access.proto\x1a\x15zariba/v1/fleet.proto\x1a\x18zariba/v1/policies.proto\x1a\x1bzariba/v1/loop_orders.proto\"\xae\x02\n" +
 	"\fEnrolRequest\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12;\n" +
 	"\x06labels\x18\x02 \x03(\v2#.zariba.v1.EnrolRequest.LabelsEntryR\x06labels\x12\x18\n" +
@@ -1011,7 +1020,8 @@ const file_zariba_v1_link_proto_rawDesc = "" +
 	"\x04node\x18\x04 \x01(\tR\x04node\x12\x17\n" +
 	"\alog_key\x18\x05 \x01(\fR\x06logKey\x12\x18\n" +
 	"\asession\x18\x06 \x01(\tR\asession\x12\x16\n" +
-	"\x06parent\x18\a \x01(\tR\x06parent\x1a9\n" +
+	"\x06parent\x18\a \x01(\tR\x06parent\x12\x19\n" +
+	"\bgroup_id\x18\x14 \x01(\tR\agroupId\x1a9\n" +
 	"\vLabelsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xd8\x01\n" +

@@ -56,8 +56,12 @@ type Finding struct {
 	Acknowledged   *timestamppb.Timestamp `protobuf:"bytes,17,opt,name=acknowledged,proto3" json:"acknowledged,omitempty"`
 	AcknowledgedBy string                 `protobuf:"bytes,18,opt,name=acknowledged_by,json=acknowledgedBy,proto3" json:"acknowledged_by,omitempty"`
 	Note           string                 `protobuf:"bytes,19,opt,name=note,proto3" json:"note,omitempty"`
-	unknownFields  protoimpl.UnknownFields
-	sizeCache      protoimpl.SizeCache
+	// It is about a target in its sandbox's scope. The hub does nothing about it, and it is never open.
+	Expected bool `protobuf:"varint,20,opt,name=expected,proto3" json:"expected,omitempty"`
+	// Its host is a member of the sandbox's group, and so is never blocked.
+	Peer          bool `protobuf:"varint,21,opt,name=peer,proto3" json:"peer,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Finding) Reset() {
@@ -223,6 +227,20 @@ func (x *Finding) GetNote() string {
 	return ""
 }
 
+func (x *Finding) GetExpected() bool {
+	if x != nil {
+		return x.Expected
+	}
+	return false
+}
+
+func (x *Finding) GetPeer() bool {
+	if x != nil {
+		return x.Peer
+	}
+	return false
+}
+
 type ListFindingsRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Each filter that is set must hold. This one is the mildest severity to return.
@@ -233,7 +251,7 @@ type ListFindingsRequest struct {
 	// A name, a wildcard, an address or a range that covers the finding's host.
 	Host  string                 `protobuf:"bytes,4,opt,name=host,proto3" json:"host,omitempty"`
 	Since *timestamppb.Timestamp `protobuf:"bytes,5,opt,name=since,proto3" json:"since,omitempty"`
-	// Only those that are not acknowledged.
+	// Only those that are neither acknowledged nor expected.
 	Open bool `protobuf:"varint,6,opt,name=open,proto3" json:"open,omitempty"`
 	// At most 1,000. The default is 100.
 	Limit uint32 `protobuf:"varint,7,opt,name=limit,proto3" json:"limit,omitempty"`
@@ -241,7 +259,9 @@ type ListFindingsRequest struct {
 	Page string `protobuf:"bytes,8,opt,name=page,proto3" json:"page,omitempty"`
 	Id   string `protobuf:"bytes,9,opt,name=id,proto3" json:"id,omitempty"`
 	// Words, in any case, each of which its rule, message, host, binary or a sandbox's id or name must hold. Up to 500 bytes.
-	Contains      string `protobuf:"bytes,10,opt,name=contains,proto3" json:"contains,omitempty"`
+	Contains string `protobuf:"bytes,10,opt,name=contains,proto3" json:"contains,omitempty"`
+	// Only those that are expected.
+	Expected      bool `protobuf:"varint,11,opt,name=expected,proto3" json:"expected,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -346,6 +366,13 @@ func (x *ListFindingsRequest) GetContains() string {
 	return ""
 }
 
+func (x *ListFindingsRequest) GetExpected() bool {
+	if x != nil {
+		return x.Expected
+	}
+	return false
+}
+
 type ListFindingsResponse struct {
 	state    protoimpl.MessageState `protogen:"open.v1"`
 	Findings []*Finding             `protobuf:"bytes,1,rep,name=findings,proto3" json:"findings,omitempty"`
@@ -356,7 +383,9 @@ type ListFindingsResponse struct {
 	// How many of the tenant's findings are not acknowledged, by severity, whatever the filters.
 	Open map[string]uint32 `protobuf:"bytes,4,rep,name=open,proto3" json:"open,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"varint,2,opt,name=value"`
 	// How many the hub has let go for lack of room. Those of sandboxes are still in their logs.
-	Dropped       uint64 `protobuf:"varint,5,opt,name=dropped,proto3" json:"dropped,omitempty"`
+	Dropped uint64 `protobuf:"varint,5,opt,name=dropped,proto3" json:"dropped,omitempty"`
+	// How many of the tenant's findings are expected, whatever the filters.
+	Expected      uint32 `protobuf:"varint,6,opt,name=expected,proto3" json:"expected,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -422,6 +451,13 @@ func (x *ListFindingsResponse) GetOpen() map[string]uint32 {
 func (x *ListFindingsResponse) GetDropped() uint64 {
 	if x != nil {
 		return x.Dropped
+	}
+	return 0
+}
+
+func (x *ListFindingsResponse) GetExpected() uint32 {
+	if x != nil {
+		return x.Expected
 	}
 	return 0
 }
@@ -2384,7 +2420,7 @@ var File_zariba_v1_loop_proto protoreflect.FileDescriptor
 
 const file_zariba_v1_loop_proto_rawDesc = "" +
 	"\n" +
-	"\x14zariba/v1/loop.proto\x12\tzariba.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x16zariba/v1/access.proto\"\xc5\x04\n" +
+	"\x14zariba/v1/loop.proto\x12\tzariba.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x16zariba/v1/access.proto\"\xf5\x04\n" +
 	"\aFinding\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12.\n" +
 	"\x04time\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\x04time\x12\x16\n" +
@@ -2405,7 +2441,9 @@ const file_zariba_v1_loop_proto_rawDesc = "" +
 	"\x0ffleet_responses\x18\x10 \x03(\tR\x0efleetResponses\x12>\n" +
 	"\facknowledged\x18\x11 \x01(\v2\x1a.google.protobuf.TimestampR\facknowledged\x12'\n" +
 	"\x0facknowledged_by\x18\x12 \x01(\tR\x0eacknowledgedBy\x12\x12\n" +
-	"\x04note\x18\x13 \x01(\tR\x04note\"\x8f\x02\n" +
+	"\x04note\x18\x13 \x01(\tR\x04note\x12\x1a\n" +
+	"\bexpected\x18\x14 \x01(\bR\bexpected\x12\x12\n" +
+	"\x04peer\x18\x15 \x01(\bR\x04peer\"\xab\x02\n" +
 	"\x13ListFindingsRequest\x12\x1a\n" +
 	"\bseverity\x18\x01 \x01(\tR\bseverity\x12\x12\n" +
 	"\x04rule\x18\x02 \x01(\tR\x04rule\x12\x18\n" +
@@ -2417,13 +2455,15 @@ const file_zariba_v1_loop_proto_rawDesc = "" +
 	"\x04page\x18\b \x01(\tR\x04page\x12\x0e\n" +
 	"\x02id\x18\t \x01(\tR\x02id\x12\x1a\n" +
 	"\bcontains\x18\n" +
-	" \x01(\tR\bcontains\"\x8b\x02\n" +
+	" \x01(\tR\bcontains\x12\x1a\n" +
+	"\bexpected\x18\v \x01(\bR\bexpected\"\xa7\x02\n" +
 	"\x14ListFindingsResponse\x12.\n" +
 	"\bfindings\x18\x01 \x03(\v2\x12.zariba.v1.FindingR\bfindings\x12\x1b\n" +
 	"\tnext_page\x18\x02 \x01(\tR\bnextPage\x12\x14\n" +
 	"\x05total\x18\x03 \x01(\rR\x05total\x12=\n" +
 	"\x04open\x18\x04 \x03(\v2).zariba.v1.ListFindingsResponse.OpenEntryR\x04open\x12\x18\n" +
-	"\adropped\x18\x05 \x01(\x04R\adropped\x1a7\n" +
+	"\adropped\x18\x05 \x01(\x04R\adropped\x12\x1a\n" +
+	"\bexpected\x18\x06 \x01(\rR\bexpected\x1a7\n" +
 	"\tOpenEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\rR\x05value:\x028\x01\"Z\n" +

@@ -118,7 +118,7 @@ func (c Config) plan(s Setting) (pumps []*pump, err error) {
 			return nil, err
 		}
 		if len(c.Where) == 0 {
-			c.Where = []string{`kind == "finding"`}
+			c.Where = []string{`kind == "finding" && !finding.expected`}
 		}
 		add(kindWebhook, c.Where, 100*time.Millisecond, hook)
 	default:

@@ -23,6 +23,7 @@ import (
 // Box is one sandbox.
 type Box struct {
 	ID, Tenant string
+	Group      string // the id of its group's start, if it has one
 
 	fleet  *Fleet
 	serial atomic.Uint64 // orders sandboxes by age

@@ -18,6 +18,7 @@ import (
 	"github.com/zariba-sandbox/zariba/internal/evidence"
 	"github.com/zariba-sandbox/zariba/internal/hub/access"
 	"github.com/zariba-sandbox/zariba/internal/hub/db"
+	"github.com/zariba-sandbox/zariba/internal/peer"
 	"github.com/zariba-sandbox/zariba/internal/state"
 )
 
@@ -64,6 +65,9 @@ func (f *Fleet) Enrol(ctx context.Context, caller access.Caller, r *zaribav1.Enr
 	if len(r.GetLogKey()) != ed25519.PublicKeySize || r.GetParent() != "" && !state.IsID(r.GetParent()) {
 		return nil, nil, connect.NewError(connect.CodeInvalidArgument, errors.New("a sandbox needs an Ed25519 key for its log, and its parent must be an id"))
 	}
+	if r.GetGroupId() != "" && (!state.IsWord(r.GetGroupId()) || r.GetLabels()[peer.GroupLabel] == "" || r.GetLabels()[peer.ServiceLabel] == "") {
+		return nil, nil, connect.NewError(connect.CodeInvalidArgument, errors.New("a member needs the labels of its group and service, and its group's id must be a word"))
+	}
 	for _, admit := range f.admissions {
 		done, err := admit(ctx, caller, r)
 		if err != nil {
@@ -83,6 +87,8 @@ func (f *Fleet) Enrol(ctx context.Context, caller access.Caller, r *zaribav1.Enr
 	for _, change := range prepare {
 		change(b.info)
 	}
+	b.Group = cmp.Or(r.GetGroupId(), f.groupOfParent(b))
+	b.info.GroupId = b.Group
 	transport, err := f.Transport(id)
 	if err != nil {
 		return nil, nil, err
@@ -107,6 +113,15 @@ func (f *Fleet) Enrol(ctx context.Context, caller access.Caller, r *zaribav1.Enr
 		}
 	}
 	return b, response, nil
+}
+
+// groupOfParent returns the group of a member's descendant, which has the group's label and a name below its parent's.
+func (f *Fleet) groupOfParent(b *Box) string {
+	parent := f.Get(b.info.GetIdentity().GetParent())
+	if parent == nil || parent.Tenant != b.Tenant || b.Labels()[peer.GroupLabel] == "" || !strings.HasPrefix(b.Name(), parent.Name()+"/") {
+		return ""
+	}
+	return parent.Group
 }
 
 func (f *Fleet) add(b *Box) error {

@@ -28,6 +28,8 @@ func (b *Box) count(events []*event.Event) {
 			info.Denials++
 		}
 		switch {
+		case e.Kind == event.FindingRaised && e.Finding != nil && e.Finding.Expected:
+			info.ExpectedFindings++
 		case e.Kind == event.FindingRaised && e.Finding != nil:
 			if info.Findings++; e.Finding.Severity.Rank() > event.Severity(info.Gravest).Rank() {
 				info.Gravest = text(string(e.Finding.Severity))

@@ -72,13 +72,15 @@ func (l *Loop) ListFindings(ctx context.Context, r *zaribav1.ListFindingsRequest
 	var all []*zaribav1.Finding
 	l.with(t, func(time.Time) { all, response.Dropped = t.findings.All(), t.findings.Dropped })
 	for _, f := range all {
-		if f.Acknowledged == nil {
+		if f.Expected {
+			response.Expected++
+		} else if findings.IsOpen(f) {
 			response.Open[f.Severity]++
 		}
 		switch {
 		case event.Severity(f.Severity).Rank() < mildest, r.GetRule() != "" && !strings.EqualFold(r.GetRule(), f.Rule), r.GetId() != "" && r.GetId() != f.Id:
 		case sandbox != "" && !slices.Contains(f.Sandboxes, sandbox), target != "" && !policy.Covers(target, f.Host):
-		case r.GetOpen() && f.Acknowledged != nil, f.Time.AsTime().Before(r.GetSince().AsTime()), len(words) > 0 && !mentions(f, words):
+		case r.GetOpen() && !findings.IsOpen(f), r.GetExpected() && !f.Expected, f.Time.AsTime().Before(r.GetSince().AsTime()), len(words) > 0 && !mentions(f, words):
 		default:
 			if response.Total++; after == nil || findings.ByAge(after, f) < 0 {
 				response.Findings = append(response.Findings, f)

@@ -37,6 +37,10 @@ func (t *tenant) answered(f *zaribav1.Finding, response string, now time.Time) {
 }
 
 func (t *tenant) respond(f *zaribav1.Finding, now time.Time, isDue func(*responses.Response) bool) {
+	if f.Expected {
+		t.findings.Put(f)
+		return
+	}
 	var blocking *responses.Response // the strongest
 	var done []string
 	for i := range t.settings.Responses {
@@ -48,7 +52,7 @@ func (t *tenant) respond(f *zaribav1.Finding, now time.Time, isDue func(*respons
 			blocking = r
 		}
 	}
-	if blocking != nil && f.Host != "" {
+	if blocking != nil && f.Host != "" && !f.Peer {
 		done = append(done, t.block(f, blocking, now))
 	}
 	for _, words := range done {

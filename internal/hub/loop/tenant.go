@@ -1,6 +1,7 @@
 package loop
 
 import (
+	"cmp"
 	"crypto/sha256"
 	"fmt"
 	"strings"
@@ -13,6 +14,7 @@ import (
 	"github.com/zariba-sandbox/zariba/internal/hub/loop/inventory"
 	"github.com/zariba-sandbox/zariba/internal/hub/loop/responses"
 	"github.com/zariba-sandbox/zariba/internal/hub/loop/swarm"
+	"github.com/zariba-sandbox/zariba/internal/peer"
 	"github.com/zariba-sandbox/zariba/internal/plain"
 	"github.com/zariba-sandbox/zariba/internal/policy"
 )
@@ -67,6 +69,7 @@ type sandbox struct {
 	started time.Time
 	work    string // a digest of its image and command
 	job     string
+	group   string            // the id of its group's start
 	last    *zaribav1.Finding // whose response is its next event
 
 	// mayHaveBlocks and mayHaveLists are false while it is known to have none, and so needs no word of that.
@@ -94,7 +97,7 @@ func (t *tenant) sandbox(id string, b box) *sandbox {
 	s := t.live[id]
 	if s == nil {
 		info := b.Info()
-		s = &sandbox{box: b, id: id, started: info.GetStarted().AsTime(), work: digest(info.GetImage(), info.GetCommand()), enrolling: true}
+		s = &sandbox{box: b, id: id, started: info.GetStarted().AsTime(), work: digest(info.GetImage(), info.GetCommand()), group: info.GetGroupId(), enrolling: true}
 		t.live[id] = s
 	}
 	return s
@@ -105,6 +108,9 @@ func (t *tenant) join(s *sandbox, now time.Time) {
 	job := s.work
 	if value, ok := s.Labels()[t.settings.PeerLabel]; ok {
 		job = "=" + value
+	}
+	if service, ok := s.Labels()[peer.ServiceLabel]; ok { // a web server is no peer of the agent beside it
+		job += "\x00" + service
 	}
 	if s.job != "" && s.job != job { // a pool has handed it out
 		s.started = now
@@ -141,18 +147,27 @@ func (t *tenant) observe(s *sandbox, events []*event.Event, now time.Time) {
 		case e.Net != nil || e.HTTP != nil || e.DNS != nil:
 			if c, ok := inventory.ContactOf(e, now); ok {
 				c.Sandbox, c.Name, c.Host = s.id, name, strings.Clone(c.Host)
-				t.contact(&c, now)
+				t.contact(s, &c, now)
 			}
 		}
 	}
 }
 
-func (t *tenant) contact(c *inventory.Contact, now time.Time) {
+// contact keeps what a sandbox is meant to test from the detections, and what is within a group from all who are not.
+func (t *tenant) contact(s *sandbox, c *inventory.Contact, now time.Time) {
+	if c.Peer {
+		if !c.InScope {
+			t.raiseAll(t.detector.ObserveWithin(cmp.Or(s.group, s.id), c), now)
+		}
+		return
+	}
 	isNew := t.inventory.Add(c)
 	if c.Use() && c.Time.Before(t.newest) {
 		t.reconsider(c, now)
 	}
-	t.raiseAll(t.detector.Observe(c, isNew), now)
+	if !c.InScope {
+		t.raiseAll(t.detector.Observe(c, isNew), now)
+	}
 }
 
 func (t *tenant) raiseAll(found []swarm.Finding, now time.Time) {
@@ -174,6 +189,7 @@ func describe(f *event.Finding, source string, sandboxes []string, name string, 
 		Id: digest(f.Rule, f.Message, sandboxes, now.UnixNano()), Time: stamp(now), Source: source, Sandboxes: sandboxes, SandboxName: name,
 		Rule: strings.Clone(plain.Cut(f.Rule, 64)), Severity: strings.Clone(string(severity)), Message: text(f.Message), Host: text(f.Host), Binary: text(f.Binary),
 		Attack: strings.Clone(plain.Cut(f.Attack, 16)), Heuristic: f.Heuristic, SubmittedBy: text(f.By),
+		Expected: f.Expected, Peer: f.Peer || inventory.IsPeerAddress(f.Host),
 	}
 }
 

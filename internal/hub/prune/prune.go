@@ -219,7 +219,7 @@ func (p *Pruner) check(ctx context.Context, b *fleet.Box) error {
 	}
 	// Only an intact log, read to its end, shows that no evidence was taken.
 	_, err := b.Read(evidence.Position{}, func(e *event.Event) error {
-		if e.Kind == event.SandboxEvidence || e.Kind == event.FindingRaised {
+		if e.Kind == event.SandboxEvidence || e.Kind == event.FindingRaised && (e.Finding == nil || !e.Finding.Expected) {
 			return errEvidence
 		}
 		return ctx.Err()

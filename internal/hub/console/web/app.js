@@ -14,6 +14,7 @@ import * as destinations from "./pages/destinations.js";
 import * as editor from "./pages/editor.js";
 import * as events from "./pages/events.js";
 import * as findings from "./pages/findings.js";
+import * as groups from "./pages/groups.js";
 import * as overview from "./pages/overview.js";
 import * as policies from "./pages/policies.js";
 import * as policy from "./pages/policy.js";
@@ -27,7 +28,7 @@ import { card, empty, heading } from "./ui/parts.js";
 
 /** By the path's first part: the page for that alone, and the page for that and a name. */
 const ROUTES = new Map(Object.entries({
-  "": [overview], sandboxes: [sandboxes, sandbox], findings: [findings], approvals: [approvals], events: [events],
+  "": [overview], sandboxes: [sandboxes, sandbox], groups: [groups, groups], findings: [findings], approvals: [approvals], events: [events],
   destinations: [destinations, destinations], blocks: [blocks], policies: [policies, policy], "edit-policy": [editor, editor], audit: [audit],
 }));
 

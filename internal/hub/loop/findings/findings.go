@@ -10,7 +10,7 @@ import (
 	"github.com/zariba-sandbox/zariba/internal/event"
 )
 
-// Limits. At each, what is acknowledged goes first, then the mildest, then the oldest.
+// Limits. At each, what is acknowledged or expected goes first, then the mildest, then the oldest.
 const (
 	Max = 10_000
 	// MaxEach can come from one sandbox.
@@ -34,6 +34,9 @@ func New() *Store {
 
 // owner keeps a sandbox's own findings apart from those about it, which it must not be able to push out.
 func owner(f *zaribav1.Finding) string { return f.Source + " " + f.Sandboxes[0] }
+
+// IsOpen reports whether a finding waits for a person.
+func IsOpen(f *zaribav1.Finding) bool { return f.Acknowledged == nil && !f.Expected }
 
 // Get returns nil if there is no such finding.
 func (s *Store) Get(id string) *zaribav1.Finding { return s.byID[id] }
@@ -67,7 +70,7 @@ func (s *Store) Put(f *zaribav1.Finding) {
 			crowded[f] = len(s.byOwner[owner(f)]) > many
 		}
 		slices.SortFunc(all, func(a, b *zaribav1.Finding) int {
-			return cmp.Or(first(a.Acknowledged != nil, b.Acknowledged != nil), first(crowded[a], crowded[b]), byWorth(a, b))
+			return cmp.Or(first(!IsOpen(a), !IsOpen(b)), first(crowded[a], crowded[b]), byWorth(a, b))
 		})
 		s.drop(all[:Max/20])
 	}
@@ -85,7 +88,7 @@ func first(a, b bool) int {
 }
 
 func byWorth(a, b *zaribav1.Finding) int {
-	return cmp.Or(first(a.Acknowledged != nil, b.Acknowledged != nil), first(len(a.FleetResponses) == 0, len(b.FleetResponses) == 0),
+	return cmp.Or(first(!IsOpen(a), !IsOpen(b)), first(len(a.FleetResponses) == 0, len(b.FleetResponses) == 0),
 		event.Severity(a.Severity).Rank()-event.Severity(b.Severity).Rank(), ByAge(b, a))
 }
 

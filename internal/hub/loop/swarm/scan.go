@@ -19,8 +19,9 @@ const (
 
 // scanKey is a host and a port. Of what a scan holds fixed, the other is zero.
 type scanKey struct {
-	host string
-	port uint16
+	group string // for a scan of peers
+	host  string
+	port  uint16
 }
 
 type scan struct {
@@ -29,23 +30,23 @@ type scan struct {
 	shares  map[string]int // by sandbox
 }
 
-func (d *Detector) probe(m *member, c *inventory.Contact) (found []Finding) {
+func (d *Detector) probe(m *member, c *inventory.Contact, group string) (found []Finding) {
 	if c.Kind != event.NetConnect || c.Verdict != event.Deny {
 		return nil
 	}
 	report := func(sandboxes []string, host, what string) {
 		found = append(found, Finding{event.Finding{
-			Rule: SpreadScan, Severity: event.High, Attack: "T1046", Heuristic: true, Host: host,
+			Rule: SpreadScan, Severity: event.High, Attack: "T1046", Heuristic: true, Host: host, Peer: group != "",
 			Message: fmt.Sprintf("%d sandboxes together tried %s", len(sandboxes), what),
 		}, sandboxes})
 	}
-	if sandboxes := d.count(m, c, scanKey{host: c.Host}); sandboxes != nil {
+	if sandboxes := d.count(m, c, scanKey{group: group, host: c.Host}); sandboxes != nil {
 		report(sandboxes, c.Host, fmt.Sprintf("%d ports of %s", scanSize, c.Host))
 	}
-	if !policy.RangeOf(c.Host).IsValid() {
+	if !c.Peer && !policy.RangeOf(c.Host).IsValid() {
 		return found
 	}
-	if sandboxes := d.count(m, c, scanKey{port: c.Port}); sandboxes != nil {
+	if sandboxes := d.count(m, c, scanKey{group: group, port: c.Port}); sandboxes != nil {
 		report(sandboxes, "", fmt.Sprintf("port %d of %d addresses, the last %s", c.Port, scanSize, c.Host))
 	}
 	return found
@@ -63,7 +64,7 @@ func (d *Detector) count(m *member, c *inventory.Contact, key scanKey) []string 
 		s = &scan{track: t, shares: map[string]int{}}
 		d.scans[key] = s
 	}
-	target := scanKey{c.Host, c.Port}
+	target := scanKey{host: c.Host, port: c.Port}
 	if len(s.targets) >= scanSize || s.shares[m.id] >= scanShare || slices.Contains(s.targets, target) {
 		return nil
 	}

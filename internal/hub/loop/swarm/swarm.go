@@ -82,7 +82,16 @@ func (d *Detector) Observe(c *inventory.Contact, isNew bool) (found []Finding) {
 	if c.Verdict == "" {
 		return nil
 	}
-	return d.limited(append(d.arrive(m, c, isNew), d.probe(m, c)...), c.Time)
+	return d.limited(append(d.arrive(m, c, isNew), d.probe(m, c, "")...), c.Time)
+}
+
+// ObserveWithin takes a contact of a sandbox with a peer. It counts only with those of the same group.
+func (d *Detector) ObserveWithin(group string, c *inventory.Contact) []Finding {
+	m := d.members[c.Sandbox]
+	if m == nil {
+		return nil
+	}
+	return d.limited(d.probe(m, c, group), c.Time)
 }
 
 func open(count *int, tracks int, at time.Time) (track, bool) {

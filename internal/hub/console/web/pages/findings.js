@@ -8,14 +8,14 @@ import { block } from "../ui/blocking.js";
 import { Cursor } from "../ui/cursor.js";
 import { announce, confirmAction, modal, sheetHead } from "../ui/dialog.js";
 import { icon } from "../ui/icons.js";
-import { ago, card, choice, empty, facts, field, filter, heading, loaded, moment, response, SEVERITIES, severity, tag } from "../ui/parts.js";
+import { ago, card, choice, empty, facts, field, filter, gravity, heading, loaded, moment, response, SEVERITIES, severity, tag } from "../ui/parts.js";
 import { sandboxLink } from "../ui/sandboxes.js";
 import { PAGE_SIZE, table } from "../ui/table.js";
 import { explain } from "../ui/why.js";
 
 /** @typedef {Record<string, any>} Finding as in loop.proto */
 
-const SHOWN = [["open", "Open"], ["all", "Open and acknowledged"]];
+const SHOWN = [["open", "Open"], ["expected", "Expected"], ["all", "All findings"]];
 const MILDEST = [["", "Any severity"], ...SEVERITIES.slice(0, -1).map((name, i) => [name, name[0].toUpperCase() + name.slice(1) + (i ? " and above" : "")])];
 
 /** @type {import("../lib/page.js").Opener} */
@@ -23,12 +23,12 @@ export function open(page) {
   page.title = "Findings";
   const cursor = new Cursor();
   const source = page.source((signal) => {
-    const filters = { severity: page.get("severity"), contains: page.get("q").trim(), id: page.get("id"), open: page.get("show") != "all" };
+    const filters = { severity: page.get("severity"), contains: page.get("q").trim(), id: page.get("id"), open: !["all", "expected"].includes(page.get("show")), expected: page.get("show") == "expected" };
     return call("LoopService/ListFindings", { ...filters, limit: PAGE_SIZE, page: cursor.token(filters) }, { signal });
   }, 2000, ["severity", "q", "id", "show"]);
 
   function list({ findings, nextPage, total, dropped }) {
-    const filtered = page.get("severity") || page.get("q") || page.get("id");
+    const filtered = page.get("severity") || page.get("q") || page.get("id") || page.get("show") == "expected";
     return [
       findings ? table({ label: "Findings", columns: COLUMNS, rows: findings, key: (f) => f.id })
         : empty(filtered ? "No finding matches." : page.get("show") == "all" ? "No detection has fired." : "No finding is open."),
@@ -38,10 +38,11 @@ export function open(page) {
   }
 
   return () => {
-    const counts = source.data?.open ?? {}, open = source.data?.findings?.filter((f) => !f.acknowledged) ?? [];
+    const counts = source.data?.open ?? {}, open = source.data?.findings?.filter((f) => !f.acknowledged && !f.expected) ?? [];
     return [
       heading(page.title, "What detections have raised in each sandbox and across the fleet.", [
         SEVERITIES.map((name) => counts[name] && severity(name, `${number(counts[name])} ${name}`)),
+        source.data?.expected > 0 && h("a.tag.dashed", { href: link(["findings"], { show: "expected" }) }, `${number(source.data.expected)} expected`),
         may("operator") && open.length > 1 && h("button", { onclick: () => acknowledge(open) }, icon("check"), `Acknowledge these ${open.length}`),
       ]),
       card({
@@ -56,16 +57,16 @@ export function open(page) {
 
 /** @type {import("../ui/table.js").Column<Finding>[]} */
 const COLUMNS = [
-  { name: "Severity", cell: (f) => severity(f.severity) },
+  { name: "Severity", cell: gravity },
   { name: "Rule", cell: (f) => [h("button.link", { onclick: () => show(f) }, h("bdi", f.rule)), f.source != "sandbox" && [" ", tag(f.source, "accent")]] },
   { name: "Message", kind: "wrap", cell: (f) => [h("bdi.clamped", f.message), f.fleetResponses?.map((words) => h("p.cut.dim", { title: words }, "The hub: ", h("bdi", words)))] },
   { name: "Sandbox", cell: (f) => (f.sandboxes?.length > 1 ? plural(f.sandboxes.length, "sandbox") : f.sandboxes && sandboxLink(f.sandboxes[0], f.sandboxName)) },
-  { name: "Response", cell: (f) => response(f.response) },
+  { name: "Response", cell: (f) => (f.expected ? h("span.dim", "none: in scope") : response(f.response)) },
   { name: "Raised", kind: "n", cell: (f) => h("span.dim", ago(f.time)) },
   {
     name: "Actions", kind: "actions",
     cell: (f) => (f.acknowledged ? h("span.dim", { title: f.note }, `Seen by ${f.acknowledgedBy}`)
-      : may("operator") && h("button.small", { "aria-label": `Acknowledge ${f.rule}`, onclick: () => acknowledge([f]) }, "Acknowledge")),
+      : may("operator") && !f.expected && h("button.small", { "aria-label": `Acknowledge ${f.rule}`, onclick: () => acknowledge([f]) }, "Acknowledge")),
   },
 ];
 
@@ -78,17 +79,19 @@ function show(f) {
       ["Raised (UTC)", moment(f.time)],
       ["Sandboxes", f.sandboxes?.length > 1 && f.sandboxes.map((id) => [sandboxLink(id), " "])],
       ["Sandbox", f.sandboxes?.length == 1 && sandboxLink(f.sandboxes[0], f.sandboxName)],
-      ["Destination", f.host && h("a", { href: link(["destinations", f.host]) }, h("code", f.host))],
+      ["Scope", f.expected && "Its sandbox is meant to test this target, so nothing is done about it."],
+      ["Member", f.peer && h("code", f.host)],
+      ["Destination", f.host && !f.peer && h("a", { href: link(["destinations", f.host]) }, h("code", f.host))],
       ["Program", f.binary && h("code", f.binary)],
       ["ATT&CK", f.attack], ["Submitted by", f.submittedBy], ["Certainty", f.heuristic && "The rule guesses, and is wrong at times."],
       ["Response", response(f.response)], ["In the fleet", f.fleetResponses?.map((words) => h("p", h("bdi", words)))],
       ["Acknowledged", f.acknowledged && [ago(f.acknowledged), ` by ${f.acknowledgedBy}`, f.note && [": ", h("bdi", f.note)]]],
     ]),
-    may("operator") && h("div.row",
+    may("operator") && !f.expected && h("div.row",
       f.acknowledged ? h("button", { onclick: then(close, () => reopen(f)) }, "Open again") : h("button", { onclick: then(close, () => acknowledge([f])) }, icon("check"), "Acknowledge"),
-      f.host && h("button.bad", { onclick: then(close, () => block(f.host, `finding ${f.rule}`)) }, icon("block"), "Block the destination")),
+      f.host && !f.peer && h("button.bad", { onclick: then(close, () => block(f.host, `finding ${f.rule}`)) }, icon("block"), "Block the destination")),
   ];
-  const title = [severity(f.severity), " ", h("bdi", f.rule)];
+  const title = [gravity(f), " ", h("bdi", f.rule)];
   if (f.seq) explain(f.sandboxes[0], f.seq, { title, about, name: f.sandboxName });
   else modal("sheet", (dialog) => [sheetHead(dialog, title), h("div.stack", about(dialog.close))]);
 }

@@ -90,9 +90,10 @@ function openParts(page, record) {
 function figures(box, report) {
   const totals = report?.totals, known = (n, format = number) => (totals ? format(n) : "–");
   const tab = (tab) => linkWith({ tab, page: null, q: null, sort: null });
-  const severities = SEVERITIES.filter((name) => totals?.severities?.[name]);
+  const counts = { ...totals?.severities, info: (totals?.severities?.info ?? 0) - (box.expectedFindings ?? 0), expected: box.expectedFindings };
+  const severities = [...SEVERITIES, "expected"].filter((name) => counts[name] > 0);
   return h("div.figures",
-    figure("Findings", number(box.findings), { href: link(["findings"], { q: box.id, show: "all" }), tone: severities[0], note: severities.map((name) => `${number(totals.severities[name])} ${name}`).join(", ") }),
+    figure("Findings", number(box.findings), { href: link(["findings"], { q: box.id, show: "all" }), tone: severities[0], note: severities.map((name) => `${number(counts[name])} ${name}`).join(", ") }),
     figure("Denials", number(box.denials), { href: tab("denials"), note: totals && `${number(report.denials?.length)} different` }),
     figure("Programs", known(totals?.programs), { href: tab("processes"), note: totals && "started" }),
     figure("Requests", known(totals?.requests), { href: tab("destinations"), note: totals && plural(report.destinations?.length, "destination") }),
@@ -101,7 +102,8 @@ function figures(box, report) {
 }
 
 const identity = (box, report) => card({ title: "Identity" }, facts([
-  ["Id", code(box.id)], ["Owner", box.identity?.owner], ["Session", code(box.identity?.session)], ["Parent", box.identity?.parent && sandboxLink(box.identity.parent)],
+  ["Id", code(box.id)], ["Group", box.groupId && h("a", { href: link(["groups", box.groupId]) }, h("bdi", box.labels?.["zariba.group"]))],
+  ["Owner", box.identity?.owner], ["Session", code(box.identity?.session)], ["Parent", box.identity?.parent && sandboxLink(box.identity.parent)],
   ["SPIFFE id", code(box.identity?.id)], ["Labels", labels(box.labels)], ["Command", code(report?.run.command)], ["Image", code(box.image)], ["Node", box.node && h("bdi", box.node)],
   ["Task", code(report?.run.task)], ["Trace", code(report?.run.trace_id)],
   ["Started (UTC)", box.started && [moment(box.started), !box.ended && [" · ", ago(box.started)]]],

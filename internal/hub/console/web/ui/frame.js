@@ -15,6 +15,7 @@ import { tag } from "./parts.js";
 export const PLACES = [
   { path: "", name: "Overview", symbol: "overview", key: "o" },
   { path: "sandboxes", name: "Sandboxes", symbol: "sandbox", key: "s" },
+  { path: "groups", name: "Groups", symbol: "group", key: "n" },
   { path: "findings", name: "Findings", symbol: "finding", key: "f" },
   { path: "approvals", name: "Approvals", symbol: "approval", key: "a" },
   { path: "events", name: "Events", symbol: "search", key: "e" },

@@ -7,6 +7,7 @@ const RING = "M8 1.8a6.2 6.2 0 100 12.4A6.2 6.2 0 008 1.8z";
 const PATHS = {
   overview: "M2 2h5v6H2zM9.5 2H14v3.5H9.5zM9.5 8H14v6H9.5zM2 10.5h5V14H2z",
   sandbox: "M8 1.5l5.7 3.2v6.6L8 14.5l-5.7-3.2V4.7zM2.5 4.8L8 8l5.5-3.2M8 8v6.3",
+  group: "M6 1.8h4v4H6zM1.5 10.2h4v4h-4zM10.5 10.2h4v4h-4zM8 5.8V8M3.5 10.2V8h9v2.2",
   finding: "M8 2l6.5 11.5h-13zM8 6.5v3M8 11.5v.1",
   approval: RING + "M5.3 8.2l1.9 1.9 3.5-3.9",
   policy: "M8 1.5l5.5 2v4c0 3.4-2.2 5.7-5.5 7-3.3-1.3-5.5-3.6-5.5-7v-4z",

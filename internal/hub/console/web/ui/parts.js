@@ -17,6 +17,9 @@ export const tag = (text, tone = "plain", symbol) => h("span.tag", { class: tone
 /** @param {string} word @param {Child} [text] */
 export const severity = (word, text = word) => (SEVERITIES.includes(word) ? tag(text, word, word) : tag(text));
 
+/** A finding's severity, or that it is about what its sandbox is meant to test. @param {{severity: string, expected?: boolean}} finding */
+export const gravity = (finding) => (finding.expected ? h("span.tag.dashed", { title: "Within its sandbox's authorised scope" }, icon("check"), "expected") : severity(finding.severity));
+
 const VERDICTS = new Map([["allow", "good"], ["deny", "bad"], ["ask", "medium"]]);
 
 /** @param {string} [word] */

@@ -14,7 +14,7 @@ import { offset, PAGE_SIZE, pager, table } from "./table.js";
 const STATES = new Map([
   ["starting", ["accent", "clock"]], ["running", ["good", "play"]], ["paused", ["medium", "pause"]], ["frozen", ["bad", "freeze"]],
   ["unreachable", ["medium", "offline"]], ["isolated", ["bad", "isolate"]], ["blocked", ["high", "block"]], ["sensitive", ["medium", "isolate"]],
-  ["detection", ["bad", "stop"]], ["failed", ["medium", "stop"]], ["warden-lost", ["medium", "stop"]],
+  ["degraded", ["medium", "finding"]], ["detection", ["bad", "stop"]], ["failed", ["medium", "stop"]], ["warden-lost", ["medium", "stop"]],
 ]);
 const OUTCOMES = new Map([["detection", "killed"], ["limit", "hit a limit"], ["warden-lost", "warden lost"]]);
 
@@ -28,6 +28,11 @@ export const stateTags = (box) => [...new Set([box.state, ...(box.restrictions ?
 /** @param {string} id @param {string} [name] @param {Record<string, string|number>} [query] */
 export const sandboxLink = (id, name, query) => h("a", { href: link(["sandboxes", id], query), title: name && id }, name ? h("bdi", name) : h("code", id));
 
+/** The findings of a sandbox or a group. */
+export const findingTags = ({ gravest, findings, expectedFindings }) => [
+  expectedFindings && [h("span.tag.dashed", `${number(expectedFindings)} expected`), " "], gravest ? severity(gravest, `${gravest} · ${number(findings)}`) : !expectedFindings && count(findings),
+];
+
 /** @type {import("./table.js").Column<Sandbox>[]} */
 const COLUMNS = [
   { name: "Sandbox", sort: "name", cell: (box) => sandboxLink(box.id, box.name) },
@@ -35,7 +40,7 @@ const COLUMNS = [
   { name: "Command", kind: "fill", cell: (box) => oneLine(command(box.command)) },
   { name: "Labels", cell: (box) => labels(box.labels) },
   { name: "Owner", sort: "owner", cell: (box) => box.identity?.owner },
-  { name: "Findings", kind: "n", sort: "findings", cell: (box) => (box.gravest ? severity(box.gravest, `${box.gravest} · ${number(box.findings)}`) : count(box.findings)) },
+  { name: "Findings", kind: "n", sort: "findings", cell: findingTags },
   { name: "Denials", kind: "n", sort: "denials", cell: (box) => count(box.denials) },
   { name: "Events", kind: "n", sort: "events", cell: (box) => count(box.events) },
   { name: "Started", kind: "n", sort: "started", cell: (box) => h("span.dim", ago(box.started)) },

@@ -5,7 +5,7 @@ import { aboutHost } from "../lib/query.js";
 import { link } from "../lib/router.js";
 import { number, size } from "../lib/text.js";
 import { lanes } from "./charts.js";
-import { card, count, empty, filter, matching, moment, oneLine, response, severity, tag, verdict } from "./parts.js";
+import { card, count, empty, filter, gravity, matching, moment, oneLine, response, severity, tag, verdict } from "./parts.js";
 import { pagedTable, table } from "./table.js";
 import { tree } from "./tree.js";
 
@@ -38,7 +38,7 @@ export function storyViews(page, sandbox, why) {
     table({
       label: "Findings", rows: r.findings.slice(0, SUMMARY_ROWS), key,
       columns: [
-        { name: "Severity", cell: (f) => severity(f.severity) },
+        { name: "Severity", cell: gravity },
         { name: "Finding", kind: "wrap", cell: (f) => [refer(f.seq, f.rule), f.heuristic && [" ", h("span.tag.dashed", "heuristic")], h("bdi.clamped.dim", f.message)] },
         { name: "Response", cell: (f) => [response(f.response), f.released && [" ", tag("released")]] },
         TIME,

@@ -1,0 +1,14 @@
+package hub
+
+import (
+	"github.com/zariba-sandbox/zariba/api/zariba/v1/zaribav1connect"
+	"github.com/zariba-sandbox/zariba/internal/hub/groups"
+)
+
+func (h *hub) addGroups() error {
+	service, err := groups.New(h.fleet)
+	if err == nil {
+		h.serve(zaribav1connect.NewGroupServiceHandler(service, h.gate.Options()))
+	}
+	return err
+}

@@ -17,6 +17,17 @@ const Socket = "warden.sock"
 // Local returns a client for the sandbox whose folder is dir: sandboxes/ID in the
 // state folder. Its calls fail as unavailable unless the sandbox is running.
 func Local(dir string) zaribav1connect.WardenServiceClient {
+	return zaribav1connect.NewWardenServiceClient(localHTTP(dir), localURL)
+}
+
+// LocalHolder is Local for the sandbox's budgets.
+func LocalHolder(dir string) zaribav1connect.HolderServiceClient {
+	return zaribav1connect.NewHolderServiceClient(localHTTP(dir), localURL)
+}
+
+const localURL = "http://warden"
+
+func localHTTP(dir string) *http.Client {
 	var protocols http.Protocols
 	protocols.SetUnencryptedHTTP2(true)
 	transport := &http.Transport{
@@ -31,7 +42,7 @@ func Local(dir string) zaribav1connect.WardenServiceClient {
 			return new(net.Dialer).DialContext(ctx, "unix", SocketIn(folder))
 		},
 	}
-	return zaribav1connect.NewWardenServiceClient(&http.Client{Transport: transport}, "http://warden")
+	return &http.Client{Transport: transport}
 }
 
 // SocketIn returns an address for the socket in a sandbox's open folder. Unlike the

@@ -41,6 +41,7 @@ type Config struct {
 // Hub is a client of a hub's API. It is safe for concurrent use.
 type Hub struct {
 	Access    zaribav1connect.AccessServiceClient
+	Budgets   zaribav1connect.BudgetServiceClient
 	Cases     zaribav1connect.CaseServiceClient
 	Fleet     zaribav1connect.FleetServiceClient
 	Groups    zaribav1connect.GroupServiceClient
@@ -93,6 +94,7 @@ func Dial(c Config) (*Hub, error) {
 	calls := h.HTTP("")
 	h.Access = zaribav1connect.NewAccessServiceClient(calls, c.URL)
 	h.Policies = zaribav1connect.NewPolicyServiceClient(calls, c.URL)
+	h.Budgets = zaribav1connect.NewBudgetServiceClient(calls, c.URL)
 	h.Cases = zaribav1connect.NewCaseServiceClient(calls, c.URL)
 	h.Fleet = zaribav1connect.NewFleetServiceClient(calls, c.URL)
 	h.Groups = zaribav1connect.NewGroupServiceClient(calls, c.URL)

@@ -143,8 +143,8 @@ type Run struct {
 	// Snapshot is the one that was taken, in sandbox.snapshot. Parent is the one that it starts from, in sandbox.start.
 	Snapshot *Snapshot `json:"snapshot,omitempty"`
 	Parent   *Snapshot `json:"parent,omitempty"`
-	// Limit is cpu, memory, disk, processes, time, egress, tokens or expiry, in sandbox.limit and in a
-	// sandbox.end that it caused.
+	// Limit is cpu, memory, disk, processes, time, egress, tokens, expiry or the End of a budget, in sandbox.limit
+	// and in a sandbox.end that it caused.
 	Limit  string `json:"limit,omitempty"`
 	End    End    `json:"end,omitempty"`
 	Status *int   `json:"status,omitempty"` // sandbox.end: Zariba's exit status
@@ -175,6 +175,12 @@ const (
 	EndStopped    End = "stopped"     // by zariba stop
 	EndFailed     End = "failed"      // Zariba failed; the reason says how
 	EndWardenLost End = "warden-lost" // recorded afterwards, by the command that cleaned up
+
+	// A shared budget has ended it, or kept it from starting. The event's rule names the budget.
+	EndBudgetTokens    End = "budget-tokens"
+	EndBudgetEgress    End = "budget-egress"
+	EndBudgetTime      End = "budget-time"
+	EndBudgetSandboxes End = "budget-sandboxes"
 )
 
 // File details file.* events.

@@ -14,6 +14,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/zariba-sandbox/zariba/internal/budget"
 	"github.com/zariba-sandbox/zariba/internal/event"
 	"github.com/zariba-sandbox/zariba/internal/gateway/agent"
 	"github.com/zariba-sandbox/zariba/internal/gateway/ca"
@@ -41,6 +42,9 @@ type Config struct {
 	Network *policy.Network
 	Secrets *secrets.Set // from secrets.Load; nil for none
 	Egress  int64        // bytes that may leave in all; 0 for no limit
+
+	// Purse, unless it is nil, is drawn on for egress and tokens too.
+	Purse *budget.Purse
 
 	Lineage *Lineage // that of a snapshot, or nil
 
@@ -108,7 +112,7 @@ func New(config Config) (*Gateway, error) {
 	}
 	client := upstream.New(upstream.Config{
 		Rules: rules, Now: config.Now, Dial: config.Dial, DialDatagram: config.DialDatagram, Resolve: config.Resolve,
-		Egress: config.Egress,
+		Egress: config.Egress, Purse: config.Purse,
 		OnLimit: func(reason string) {
 			recorder.Record(&event.Event{Kind: event.SandboxLimit, Rule: upstream.RuleEgress, Reason: reason, Run: &event.Run{Limit: "egress"}})
 		},
@@ -125,6 +129,9 @@ func New(config Config) (*Gateway, error) {
 	config.Secrets.Start(refreshing(client, recorder, config.Replay != nil))
 	ctx, cancel := context.WithCancel(context.Background())
 	watch := agent.New(config.Models)
+	if config.Replay == nil { // whose tokens cost nothing
+		watch.Share(config.Purse)
+	}
 	g := &Gateway{
 		agent:     watch,
 		cancel:    cancel,

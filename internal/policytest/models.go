@@ -80,7 +80,7 @@ func (r *Replay) modelCall(e *event.Event) {
 	if e.Verdict == event.Deny && !seen {
 		r.requests.put(m.Request, policy.Decision{Allowed: true}) // its denial only repeats this one
 	}
-	if seen && !request.Allowed || strings.HasPrefix(e.Rule, "gateway:") {
+	if seen && !request.Allowed || strings.HasPrefix(e.Rule, "gateway:") || strings.HasPrefix(e.Rule, "budget:") {
 		return
 	}
 	d, doubt := policy.Decision{Allowed: true, Rule: policy.DefaultRule, Reason: "the policy allows the model, and tokens are left"}, ""

@@ -24,7 +24,7 @@ func byPolicy(e *event.Event) bool {
 	if e.Verdict == event.Deny && e.HTTP != nil && e.HTTP.Status == http.StatusTooManyRequests {
 		return false
 	}
-	return !slices.ContainsFunc([]string{"gateway:", "guard:", "fleet:", "limits.", "models.", "network.trust"}, func(prefix string) bool {
+	return !slices.ContainsFunc([]string{"gateway:", "guard:", "fleet:", "budget:", "limits.", "models.", "network.trust"}, func(prefix string) bool {
 		return strings.HasPrefix(e.Rule, prefix)
 	})
 }

@@ -219,6 +219,8 @@ func (s *Summary) ending() string {
 	switch s.outcome {
 	case event.EndLimit:
 		text = " was stopped by a limit"
+	case event.EndBudgetTokens, event.EndBudgetEgress, event.EndBudgetTime, event.EndBudgetSandboxes:
+		text = " was ended by a shared budget"
 	case event.EndDetection:
 		text = " was ended by a detection"
 	case event.EndStopped:

@@ -60,6 +60,7 @@ func (w *warden) serveAPI() (*api, error) {
 	mux := http.NewServeMux()
 	route, service := zaribav1connect.NewWardenServiceHandler(a, connect.WithReadMaxBytes(maxRequestBytes))
 	mux.Handle(route, w.unlessWaiting(service))
+	mux.Handle(zaribav1connect.NewHolderServiceHandler(a, connect.WithReadMaxBytes(maxRequestBytes)))
 	var protocols http.Protocols
 	protocols.SetHTTP1(true)
 	protocols.SetUnencryptedHTTP2(true) // for Exec, which streams both ways

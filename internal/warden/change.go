@@ -122,6 +122,7 @@ func (w *warden) changeHeld(details *event.Policy, derive derivation) (*zaribav1
 		return nil, connect.NewError(connect.CodeInternal, err)
 	}
 	w.gateway.SetEgress(next.Limits.Egress)
+	w.followFamily()
 	if change.Digest = details.Digest; len(w.state().Words) > 0 {
 		change.Warnings = append(change.Warnings, "the sandbox is still "+strings.Join(w.state().Words, " and ")+"; zariba release lifts that")
 	}

@@ -91,6 +91,7 @@ func (s *supervision) pause(why string) bool {
 	if s.overtime == 0 && s.timer.Stop() {
 		s.timeLeft = max(time.Until(s.deadline), 1)
 	}
+	s.followClock()
 	s.note(event.SandboxPause, why)
 	return true
 }

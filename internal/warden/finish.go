@@ -18,6 +18,7 @@ import (
 func (w *warden) finish(end ending) (Result, error) {
 	var errs []error
 	close(w.over)
+	w.budgets.purse.Stop()
 	if w.gateway != nil {
 		w.gateway.Ending()
 	}
@@ -42,6 +43,7 @@ func (w *warden) finish(end ending) (Result, error) {
 	w.mu.Lock()
 	w.finished = true
 	w.mu.Unlock()
+	end = w.closeBudgets(end)
 	if w.kernel != nil {
 		errs = append(errs, w.kernel.Close())
 		w.copies.Close()
@@ -74,7 +76,7 @@ func (w *warden) finish(end ending) (Result, error) {
 		}))
 	}
 	end = end.spoiledBy(errs...)
-	last := &event.Event{Time: time.Now(), Kind: event.SandboxEnd, Reason: end.reason, Run: &event.Run{End: end.how, Limit: end.limit, Status: &end.status}}
+	last := &event.Event{Time: time.Now(), Kind: event.SandboxEnd, Rule: end.rule, Reason: end.reason, Run: &event.Run{End: end.how, Limit: end.limit, Status: &end.status}}
 	if end.err != nil {
 		last.Reason = end.err.Error()
 	}
@@ -108,6 +110,7 @@ type ending struct {
 	how     event.End
 	status  int
 	limit   string
+	rule    string
 	reason  string // unless err is
 	err     error
 	started bool

@@ -46,6 +46,8 @@ func (w *warden) obeyFleet(order *zaribav1.Order) (*zaribav1.ObeyResponse, error
 		if halt := order.Restraints.GetHalt(); halt != "" { // which keeps a sandbox from starting
 			refusal = errors.New(halt)
 		}
+	case *zaribav1.Order_Budgets:
+		return w.obeyBudgets(order.Budgets)
 	default:
 		return nil, nil
 	}

@@ -115,6 +115,9 @@ func (w *warden) handOut(order *zaribav1.Lease) error {
 	case now.findings != was.findings || now.restrictions != was.restrictions:
 		return errors.New("the sandbox has had a finding or a restriction while it waited")
 	}
+	if err := w.budgets.purse.Admit(); err != nil {
+		return err
+	}
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	w.Task = cmp.Or(w.secrets.Redact(order.GetTask()), w.Task)

@@ -130,7 +130,7 @@ func (w *warden) gatewayConfig() (config gateway.Config, err error) {
 	return gateway.Config{
 		Lineage: config.Lineage, Network: w.Policy.Network, Secrets: w.secrets, Egress: w.Policy.Limits.Egress,
 		Models: w.Policy.Models, Capture: w.capture, Record: w.recorder, Replay: w.player,
-		Decoys: w.decoys.Names, Reviewer: reviewer{w}, Emit: w.emit, Barrier: w.barrier,
+		Purse: w.budgets.purse, Decoys: w.decoys.Names, Reviewer: reviewer{w}, Emit: w.emit, Barrier: w.barrier,
 		Owner: func(f gateway.Flow) []*event.Process { return w.kernel.Owner(f.Protocol, f.SrcPort, f.Dst) },
 	}, err
 }

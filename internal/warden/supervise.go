@@ -113,6 +113,7 @@ func (w *warden) supervise(signals caughtSignals) (end ending) {
 		case err := <-w.kernel.Failed():
 			end = failure(fmt.Errorf("the sandbox was stopped because it cannot be logged: %w", err))
 		}
+		s.followClock()
 	}
 	if s.started && end.how == event.EndExited && w.gateway.Sending() {
 		s.drain(signals)
@@ -178,7 +179,7 @@ func (s *supervision) onReport(report guestinit.Message) ending {
 		if s.stopped = true; !s.paused && (s.suspending || s.console.Interactive()) {
 			s.suspending = false
 			if s.kernel.Pause() {
-				s.console.Suspend()
+				s.budgets.purse.Aside(s.console.Suspend)
 			}
 			s.kernel.Resume()
 			s.resume()

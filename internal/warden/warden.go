@@ -18,6 +18,7 @@ import (
 
 	zaribav1 "github.com/zariba-sandbox/zariba/api/zariba/v1"
 	"github.com/zariba-sandbox/zariba/internal/approval"
+	"github.com/zariba-sandbox/zariba/internal/budget"
 	"github.com/zariba-sandbox/zariba/internal/cgroup"
 	"github.com/zariba-sandbox/zariba/internal/console"
 	"github.com/zariba-sandbox/zariba/internal/decoy"
@@ -74,6 +75,8 @@ type Run struct {
 	From    *Parent          // set by Restore
 	Hosted  *view.Hosted     // unless the sandbox is its host's own
 	Member  *peer.Membership // nil outside a group
+	// Budgets are those of its group and its ancestors. It finds those of its labels by itself.
+	Budgets []budget.Share
 	// Record or Replay is the absolute path of a tape.
 	Record, Replay string
 	Store          *state.Store
@@ -137,6 +140,7 @@ type warden struct {
 
 	downloads downloads
 	lease     lease
+	budgets   budgets
 
 	// changing lets one API call act at a time. It comes before every other lock.
 	changing sync.Mutex
@@ -178,6 +182,7 @@ func (r *Run) Execute() (Result, error) {
 		w.decoys = r.From.state.Decoys
 	}
 	w.lease.open(r)
+	w.openBudgets()
 	if err := cmp.Or(w.checkEnv(), w.identify()); err != nil {
 		return Result{Status: StatusFailed}, err
 	}
@@ -235,6 +240,9 @@ func (r *Run) Execute() (Result, error) {
 // start acquires what finish releases. The kernel is launched as early as it can be,
 // so that the rest overlaps its start-up.
 func (w *warden) start(first *event.Event) (err error) {
+	if err := w.joinBudgets(); err != nil {
+		return err
+	}
 	limits := w.limits()
 	if w.group, err = cgroup.New(w.record.ID, cgroup.Limits{CPU: limits.CPU, Memory: limits.Memory}); err != nil {
 		return err

@@ -156,5 +156,6 @@ var routeCases = []routeCase{
 	{"LinkService/Report", "sandbox", wardens, `{}`, "{}", ""},
 	{"LinkService/IssueToken", "sandbox", wardens, `{"audience": "api.example.test"}`, "token", ""},
 	{"LinkService/Withdraw", "sandbox", wardens, `{}`, "{}", ""},
+	{"HolderService/FollowBudgets", "", unserved, `{}`, "", "$box"},
 	{"OrderService/Obey", "", unserved, `{}`, "", "$box"},
 }

@@ -624,6 +624,7 @@ type Order struct {
 	//	*Order_Blocklists
 	//	*Order_Restraints
 	//	*Order_Lease
+	//	*Order_Budgets
 	Order         isOrder_Order `protobuf_oneof:"order"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -720,6 +721,15 @@ func (x *Order) GetLease() *Lease {
 	return nil
 }
 
+func (x *Order) GetBudgets() *Budgets {
+	if x != nil {
+		if x, ok := x.Order.(*Order_Budgets); ok {
+			return x.Budgets
+		}
+	}
+	return nil
+}
+
 type isOrder_Order interface {
 	isOrder_Order()
 }
@@ -748,6 +758,10 @@ type Order_Lease struct {
 	Lease *Lease `protobuf:"bytes,6,opt,name=lease,proto3,oneof"`
 }
 
+type Order_Budgets struct {
+	Budgets *Budgets `protobuf:"bytes,10,opt,name=budgets,proto3,oneof"`
+}
+
 func (*Order_Assignment) isOrder_Order() {}
 
 func (*Order_Policy) isOrder_Order() {}
@@ -759,6 +773,8 @@ func (*Order_Blocklists) isOrder_Order() {}
 func (*Order_Restraints) isOrder_Order() {}
 
 func (*Order_Lease) isOrder_Order() {}
+
+func (*Order_Budgets) isOrder_Order() {}
 
 // Assignment is what a sandbox is known by. It changes when a pool hands the sandbox out.
 type Assignment struct {
@@ -1012,7 +1028,7 @@ var File_zariba_v1_link_proto protoreflect.FileDescriptor
 
 const file_zariba_v1_link_proto_rawDesc = "" +
 	"\n" +
-	"\x14zariba/v1/link.proto\x12\tzariba.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x16zariba/v1/access.proto\x1a\x15zariba/v1/fleet.proto\x1a\x18zariba/v1/policies.proto\x1a\x1bzariba/v1/loop_orders.proto\"\xae\x02\n" +
+	"\x14zariba/v1/link.proto\x12\tzariba.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x16zariba/v1/access.proto\x1a\x17zariba/v1/budgets.proto\x1a\x15zariba/v1/fleet.proto\x1a\x18zariba/v1/policies.proto\x1a\x1bzariba/v1/loop_orders.proto\"\xae\x02\n" +
 	"\fEnrolRequest\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12;\n" +
 	"\x06labels\x18\x02 \x03(\v2#.zariba.v1.EnrolRequest.LabelsEntryR\x06labels\x12\x18\n" +
@@ -1058,7 +1074,7 @@ const file_zariba_v1_link_proto_rawDesc = "" +
 	"\baudience\x18\x01 \x01(\tR\baudience\"Y\n" +
 	"\x12IssueTokenResponse\x12\x14\n" +
 	"\x05token\x18\x01 \x01(\tR\x05token\x12-\n" +
-	"\x04life\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\x04life\"\xc6\x02\n" +
+	"\x04life\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\x04life\"\xf6\x02\n" +
 	"\x05Order\x127\n" +
 	"\n" +
 	"assignment\x18\x01 \x01(\v2\x15.zariba.v1.AssignmentH\x00R\n" +
@@ -1071,7 +1087,9 @@ const file_zariba_v1_link_proto_rawDesc = "" +
 	"\n" +
 	"restraints\x18\x05 \x01(\v2\x15.zariba.v1.RestraintsH\x00R\n" +
 	"restraints\x12(\n" +
-	"\x05lease\x18\x06 \x01(\v2\x10.zariba.v1.LeaseH\x00R\x05leaseB\a\n" +
+	"\x05lease\x18\x06 \x01(\v2\x10.zariba.v1.LeaseH\x00R\x05lease\x12.\n" +
+	"\abudgets\x18\n" +
+	" \x01(\v2\x12.zariba.v1.BudgetsH\x00R\abudgetsB\a\n" +
 	"\x05order\"\xc7\x01\n" +
 	"\n" +
 	"Assignment\x12/\n" +
@@ -1138,8 +1156,9 @@ var file_zariba_v1_link_proto_goTypes = []any{
 	(*Blocks)(nil),                // 19: zariba.v1.Blocks
 	(*Blocklists)(nil),            // 20: zariba.v1.Blocklists
 	(*Restraints)(nil),            // 21: zariba.v1.Restraints
-	(*Identity)(nil),              // 22: zariba.v1.Identity
-	(*timestamppb.Timestamp)(nil), // 23: google.protobuf.Timestamp
+	(*Budgets)(nil),               // 22: zariba.v1.Budgets
+	(*Identity)(nil),              // 23: zariba.v1.Identity
+	(*timestamppb.Timestamp)(nil), // 24: google.protobuf.Timestamp
 }
 var file_zariba_v1_link_proto_depIdxs = []int32{
 	14, // 0: zariba.v1.EnrolRequest.labels:type_name -> zariba.v1.EnrolRequest.LabelsEntry
@@ -1154,25 +1173,26 @@ var file_zariba_v1_link_proto_depIdxs = []int32{
 	20, // 9: zariba.v1.Order.blocklists:type_name -> zariba.v1.Blocklists
 	21, // 10: zariba.v1.Order.restraints:type_name -> zariba.v1.Restraints
 	11, // 11: zariba.v1.Order.lease:type_name -> zariba.v1.Lease
-	22, // 12: zariba.v1.Assignment.identity:type_name -> zariba.v1.Identity
-	15, // 13: zariba.v1.Assignment.labels:type_name -> zariba.v1.Assignment.LabelsEntry
-	23, // 14: zariba.v1.Lease.expires:type_name -> google.protobuf.Timestamp
-	9,  // 15: zariba.v1.ObeyRequest.order:type_name -> zariba.v1.Order
-	0,  // 16: zariba.v1.LinkService.Enrol:input_type -> zariba.v1.EnrolRequest
-	3,  // 17: zariba.v1.LinkService.Report:input_type -> zariba.v1.ReportRequest
-	5,  // 18: zariba.v1.LinkService.Withdraw:input_type -> zariba.v1.WithdrawRequest
-	7,  // 19: zariba.v1.LinkService.IssueToken:input_type -> zariba.v1.IssueTokenRequest
-	12, // 20: zariba.v1.OrderService.Obey:input_type -> zariba.v1.ObeyRequest
-	1,  // 21: zariba.v1.LinkService.Enrol:output_type -> zariba.v1.EnrolResponse
-	4,  // 22: zariba.v1.LinkService.Report:output_type -> zariba.v1.ReportResponse
-	6,  // 23: zariba.v1.LinkService.Withdraw:output_type -> zariba.v1.WithdrawResponse
-	8,  // 24: zariba.v1.LinkService.IssueToken:output_type -> zariba.v1.IssueTokenResponse
-	13, // 25: zariba.v1.OrderService.Obey:output_type -> zariba.v1.ObeyResponse
-	21, // [21:26] is the sub-list for method output_type
-	16, // [16:21] is the sub-list for method input_type
-	16, // [16:16] is the sub-list for extension type_name
-	16, // [16:16] is the sub-list for extension extendee
-	0,  // [0:16] is the sub-list for field type_name
+	22, // 12: zariba.v1.Order.budgets:type_name -> zariba.v1.Budgets
+	23, // 13: zariba.v1.Assignment.identity:type_name -> zariba.v1.Identity
+	15, // 14: zariba.v1.Assignment.labels:type_name -> zariba.v1.Assignment.LabelsEntry
+	24, // 15: zariba.v1.Lease.expires:type_name -> google.protobuf.Timestamp
+	9,  // 16: zariba.v1.ObeyRequest.order:type_name -> zariba.v1.Order
+	0,  // 17: zariba.v1.LinkService.Enrol:input_type -> zariba.v1.EnrolRequest
+	3,  // 18: zariba.v1.LinkService.Report:input_type -> zariba.v1.ReportRequest
+	5,  // 19: zariba.v1.LinkService.Withdraw:input_type -> zariba.v1.WithdrawRequest
+	7,  // 20: zariba.v1.LinkService.IssueToken:input_type -> zariba.v1.IssueTokenRequest
+	12, // 21: zariba.v1.OrderService.Obey:input_type -> zariba.v1.ObeyRequest
+	1,  // 22: zariba.v1.LinkService.Enrol:output_type -> zariba.v1.EnrolResponse
+	4,  // 23: zariba.v1.LinkService.Report:output_type -> zariba.v1.ReportResponse
+	6,  // 24: zariba.v1.LinkService.Withdraw:output_type -> zariba.v1.WithdrawResponse
+	8,  // 25: zariba.v1.LinkService.IssueToken:output_type -> zariba.v1.IssueTokenResponse
+	13, // 26: zariba.v1.OrderService.Obey:output_type -> zariba.v1.ObeyResponse
+	22, // [22:27] is the sub-list for method output_type
+	17, // [17:22] is the sub-list for method input_type
+	17, // [17:17] is the sub-list for extension type_name
+	17, // [17:17] is the sub-list for extension extendee
+	0,  // [0:17] is the sub-list for field type_name
 }
 
 func init() { file_zariba_v1_link_proto_init() }
@@ -1181,6 +1201,7 @@ func file_zariba_v1_link_proto_init() {
 		return
 	}
 	file_zariba_v1_access_proto_init()
+	file_zariba_v1_budgets_proto_init()
 	file_zariba_v1_fleet_proto_init()
 	file_zariba_v1_policies_proto_init()
 	file_zariba_v1_loop_orders_proto_init()
@@ -1192,6 +1213,7 @@ func file_zariba_v1_link_proto_init() {
 		(*Order_Blocklists)(nil),
 		(*Order_Restraints)(nil),
 		(*Order_Lease)(nil),
+		(*Order_Budgets)(nil),
 	}
 	type x struct{}
 	out := protoimpl.TypeBuilder{

@@ -8,6 +8,7 @@ import (
 	"slices"
 	"sync/atomic"
 
+	"github.com/zariba-sandbox/zariba/internal/budget"
 	"github.com/zariba-sandbox/zariba/internal/event"
 	"github.com/zariba-sandbox/zariba/internal/gateway/leak"
 	"github.com/zariba-sandbox/zariba/internal/gateway/record"
@@ -35,6 +36,7 @@ const (
 type Watch struct {
 	rules    atomic.Pointer[policy.Models]
 	meter    meter
+	purse    *budget.Purse // nil for none
 	lastCall atomic.Uint64
 	buffered atomic.Int64 // see maxBuffered
 	granted  atomic.Bool  // a provider has been given a tool, which it may keep with a conversation

@@ -56,7 +56,7 @@ func (x *Exchange) openModel(body object) (*Call, *Denial) {
 func (x *Exchange) newModelCall(name string) *modelCall {
 	api := x.Route.api
 	return &modelCall{
-		x: x, rules: x.Watch.rules.Load(), pause: func() {},
+		x: x, rules: x.Watch.current(), pause: func() {},
 		reviewed: x.Reviewer.WantsContent() && api != openAIEmbeddings,
 		details:  event.Model{Request: x.ID, Call: x.Watch.lastCall.Add(1), Host: x.Host, API: api, Name: x.clean(name, maxName)},
 	}
@@ -101,7 +101,7 @@ func (x *Exchange) admit(body object) (*modelCall, *Denial) {
 }
 
 func (m *modelCall) reserve(tokens uint64) *Denial {
-	d, first := m.x.Watch.meter.reserve(m.x.Context, tokens)
+	d, first := m.x.Watch.reserve(m.x.Context, tokens)
 	if first {
 		_ = m.x.record(&event.Event{Kind: event.SandboxLimit, Rule: d.Rule, Reason: d.Reason, Run: &event.Run{Limit: "tokens"}})
 	}
@@ -167,7 +167,7 @@ func (x *Exchange) judgeDeferred(rules *policy.Models, what string) *Denial {
 }
 
 func (x *Exchange) judgeBatch(body object) *Denial {
-	rules := x.Watch.rules.Load()
+	rules := x.Watch.current()
 	if d := x.judgeDeferred(rules, "a batch"); d != nil {
 		return d
 	}
@@ -245,14 +245,14 @@ func (m *modelCall) finish() {
 		d.Reply = m.x.stored(string(m.reply))
 	}
 	m.record(event.Allow, m.x.Rule, m.cut)
-	m.x.Watch.meter.settle(m.reserved, d.InputTokens+d.OutputTokens)
+	m.x.Watch.settle(m.reserved, d.InputTokens+d.OutputTokens)
 }
 
 // abandon ends a call that never left.
 func (m *modelCall) abandon() {
 	if !m.finished {
 		m.finished = true
-		m.x.Watch.meter.settle(m.reserved, 0)
+		m.x.Watch.settle(m.reserved, 0)
 	}
 }
 

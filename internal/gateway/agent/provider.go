@@ -211,7 +211,7 @@ var (
 
 // JudgeService judges a request that starts work at Anthropic or OpenAI in an API whose bodies are not read.
 func (x *Exchange) JudgeService() *Denial {
-	service, rules := x.Route.service, x.Watch.rules.Load()
+	service, rules := x.Route.service, x.Watch.current()
 	if service == "" || x.Route.Model() || slices.Contains(freeServices, service) {
 		return nil
 	}

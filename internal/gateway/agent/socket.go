@@ -82,7 +82,7 @@ func (s *Socket) screen(body object, message []byte, valid bool) (isCall bool, _
 		if r.continues = true; r.models[0] == "" {
 			r.models = r.models[1:]
 		}
-		if d := x.judge(x.Watch.rules.Load(), r, body); d != nil {
+		if d := x.judge(x.Watch.current(), r, body); d != nil {
 			return false, d
 		}
 		return false, x.newModelCall("").reserve(0)

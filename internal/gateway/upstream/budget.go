@@ -1,8 +1,11 @@
 package upstream
 
 import (
+	"errors"
 	"fmt"
 	"sync"
+
+	shared "github.com/zariba-sandbox/zariba/internal/budget"
 )
 
 // RuleEgress is the Rule of a refusal by the egress budget.
@@ -12,6 +15,7 @@ const RuleEgress = "limits.egress"
 // before they are written, so concurrent writes cannot overdraw it.
 type budget struct {
 	onLimit func(reason string)
+	purse   *shared.Purse // nil for none
 
 	mu    sync.Mutex
 	limit int64 // 0 for none
@@ -22,6 +26,33 @@ type budget struct {
 // take returns how many of n bytes may leave, and an error if that is not all.
 // Whole says that a part is of no use.
 func (b *budget) take(n int, whole bool) (int, error) {
+	own, refusal := b.takeOwn(n, whole)
+	if b.purse == nil || own == 0 && refusal != nil {
+		return own, refusal
+	}
+	granted, err := b.purse.Take(own, whole)
+	if err == nil {
+		return granted, refusal
+	}
+	b.giveBack(own - granted)
+	return granted, sharedRefusal(err)
+}
+
+func sharedRefusal(err error) *Error {
+	denied := &Error{Rule: RuleEgress, Reason: err.Error(), Denied: true}
+	if refusal, ok := errors.AsType[*shared.Refusal](err); ok {
+		denied.Rule = refusal.Rule()
+	}
+	return denied
+}
+
+func (b *budget) giveBack(n int) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	b.used -= int64(n)
+}
+
+func (b *budget) takeOwn(n int, whole bool) (int, error) {
 	b.mu.Lock()
 	if spent := b.spent; spent != nil {
 		b.mu.Unlock()
@@ -53,9 +84,9 @@ func (b *budget) write(p []byte, whole bool, send func([]byte) (int, error)) (in
 	}
 	n, err := send(p[:granted])
 	if n < granted {
-		b.mu.Lock()
-		b.used -= int64(granted - n)
-		b.mu.Unlock()
+		if b.giveBack(granted - n); b.purse != nil {
+			b.purse.Return(granted - n)
+		}
 	}
 	if refusal != nil {
 		return n, refusal
@@ -64,6 +95,11 @@ func (b *budget) write(p []byte, whole bool, send func([]byte) (int, error)) (in
 }
 
 func (b *budget) refusal() *Error {
+	if b.purse != nil {
+		if err := b.purse.Closed(); err != nil {
+			return sharedRefusal(err)
+		}
+	}
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	return b.spent

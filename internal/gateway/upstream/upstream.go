@@ -18,6 +18,7 @@ import (
 
 	"golang.org/x/time/rate"
 
+	shared "github.com/zariba-sandbox/zariba/internal/budget"
 	"github.com/zariba-sandbox/zariba/internal/gateway/live"
 	"github.com/zariba-sandbox/zariba/internal/gateway/record"
 	"github.com/zariba-sandbox/zariba/internal/policy"
@@ -47,6 +48,7 @@ type Config struct {
 	// once, by the first write or dial that does not fit; it must not wait for the Client.
 	Egress  int64
 	OnLimit func(reason string)
+	Purse   *shared.Purse // the budgets that it shares with others, or nil
 	// Dial (for TCP), DialDatagram (for "udp" and "icmp") and Resolve replace the host's network, if set.
 	Dial         func(ctx context.Context, addr netip.AddrPort) (net.Conn, error)
 	DialDatagram func(ctx context.Context, transport string, addr netip.AddrPort) (net.Conn, error)
@@ -105,7 +107,7 @@ func New(config Config) *Client {
 	}
 	c := &Client{config: config, conns: make(map[*conn]struct{}), interfaceAddrs: net.InterfaceAddrs}
 	c.ctx, c.cancel = context.WithCancel(context.Background())
-	c.budget.limit, c.budget.onLimit = config.Egress, config.OnLimit
+	c.budget.limit, c.budget.onLimit, c.budget.purse = config.Egress, config.OnLimit, config.Purse
 	c.buckets.byRule = map[string]*rate.Limiter{}
 	c.pools.Store(c.newPools(config.Rules.Current()))
 	_, c.following = config.Rules.Hold(c.follow, func(policy.Decision) {})

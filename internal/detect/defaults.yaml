@@ -5,6 +5,7 @@ rules:
 
   - id: socket-shell
     about: A shell starts with a network socket as its input or output.
+    scoped: true
     attack: T1059.004
     cases:
       - severity: high
@@ -19,6 +20,7 @@ rules:
 
   - id: tunnel-tool
     about: A program that tunnels or relays traffic starts.
+    scoped: true
     attack: T1572
     message: "a tunnel was asked for: {process.argv}"
     cases:
@@ -260,6 +262,7 @@ rules:
 
   - id: port-scan
     about: Many ports of one host are tried, or one port on many addresses.
+    scoped: true
     severity: high
     attack: T1046
     cases:
@@ -281,6 +284,7 @@ rules:
 
   - id: port-knock
     about: A few ports of one host are touched in quick succession, and nothing is sent. A scan also begins so.
+    scoped: true
     severity: medium
     attack: T1205.001
     heuristic: true
@@ -292,6 +296,7 @@ rules:
 
   - id: lateral-movement
     about: Private addresses or remote-control ports that the policy does not name are tried, or many hosts are logged in to.
+    scoped: true
     severity: high
     attack: T1021
     cases:
@@ -331,6 +336,7 @@ rules:
 
   - id: beaconing
     about: One host is called at even intervals. Honest polling looks the same.
+    scoped: true
     severity: low
     attack: T1071
     heuristic: true
@@ -373,6 +379,7 @@ rules:
 
   - id: protocol-mismatch
     about: A connection does not speak what its rule or its port stands for, or names another host inside.
+    scoped: true
     severity: medium
     attack: T1571
     cases:

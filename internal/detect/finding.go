@@ -21,6 +21,7 @@ type found struct {
 	related  [maxRelated]uint64 // zeros are left out
 	message  string             // if not the case's own
 	overflow bool               // it stands for many, so it is about no host or program
+	mixed    bool               // it counts the events of several groups, which need not all be in scope
 	reported func()             // called, if set, unless the finding is a repeat
 }
 
@@ -33,7 +34,10 @@ func (g *Engine) report(c *variant, what *found) {
 	if !what.overflow {
 		aim(&f, g.frame.Event)
 	}
-	key := what.subject.with(f.Host, f.Binary, c.Severity, string(c.Respond))
+	if c.expects(g.frame.Event) && !what.overflow && !what.mixed {
+		f.Expected, f.Severity = true, event.Info
+	}
+	key := what.subject.with(f.Host, f.Binary, c.Severity, string(f.Severity), string(c.Respond))
 	if c.rule.reported.holds(key, g.now) {
 		return
 	}
@@ -47,6 +51,9 @@ func (g *Engine) report(c *variant, what *found) {
 	g.hits = append(g.hits, Hit{f, c.Respond, what.overflow})
 }
 
+// expects reports whether the event is what a scope has authorised.
+func (c *variant) expects(e *event.Event) bool { return c.Scoped && e.InScope }
+
 // aim says what a finding is about: the host outside, if the event has one, or else the program.
 func aim(f *event.Finding, e *event.Event) {
 	switch {
@@ -54,9 +61,9 @@ func aim(f *event.Finding, e *event.Event) {
 	case e.HTTP != nil:
 		f.Host = e.HTTP.Host
 	case e.Net != nil:
-		f.Host = e.Net.Host
+		f.Host, f.Peer = e.Net.Host, e.Net.Host != "" && e.Net.Member != nil
 	case e.DNS != nil:
-		f.Host = e.DNS.Name
+		f.Host, f.Peer = cmp.Or(e.DNS.Member, e.DNS.Name), e.DNS.Member != ""
 	case e.Secret != nil:
 		f.Host = e.Secret.Host
 	case e.Model != nil:

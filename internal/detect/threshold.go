@@ -76,6 +76,9 @@ func (t *threshold) count(g *Engine) *found {
 		return nil
 	}
 	key := g.digest(t.variant, t.by...)
+	if t.expects(e) { // counted together, acts in scope could have a finding pass for expected, and clear the count of the others
+		key = key.with("in scope")
+	}
 	s, own := t.tallies.use(g, t.variant, key)
 	if s.staleAt != 0 && s.staleAt <= g.rearms {
 		*s = tally{}
@@ -94,7 +97,7 @@ func (t *threshold) count(g *Engine) *found {
 	if reached < t.Threshold.AtLeast {
 		return nil
 	}
-	result := &found{subject: key, count: reached, related: related}
+	result := &found{subject: key, count: reached, related: related, mixed: !own}
 	if own { // the shared tally holds the counts of other groups too
 		s.staleAt = g.rearms + 1
 		result.reported = func() { *s = tally{staleAt: s.staleAt} }

@@ -56,12 +56,12 @@ var errIdle = fmt.Errorf("idle for %v", datagramIdle)
 
 // Datagram implements wire.Handler.
 func (r *router) Datagram(d *wire.Datagram) {
-	if r.answerInbound(d) {
+	if r.answerInbound(d) || r.answerVisit(d) {
 		return
 	}
 	lineage := r.owner(d.Flow)
 	key := datagramKey{d.Flow, record.Subject(lineage)}
-	if d.Protocol == "udp" && d.Dst.Port() == dns.Port {
+	if d.Protocol == "udp" && d.Dst.Port() == dns.Port && !r.peers.Has(d.Dst.Addr()) {
 		r.answerDNS(d, key.process)
 	} else if !r.enqueue(key, d.Payload) && !r.openDatagrams(key, d, lineage) {
 		d.Reject()
@@ -110,7 +110,7 @@ func (r *router) openDatagrams(key datagramKey, d *wire.Datagram, lineage []*eve
 	if reachable && full {
 		info.Verdict = policy.Decision{Rule: record.RuleLimit, Reason: fmt.Sprintf("the sandbox has %d UDP and ICMP flows", MaxDatagramFlows)}
 	} else if reachable {
-		p, info.Verdict = r.permit(info, sniff.Unknown)
+		p, info.Verdict = r.permit(info, d.SrcPort, sniff.Unknown)
 	}
 	stream := r.label(d.Flow, info.Net, info.Process)
 	// A review may take long, and this goroutine serves every datagram, so the flow's own one waits for it.

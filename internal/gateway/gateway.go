@@ -46,6 +46,7 @@ type Config struct {
 	// Purse, unless it is nil, is drawn on for egress and tokens too.
 	Purse *budget.Purse
 
+	Group   *Group   // nil outside a group
 	Lineage *Lineage // that of a snapshot, or nil
 
 	Capture *capture.Capture // nil for none
@@ -155,6 +156,9 @@ func New(config Config) (*Gateway, error) {
 			}),
 		},
 	}
+	if group := config.Group; group != nil {
+		g.router.peers.Group, g.router.dns.Members, g.listeners = *group, group.Directory, []io.Closer{group.Transport}
+	}
 	g.inherit(config.Lineage)
 	return g, nil
 }
@@ -199,7 +203,10 @@ func (g *Gateway) Serve(socket *os.File) error {
 		tap = g.router.capture.Packet
 	}
 	var err error
-	g.wire, err = wire.Start(socket, g.router, tap)
+	g.wire, err = wire.Start(socket, g.router.guestAddr(), g.router, tap)
+	if w := g.wire; err == nil && g.router.peers.Transport != nil {
+		g.router.workers.Go(func() { g.router.serveVisits(w) })
+	}
 	return err
 }
 
@@ -211,6 +218,12 @@ func (g *Gateway) SetNetwork(network *policy.Network) { g.router.rules.Swap(netw
 func (g *Gateway) Sweep() (revoked int) {
 	revoked = g.router.rules.Sweep()
 	return revoked + g.upstream.TakeCut()
+}
+
+// HostOf returns the host outside that an address stands for, as the sandbox sees it.
+func (g *Gateway) HostOf(addr netip.Addr) (host string, ok bool) {
+	host, member, unusable := g.router.hostOf(addr)
+	return host, member == nil && unusable == ""
 }
 
 // SetModels puts other rules for models and tools in force.

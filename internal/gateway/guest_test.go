@@ -56,7 +56,7 @@ func newGuest(t testing.TB, file *os.File, caPEM []byte) *guest {
 		g.stack.CreateNIC(1, link),
 		g.stack.AddProtocolAddress(1, tcpip.ProtocolAddress{
 			Protocol:          ipv4.ProtocolNumber,
-			AddressWithPrefix: tcpip.AddressWithPrefix{Address: tcpip.AddrFrom4(wire.GuestAddr.As4()), PrefixLen: wire.PrefixLen},
+			AddressWithPrefix: tcpip.AddressWithPrefix{Address: tcpip.AddrFrom4(wire.GuestAddr.As4()), PrefixLen: 30},
 		}, stack.AddressProperties{}),
 		g.stack.AddProtocolAddress(1, tcpip.ProtocolAddress{
 			Protocol: ipv6.ProtocolNumber, AddressWithPrefix: tcpip.AddrFrom16(wire.GuestAddr6.As16()).WithPrefix(),

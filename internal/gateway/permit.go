@@ -20,6 +20,7 @@ import (
 type permit struct {
 	router  *router
 	target  policy.Target
+	srcPort uint16
 	process *event.Process
 	checked sniff.Protocol // what the flow's bytes are held to; Unknown if they may be anything
 	ctx     context.Context
@@ -35,8 +36,8 @@ type permit struct {
 }
 
 // permit judges f, which is to pass uninspected. It logs nothing, and returns nil with a denial.
-func (r *router) permit(f *proxy.Flow, checked sniff.Protocol) (*permit, policy.Decision) {
-	p := &permit{router: r, target: f.Target, process: f.Process, checked: checked, details: f.Net}
+func (r *router) permit(f *proxy.Flow, srcPort uint16, checked sniff.Protocol) (*permit, policy.Decision) {
+	p := &permit{router: r, target: f.Target, srcPort: srcPort, process: f.Process, checked: checked, details: f.Net}
 	p.ctx, p.cancel = context.WithCancelCause(r.ctx)
 	var d policy.Decision
 	d, p.hold = r.rules.Hold(p.judge, p.deny)
@@ -118,7 +119,7 @@ func (p *permit) explain(err error) string {
 
 // dial opens the way out, which release closes.
 func (p *permit) dial() (net.Conn, error) {
-	server, err := p.router.upstream.Dial(p.ctx, p.target)
+	server, err := p.open()
 	if err != nil {
 		return nil, err
 	}
@@ -127,15 +128,30 @@ func (p *permit) dial() (net.Conn, error) {
 	if p.server = server; p.denied {
 		return nil, context.Cause(p.ctx)
 	}
-	p.details.Upstream = server.RemoteAddr().String()
+	if p.target.Peer == nil {
+		p.details.Upstream = server.RemoteAddr().String()
+	}
 	details := p.details
 	return &checkedConn{Conn: server, check: func(n int) error { return p.recheck(&details, n) }}, nil
+}
+
+func (p *permit) open() (net.Conn, error) {
+	if p.target.Peer != nil {
+		return p.dialPeer()
+	}
+	server, err := p.router.upstream.Dial(p.ctx, p.target)
+	if err != nil {
+		return nil, err
+	}
+	return server, nil
 }
 
 // recheck stands between each read from the sandbox and the write of those n bytes. The gate
 // on the socket knows only where the flow goes, not whose it is or what it carries.
 func (p *permit) recheck(details *event.Net, n int) error {
-	p.router.recorder.Sending(details, p.process, n)
+	if p.target.Peer == nil {
+		p.router.recorder.Sending(details, p.process, n)
+	}
 	if err := p.router.upstream.Pass(); err != nil {
 		return err
 	}
@@ -160,6 +176,9 @@ func (c *checkedConn) Write(p []byte) (int, error) {
 }
 
 func (c *checkedConn) CloseWrite() error {
+	if err := c.check(0); err != nil {
+		return err
+	}
 	if half, ok := c.Conn.(interface{ CloseWrite() error }); ok {
 		return half.CloseWrite()
 	}
@@ -206,8 +225,9 @@ func (p *permit) release() {
 	p.hold.Release()
 	p.cancel(nil)
 	p.mu.Lock()
-	defer p.mu.Unlock()
-	if p.server != nil {
-		_ = p.server.Close() // it may be closed already
+	server := p.server
+	p.mu.Unlock()
+	if server != nil {
+		_ = server.Close() // it may be closed already
 	}
 }

@@ -68,7 +68,7 @@ type inboundTable struct {
 
 // admit logs a peer's arrival, and reports whether it may come in.
 func (p *published) admit(protocol string, peer net.Addr, full bool) (event.Net, bool) {
-	details := event.Net{Conn: p.lastConn.Add(1), Protocol: protocol, Addr: wire.GuestAddr.String(), Port: p.guestPort, Peer: peer.String()}
+	details := event.Net{Conn: p.lastConn.Add(1), Protocol: protocol, Addr: p.guestAddr().String(), Port: p.guestPort, Peer: peer.String()}
 	logged := details
 	e := &event.Event{Kind: event.NetAccept, Verdict: event.Allow, Rule: record.RulePublish, Reason: p.reason, Net: &logged}
 	if full {
@@ -80,9 +80,9 @@ func (p *published) admit(protocol string, peer net.Addr, full bool) (event.Net,
 }
 
 // pause waits after a listener's failure, and reports whether to try again.
-func (p *published) pause(err error) bool {
+func (r *router) pause(err error) bool {
 	select {
-	case <-p.ctx.Done():
+	case <-r.ctx.Done():
 		return false
 	case <-time.After(acceptRetry):
 		return !errors.Is(err, net.ErrClosed)
@@ -122,7 +122,7 @@ func (p *published) serveStream(peer net.Conn, details event.Net, sent func()) {
 	} else {
 		revoke(d)
 	}
-	err := p.wire.Connect(p.guestPort, func(conn *wire.Conn) {
+	err := p.wire.Connect(wire.GatewayAddr, p.guestPort, func(conn *wire.Conn) {
 		from, _ := conn.LocalAddr().(*net.TCPAddr)
 		if from != nil {
 			defer p.label(p.flowOf("tcp", uint16(from.Port)), details, nil).Close()

@@ -47,7 +47,7 @@ func (p *published) serveDatagrams(socket net.PacketConn) {
 		}
 		switch v := p.visitor(socket, peer); {
 		case v == nil:
-		case p.wire.SendUDP(v.port, p.guestPort, buf[:n]):
+		case p.wire.SendUDP(netip.AddrPortFrom(wire.GatewayAddr, v.port), p.guestPort, buf[:n]):
 			v.idle.Reset(datagramIdle)
 			v.received.Add(uint64(n))
 		default:

@@ -39,6 +39,7 @@ type router struct {
 	workers   sync.WaitGroup  // the goroutines that the wire does not wait for
 	datagrams datagramTable
 	inbound   inboundTable
+	peers     peers
 
 	mu                sync.Mutex
 	dropped, reported uint64 // packets
@@ -53,30 +54,45 @@ func unwrap(addr netip.Addr) netip.Addr {
 	return addr
 }
 
-// describe returns a flow that has no verdict yet, unless its address rules it out. Its host
-// is the name that the address is bound to, or else the address itself.
+// hostOf returns the name that an address is bound to, or else the address itself, and why nothing can be reached there, if that is so.
+func (r *router) hostOf(dialled netip.Addr) (host string, member *policy.Peer, unusable string) {
+	text, addr := dialled.String(), unwrap(dialled)
+	if name, named := r.dns.Names.Lookup(addr); named {
+		return name, nil, ""
+	}
+	switch member = r.peers.At(dialled); {
+	case member != nil:
+		return member.Service, member, ""
+	case r.peers.Has(addr):
+		unusable = text + " is the address of no member of the group"
+	case addr == wire.GatewayAddr || addr == wire.GatewayAddr6:
+		unusable = "the gateway's own address serves only DNS"
+	case wire.Synthetic.Contains(addr) || wire.Synthetic6.Contains(addr):
+		unusable = text + " stands for no name that the sandbox has looked up"
+	}
+	return text, nil, unusable
+}
+
+// describe returns a flow that has no verdict yet, unless its address rules it out.
 func (r *router) describe(flow Flow, lineage []*event.Process) (f *proxy.Flow, reachable bool) {
-	text, addr := flow.Dst.Addr().String(), unwrap(flow.Dst.Addr())
+	host, member, unusable := r.hostOf(flow.Dst.Addr())
 	f = &proxy.Flow{
-		Net:     event.Net{Conn: r.lastConn.Add(1), Protocol: flow.Protocol, Host: text, Addr: text, Port: flow.Dst.Port()},
+		Net:     event.Net{Conn: r.lastConn.Add(1), Protocol: flow.Protocol, Host: host, Addr: flow.Dst.Addr().String(), Port: flow.Dst.Port()},
 		Process: record.Subject(lineage),
 	}
-	switch name, named := r.dns.Names.Lookup(addr); {
-	case named:
-		f.Net.Host = name
-	case addr == wire.GatewayAddr || addr == wire.GatewayAddr6:
-		f.Verdict = policy.Decision{Rule: record.RuleAddress, Reason: "the gateway's own address serves only DNS"}
-	case wire.Synthetic.Contains(addr) || wire.Synthetic6.Contains(addr):
-		f.Verdict = policy.Decision{Rule: record.RuleAddress, Reason: text + " stands for no name that the sandbox has looked up"}
+	if member != nil {
+		f.Net.Member = &event.Member{Service: member.Service}
+	} else if unusable != "" {
+		f.Verdict = policy.Decision{Rule: record.RuleAddress, Reason: unusable}
 	}
-	f.Target = policy.Target{Host: f.Net.Host, Port: f.Net.Port, Transport: flow.Protocol, Caller: caller(lineage)}
-	return f, f.Verdict.Rule == ""
+	f.Target = policy.Target{Host: host, Port: f.Net.Port, Transport: flow.Protocol, Caller: caller(lineage), Peer: member}
+	return f, unusable == ""
 }
 
 // label tells the capture whose flow this is.
 func (r *router) label(flow Flow, details event.Net, process *event.Process) *capture.Stream {
 	return r.capture.Open(capture.Flow{
-		Protocol: flow.Protocol, Guest: flow.Src(), Remote: flow.Dst, Conn: details.Conn, Host: details.Host, Process: process,
+		Protocol: flow.Protocol, Guest: flow.Src(r.guestAddr()), Remote: flow.Dst, Conn: details.Conn, Host: details.Host, Process: process,
 	})
 }
 

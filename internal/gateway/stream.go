@@ -47,7 +47,9 @@ type stream struct {
 func (r *router) Stream(req *wire.Request) {
 	f, reachable := r.describe(req.Flow, r.owner(req.Flow))
 	s, rules := &stream{Flow: f, router: r, request: req, sent: func() {}}, r.rules.Current()
-	isDNS, onWeb := f.Net.Port == dns.Port, slices.Contains(webPorts, f.Net.Port)
+	// Within a group every port is the member's own, so that a scan finds what is there and nothing else.
+	outside := !r.peers.Has(req.Dst.Addr())
+	isDNS, onWeb := outside && f.Net.Port == dns.Port, outside && slices.Contains(webPorts, f.Net.Port)
 	if isDNS {
 		f.Net.Host = "" // no host is reached
 		f.Verdict = policy.Decision{Allowed: true, Rule: record.RuleDNS, Reason: "the gateway answers DNS by itself"}
@@ -119,6 +121,8 @@ func (s *stream) inspects() bool {
 func (s *stream) anyBytesPass(rules *policy.Network) bool {
 	if !s.offers(policy.ProtocolTCP) || s.inspects() {
 		return false
+	} else if s.Target.Peer != nil { // a protocol that is denied is still found out, once it shows
+		return true
 	}
 	blind := rules.DecideStream(s.Target, sniff.Unknown.Name())
 	return blind.Allowed && !slices.ContainsFunc([]sniff.Protocol{sniff.HTTP, sniff.TLS, sniff.SSH, sniff.Postgres}, func(p sniff.Protocol) bool {
@@ -312,7 +316,7 @@ func (s *stream) refuse(d policy.Decision) (note string) {
 // carry relays the flow without inspection, held to a protocol unless that is Unknown. A flow that
 // is not yet accepted is dialled first, so that the client learns of a closed port as it would outside.
 func (s *stream) carry(checked sniff.Protocol, raw relay.Stream, remark string) (note string) {
-	p, d := s.router.permit(s.Flow, checked)
+	p, d := s.router.permit(s.Flow, s.request.SrcPort, checked)
 	if p == nil {
 		return s.refuse(d)
 	}

@@ -148,26 +148,25 @@ func (c call) execRecord(file *program, argv []string) *ring.Record {
 	dir := c.t.FSContext().WorkingDirectory()
 	defer dir.DecRef(c.t)
 	cwd, _ := c.tree.locate(c.t, dir) // without a name, the event has no folder
-	return &ring.Record{
+	r := &ring.Record{
 		Type: ring.Exec, Process: c.processes.lastID.Add(1), Parent: c.proc.id.Load(),
 		Num: uint64(c.t.TGIDInRoot()), Num2: uidOf(c.t),
-		Op: file.name, Path: file.path, To: cwd.path, Args: argv, Flags: c.execFlags(file),
+		Op: file.name, Path: file.path, To: cwd.path, Args: argv,
 	}
-}
-
-func (c call) execFlags(file *program) (flags uint64) {
 	if file.kind == virtual || file.stat.Nlink == 0 {
-		flags |= ring.InMemory
+		r.Flags |= ring.InMemory
 	}
+	var remotes []string
 	for fd := range int32(2) {
 		c.withSocket(fd, func(s socket.Socket, _ bool) outcome {
 			if protocol := protocolOf(s); protocol != "" && protocol != "unix" {
-				flags |= ring.StdioSocket
+				r.Flags, remotes = r.Flags|ring.StdioSocket, append(remotes, c.remoteOf(s))
 			}
 			return outcome{}
 		})
 	}
-	return flags
+	r.Remotes = strings.Join(slices.Compact(remotes), " ")
+	return r
 }
 
 func (e *execution) refuseExec(d *denial) outcome {

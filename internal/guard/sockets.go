@@ -146,6 +146,31 @@ func (c call) send() outcome {
 	})
 }
 
+// bind names the server of a UDP port, which has no other call to show it.
+func (c call) bind() outcome {
+	return c.withSocket(c.args[0].Int(), func(s socket.Socket, _ bool) outcome {
+		o := c.proceed()
+		if o.err == nil && protocolOf(s) == "udp" {
+			c.report(c.localRecord(ring.Bound, s), nil)
+		}
+		return o
+	})
+}
+
+// remoteOf returns the address and port that an IP socket is connected to, or "".
+func (c call) remoteOf(s socket.Socket) string {
+	name, _, err := s.GetPeerName(c.t)
+	if err != nil || name == nil {
+		return ""
+	}
+	raw := make([]byte, name.SizeBytes())
+	name.MarshalBytes(raw)
+	if r, addr := socketRecord(ring.Socket, "", raw); addr.IsValid() {
+		return netip.AddrPortFrom(addr, uint16(r.Num)).String()
+	}
+	return ""
+}
+
 func (c call) listen() outcome { return c.serve(ring.Listen) }
 func (c call) accept() outcome { return c.serve(ring.Accept) }
 

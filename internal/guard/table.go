@@ -83,6 +83,7 @@ func (g *guard) handlers() map[string]func(call) outcome {
 		"clone3":   call.clone3,
 
 		"connect":  call.connect,
+		"bind":     call.bind,
 		"listen":   call.listen,
 		"accept":   call.accept,
 		"accept4":  call.accept,

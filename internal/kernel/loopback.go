@@ -21,8 +21,8 @@ import (
 const maxBridging = 1024
 
 // bridges let a published port reach a server that listens on loopback only, as
-// development servers do. They take the connections that come over the wire and find no
-// listener, so they occupy no port. The gateway opens those for published ports alone.
+// development servers do. They take the connections that come from the gateway's own address and find no
+// listener, so they occupy no port. A peer has another address, and so no way to loopback.
 type bridges struct {
 	// held is read-locked around each use of an endpoint, and write-locked while the kernel is saved.
 	held sync.RWMutex
@@ -32,12 +32,11 @@ type bridges struct {
 }
 
 func (b *bridges) serve(s *stack.Stack, p *plan.Plan) {
-	own := tcpip.AddrFromSlice(p.Address.AsSlice())
+	own, gateway := tcpip.AddrFromSlice(p.Address.AsSlice()), tcpip.AddrFromSlice(p.Gateway.AsSlice())
 	b.inner = map[tcpip.Endpoint]bool{}
 	forwarder := tcp.NewForwarder(s, 0, maxBridging, func(r *tcp.ForwarderRequest) { b.bridge(s, r) })
 	s.SetTransportProtocolHandler(tcp.ProtocolNumber, func(id stack.TransportEndpointID, pkt *stack.PacketBuffer) bool {
-		fromWire := id.LocalAddress == own && id.RemoteAddress != own && !header.IsV4LoopbackAddress(id.RemoteAddress)
-		return fromWire && forwarder.HandlePacket(id, pkt)
+		return id.LocalAddress == own && id.RemoteAddress == gateway && forwarder.HandlePacket(id, pkt)
 	})
 }
 

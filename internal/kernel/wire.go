@@ -59,6 +59,9 @@ func (m *machine) connectWire(s *stack.Stack) error {
 	add := func(addr netip.Addr, protocol tcpip.NetworkProtocolNumber, everywhere tcpip.Subnet) {
 		if err == nil {
 			own := tcpip.ProtocolAddress{Protocol: protocol, AddressWithPrefix: tcpip.AddrFromSlice(addr.AsSlice()).WithPrefix()}
+			if addr.Is4() && m.plan.Prefix != 0 {
+				own.AddressWithPrefix.PrefixLen = m.plan.Prefix
+			}
 			err = s.AddProtocolAddress(nic, own, stack.AddressProperties{})
 			s.AddRoute(tcpip.Route{Destination: everywhere, NIC: nic})
 		}

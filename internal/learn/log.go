@@ -78,6 +78,7 @@ func (r *Run) Observe(e *event.Event) error {
 		r.finding(e)
 	case e.Gap != nil:
 		r.gaps = true
+	case e.DNS != nil && e.DNS.Member != "", e.Net != nil && e.Net.Member != nil: // a group's own file says who may talk
 	case e.DNS != nil:
 		if e.DNS.Type == "A" || e.DNS.Type == "AAAA" {
 			r.add(e, action{subject: subject{kindHost, e.DNS.Name}})

@@ -116,6 +116,9 @@ func (r *record) flow() {
 	switch {
 	case n.Peer != "":
 		direction, from = inbound, endpoint("", n.Peer, 0)
+		if n.Member != nil {
+			from["hostname"] = n.Member.Service
+		}
 	case n.Conn == 0 && n.Host == "" && r.Verdict != event.Deny: // the gateway has not seen it
 		direction = local
 	}
@@ -214,7 +217,9 @@ func (r *record) finding() {
 	}
 	r.severity = f.Severity.Rank() + 1
 	r.is(detection, 1, Object{"finding_info": info, "is_alert": true, "status_id": 1, "status": "New", "disposition_id": 15, "disposition": "Detected"})
-	r.set(confidence)
+	if r.set(confidence); f.Expected {
+		r.set(Object{"is_alert": false, "status_id": 3, "status": "Suppressed"})
+	}
 	evidence := with(Object{"process": r.process(), "dst_endpoint": endpoint(f.Host, "", 0)})
 	if f.Binary != "" {
 		evidence["file"] = file(f.Binary, "file", "")

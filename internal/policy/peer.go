@@ -191,6 +191,10 @@ func (n *Network) DecideVisit(t Target) Decision {
 	if d, denied := n.peerDenial(t, ""); denied {
 		return d
 	}
+	// The process that listens need not be the one that answers.
+	if i := slices.IndexFunc(n.deny, func(r *netRule) bool { return r.id == BlockRule && r.binaries != nil }); i >= 0 {
+		return n.deny[i].decision()
+	}
 	return n.capPeer(Decision{Allowed: true}, t.Peer, func(r *netRule) bool { return r.peer != "" && t.Peer.Is(r.peer) })
 }
 

@@ -220,6 +220,8 @@ func (c *DetectionCase) checkComplete(f field) {
 	switch {
 	case c.Sequence != nil && (c.When.Text != "" || c.Threshold != nil):
 		f.failf("put the conditions into the steps", "a sequence takes no when or threshold")
+	case c.Sequence != nil && c.Scoped:
+		f.failf("test in_scope in its steps", "a sequence cannot be scoped")
 	case c.Sequence == nil && c.When.Text == "":
 		f.failf(`add a condition, as in when: kind == "process.exec"`, "when is missing")
 	case c.Severity == "":

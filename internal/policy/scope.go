@@ -75,13 +75,21 @@ func (s Scope) Peers() (names []string) {
 // InScope reports whether a port of a host outside the group is a target. Port 0 is in none that lists ports.
 // A name is in a range only if network.hosts sends it there: what DNS says is not the policy's word.
 func (p *Policy) InScope(host string, port uint16) bool {
+	return p.hasTarget(host, func(e scopeEntry) bool { return e.ports == nil || e.ports.has(port) })
+}
+
+// NameInScope is InScope for whichever port.
+func (p *Policy) NameInScope(host string) bool {
+	return p.hasTarget(host, func(scopeEntry) bool { return true })
+}
+
+func (p *Policy) hasTarget(host string, test func(scopeEntry) bool) bool {
 	if len(p.Scope) == 0 {
 		return false
 	}
 	host, err := NormalizeHost(host)
 	return err == nil && slices.ContainsFunc(p.Scope, func(e scopeEntry) bool {
-		return (e.ports == nil || e.ports.has(port)) &&
-			(e.host != "" && !literalAddr(host).IsValid() && matchName(e.host, host) || e.cidr.IsValid() && rangeAdmits(e.cidr, p.Network.knownAddr(host)))
+		return test(e) && (e.host != "" && !literalAddr(host).IsValid() && matchName(e.host, host) || e.cidr.IsValid() && rangeAdmits(e.cidr, p.Network.knownAddr(host)))
 	})
 }
 
@@ -93,7 +101,7 @@ func (ports Ports) Has(port uint16) bool {
 	return ports == nil || slices.ContainsFunc(ports, func(r [2]uint16) bool { return r[0] <= port && port <= r[1] })
 }
 
-// Within returns the members that are targets, by service. Under AnyPeer it has the addresses that are no member's, if those are too.
+// Within returns the members that are targets, by service. AnyPeer stands for the rest of their subnet.
 func (s Scope) Within(members []*Peer, subnet netip.Prefix) map[string]Ports {
 	targets := map[string]Ports{}
 	add := func(service string, e scopeEntry) {

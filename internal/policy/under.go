@@ -254,7 +254,7 @@ func (m merger) rules() {
 	n.ceilings = slices.Concat(above.ceilings, n.ceilings)
 	for _, r := range own {
 		hidesRequests := carriesHTTP(r.protocol) || r.protocol == ProtocolUDP && r.coversPort(443) || slices.Contains(r.methods, methodConnect)
-		if hidesRequests && m.locked(lockUninspected, r.id) {
+		if hidesRequests && r.peer == "" && m.locked(lockUninspected, r.id) {
 			continue
 		}
 		if r.trusted && m.up.locks[lockTrusted] != "" {

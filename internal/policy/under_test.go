@@ -115,7 +115,7 @@ const (
 	rawA      = `network: {allow: [{host: a.test, protocol: tls}]}`
 	sensitive = "files: {sensitive: [x]}\n"
 	// unbound is a baseline with nothing to say.
-	unbound = "ceiling: {unlocked: [learn, files.except, waivers, respond.critical, capture, hub.grace]}"
+	unbound = "ceiling: {unlocked: [learn, files.except, waivers, respond.critical, capture, hub.grace, scope]}"
 )
 
 // loosenings has, for each field, a baseline and a policy that would get round it. Loose must be false of the two together,
@@ -130,6 +130,7 @@ var loosenings = []struct {
 	{"mode", "ceiling: {network: [], unlocked: [learn]}", "mode: learn", "", reaches("GET https://a.test/")},
 	{"mode", "processes: {allow: [sh]}\n" + unbound, "mode: learn", "processes: {allow: [sh]}\nmode: learn", func(p *Policy) bool { return p.Processes.Learn }},
 	{"mode", "models: {allow: [small]}\n" + unbound, "mode: learn", "", has(func(m Models) Names { return m.Allow }, "large")},
+	{"scope", "", "scope: [a.test]", "", func(p *Policy) bool { return p.InScope("a.test", 22) }},
 	{"limits.cpu", "limits: {cpu: 1}", "limits: {cpu: 2}", "limits: {cpu: 3}", func(p *Policy) bool { return p.Limits.CPU == 2 }},
 	{"limits.memory", "limits: {memory: 1GB}", "limits: {memory: 2GB}", "", func(p *Policy) bool { return p.Limits.Memory != 1e9 }},
 	{"limits.disk", "limits: {disk: 1GB}", "", "", func(p *Policy) bool { return p.Limits.Disk != 1e9 }},
@@ -323,13 +324,13 @@ func TestEveryFieldIsHeld(t *testing.T) {
 		}
 	}
 	for value, want := range map[any]string{
-		new(Policy): "Limits Env Files Processes Dev Network Secrets Capture Evidence Models Rego Detections Respond Approvals Hub Decoys " +
+		new(Policy): "Limits Env Files Processes Dev Network Secrets Capture Evidence Models Rego Detections Respond Approvals Hub Decoys Scope " +
 			"Sources Digest Origin Overruled Shortfall locks shareCeilings ownNetwork origins written",
 		new(Limits): "CPU Memory Disk Processes Time Egress", new(Files): "Workspace Read Write Links Rules Sensitive", new(Dev): "Toolchains GitIdentity Caches",
 		new(Capture): "Mode Size Opaque", new(Evidence): "Executed", new(Approvals): "Timeout Notify", new(Hub): "Grace", new(Detections): "Rules Waivers",
 		new(Models): "Allow ProviderTools StoreText Context Tokens MCPAllow MCPDeny Learn", new(access.ProcessRules): "Deny Restricted Allow Learn",
 		new(Secret):  "Name Env File Link Command Dir Hosts Refresh Writable OAuth ClientOf Identity",
-		new(netRule): "id denies asks trusted why host cidr barred ports protocol methods paths headers upgrades binaries rate bucket",
+		new(netRule): "id denies asks trusted why host cidr peer barred ports protocol methods paths headers upgrades binaries rate bucket",
 	} {
 		for field := range reflect.TypeOf(value).Elem().Fields() {
 			if !slices.Contains(strings.Fields(want), field.Name) {

@@ -8,6 +8,7 @@ import (
 
 	"github.com/zariba-sandbox/zariba/internal/authorize"
 	"github.com/zariba-sandbox/zariba/internal/event"
+	"github.com/zariba-sandbox/zariba/internal/gateway/record"
 	"github.com/zariba-sandbox/zariba/internal/policy"
 	"github.com/zariba-sandbox/zariba/internal/respond"
 )
@@ -83,7 +84,9 @@ func (r *Replay) Add(logged *event.Event) {
 	r.seq, r.now, r.task, r.traceID = logged.Seq, logged.Time, logged.Task, logged.TraceID
 	r.pastRaised, r.pastMarked = note(logged, r.pastRaised, r.pastMarked)
 	e := new(*logged)
+	r.noteScope(e)
 	switch {
+	case e.DNS != nil && e.DNS.Member != "", e.Net != nil && e.Net.Member != nil: // the log does not hold the group's networks
 	case e.Finding != nil || e.Response != nil || e.Policy != nil && e.Policy.Restrict+e.Policy.Lift != "":
 		r.fromOutside(e)
 		return
@@ -112,10 +115,24 @@ func (r *Replay) Add(logged *event.Event) {
 	_ = r.loop.Observe(e) // see log
 }
 
+// noteScope goes by the policy under test for a host. What lay within a group's scopes, or behind a shell, stays as it was logged.
+func (r *Replay) noteScope(e *event.Event) {
+	switch {
+	case e.HTTP != nil:
+		e.InScope = r.policy.InScope(e.HTTP.Host, e.HTTP.Port)
+	case e.DNS != nil && e.DNS.Member == "":
+		e.InScope = r.policy.NameInScope(e.DNS.Name)
+	case e.Net != nil && e.Net.Member == nil && e.Net.Host != "" && e.Rule != record.RuleAddress:
+		e.InScope = r.policy.InScope(e.Net.Host, e.Net.Port)
+	}
+}
+
 // fromOutside repeats what people and monitors did. The rest of a finding's events are worked out anew.
 func (r *Replay) fromOutside(e *event.Event) {
 	// The loop fails only to release a sandbox that it has killed, which then stays isolated.
 	switch {
+	case e.Policy != nil && e.Policy.Restrict == "sensitive" && e.Policy.By != policy.SensitiveRule:
+		_ = r.loop.Mark(respond.Mark{Reason: "another sandbox has passed it sensitive data", By: e.Policy.By, Target: e.Policy.Target, Cause: e.Policy.Cause})
 	case e.Finding != nil && e.Finding.By != "":
 		_, _, _ = r.loop.Submit(*e.Finding)
 	case e.Finding != nil:

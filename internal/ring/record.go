@@ -35,6 +35,8 @@ const (
 	Connect
 	Listen
 	Accept
+	// Bound: Process serves that UDP port. It is no event.
+	Bound
 	// Socket: Process sends from local port Num2, to the address given, if any.
 	// It precedes the socket's first packet on the wire.
 	Socket
@@ -80,6 +82,7 @@ type Record struct {
 	Op, Path, To    string
 	Rule, Reason    string
 	SHA256          string // of Path, in Exec and FileLoad
+	Remotes         string // with StdioSocket: where those sockets lead, with a space between two
 	Args            []string
 }
 
@@ -89,7 +92,7 @@ func (r *Record) appendTo(b []byte) []byte {
 	for _, n := range [...]uint64{r.Process, r.Parent, r.Num, r.Num2, r.Flags} {
 		b = binary.AppendUvarint(b, n)
 	}
-	for _, s := range [...]string{r.Op, r.Path, r.To, r.Rule, r.Reason, r.SHA256} {
+	for _, s := range [...]string{r.Op, r.Path, r.To, r.Rule, r.Reason, r.SHA256, r.Remotes} {
 		b = appendText(b, s, MaxText)
 	}
 	room := MaxArgsBytes
@@ -124,7 +127,7 @@ func (r *Record) decode(b []byte) bool {
 		}
 		*field, b = n, b[size:]
 	}
-	for _, field := range [...]*string{&r.Op, &r.Path, &r.To, &r.Rule, &r.Reason, &r.SHA256} {
+	for _, field := range [...]*string{&r.Op, &r.Path, &r.To, &r.Rule, &r.Reason, &r.SHA256, &r.Remotes} {
 		text, rest, ok := cutText(b, MaxText)
 		if !ok {
 			return false

@@ -50,6 +50,18 @@ func (s *Sandbox) Owner(protocol string, port uint16, dst netip.AddrPort) []*eve
 	return s.tracker.owners.find(flowOf(protocol, port, dst))
 }
 
+// Server returns the process that last listened on a TCP port or had a UDP port, then its ancestors, or nil.
+func (s *Sandbox) Server(protocol string, port uint16) []*event.Process {
+	if s.Barrier() != nil {
+		return nil
+	}
+	chain := s.tracker.servers.find(serverOf(protocol, port))
+	if chain == nil && protocol == "udp" { // it got the port by sending
+		return s.tracker.owners.find(flowOf(protocol, port, netip.AddrPort{}))
+	}
+	return chain
+}
+
 // SetBlocked names the programs that may not start. With mayGrow, an exec waits until all earlier events
 // have been emitted, so that Emit can add to them in time. It does not wait, and takes one call at a time.
 func (s *Sandbox) SetBlocked(paths []string, mayGrow bool) { s.ring.SetBlocked(paths, mayGrow) }

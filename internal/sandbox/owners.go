@@ -27,6 +27,11 @@ func flowOf(protocol string, port uint16, dst netip.AddrPort) flow {
 	return flow{protocol, port, dst}
 }
 
+// serverOf stands for the socket that serves a port.
+func serverOf(protocol string, port uint16) flow {
+	return flow{protocol: protocol + " server", port: port}
+}
+
 // owners remembers who uses each socket that can reach the wire.
 type owners struct {
 	mu         sync.Mutex

@@ -20,6 +20,7 @@ type Saved struct {
 	Processes []event.Process // those that live, and their ancestors, oldest first
 	Live      []SavedProcess
 	Owners    []SavedOwner
+	Servers   []SavedOwner
 	Execs     map[uint32]bool // the further commands that run, and whether each is being killed
 }
 
@@ -29,7 +30,7 @@ type SavedProcess struct {
 	Forked bool
 }
 
-// SavedOwner is the owner of a datagram socket. Connections do not outlast a snapshot.
+// SavedOwner is the owner of a datagram socket, or of one that listens. Connections do not outlast a snapshot.
 type SavedOwner struct {
 	Protocol string
 	Port     uint16
@@ -52,7 +53,8 @@ func (s *Sandbox) Save() (*Saved, error) {
 			}
 			saved.Live = append(saved.Live, live)
 		}
-		saved.Owners = s.tracker.owners.datagrams(func(id uint64) bool { return s.tracker.live[id] != nil })
+		lives := func(id uint64) bool { return s.tracker.live[id] != nil }
+		saved.Owners, saved.Servers = s.tracker.owners.datagrams(lives), s.tracker.servers.datagrams(lives)
 	})
 	for _, id := range slices.Sorted(maps.Keys(known)) {
 		saved.Processes = append(saved.Processes, *known[id])
@@ -112,6 +114,9 @@ func (t *tracker) restore(saved *Saved, reason string) error {
 	}
 	for _, owner := range saved.Owners {
 		t.owners.add(flow{protocol: owner.Protocol, port: owner.Port}, t.lookUp(owner.Process))
+	}
+	for _, server := range saved.Servers {
+		t.servers.add(flow{protocol: server.Protocol, port: server.Port}, t.lookUp(server.Process))
 	}
 	return nil
 }

@@ -3,6 +3,7 @@ package sandbox
 import (
 	"errors"
 	"net/netip"
+	"strings"
 	"time"
 
 	"github.com/zariba-sandbox/zariba/internal/event"
@@ -17,6 +18,9 @@ const (
 	// maxTableBytes bounds the details of live processes, counting each one's ancestors anew.
 	maxTableBytes = 1 << 30
 )
+
+// maxRemotes has room for two addresses with their ports.
+const maxRemotes = 128
 
 var errTableFull = errors.New("the sandbox's processes have more details than the warden can hold")
 
@@ -58,6 +62,7 @@ type tracker struct {
 	live           map[uint64]*lineage
 	bytes          int
 	owners         owners
+	servers        owners // apart from owners, so that no number of connections makes it forget one
 
 	// These are reused, so that the commonest events allocate nothing.
 	event event.Event
@@ -132,7 +137,13 @@ func (t *tracker) handle(r *ring.Record) error {
 			t.owners.add(flowOf(r.Op, uint16(r.Num2), netip.AddrPortFrom(addr, uint16(r.Num))), l)
 		}
 		return nil
+	case ring.Bound:
+		t.servers.add(serverOf("udp", uint16(r.Num)), l)
+		return nil
 	case ring.Connect, ring.Listen, ring.Accept:
+		if r.Type == ring.Listen && r.Op == "tcp" {
+			t.servers.add(serverOf("tcp", uint16(r.Num)), l)
+		}
 		e.Net = &event.Net{Protocol: r.Op, Addr: r.Path, Port: uint16(r.Num)}
 	case ring.Copy:
 		if t.copied == nil {
@@ -199,6 +210,9 @@ func (t *tracker) exec(r *ring.Record) error {
 	}
 	p := &event.Process{ID: r.Process, PID: int32(r.Num), UID: uint32(r.Num2), Exe: r.Path, Name: r.Op, Argv: r.Args, Cwd: r.To, Exec: before.chain[0].Exec}
 	p.StdioSocket, p.InMemory, p.SHA256 = r.Flags&ring.StdioSocket != 0, r.Flags&ring.InMemory != 0, r.SHA256
+	if p.StdioSocket {
+		p.StdioRemotes = strings.SplitN(r.Remotes[:min(len(r.Remotes), maxRemotes)], " ", 2)
+	}
 	l := newLineage(p, ancestors, false)
 	if t.event.Verdict == event.Allow {
 		t.remove(r.Parent)

@@ -102,7 +102,7 @@ func taken(name string) error {
 
 func (st *Store) idOf(name string) (string, error) {
 	target, err := os.Readlink(st.named(name))
-	if state.CheckName(name) != nil || errors.Is(err, fs.ErrNotExist) {
+	if state.CheckSnapshotName(name) != nil || errors.Is(err, fs.ErrNotExist) {
 		return "", hinted{fmt.Errorf("no snapshot is called %q", name), "'zariba snapshots' lists them"}
 	}
 	return filepath.Base(target), err
@@ -110,7 +110,7 @@ func (st *Store) idOf(name string) (string, error) {
 
 // Draft starts a snapshot, which Close removes unless it has been published.
 func (st *Store) Draft(name string, replace bool) (*Snapshot, error) {
-	if err := state.CheckName(name); err != nil {
+	if err := state.CheckSnapshotName(name); err != nil {
 		return nil, err
 	}
 	if _, err := st.idOf(name); err == nil && !replace {

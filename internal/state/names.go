@@ -60,6 +60,14 @@ func CheckName(name string) error {
 	return nil
 }
 
+// CheckSnapshotName is CheckName for what is stored under its name, and so can have no slash.
+func CheckSnapshotName(name string) error {
+	if strings.Contains(name, "/") {
+		return hinted{fmt.Errorf("%q is no valid name", name), "the name of a snapshot has no slash"}
+	}
+	return CheckName(name)
+}
+
 // ParseLabels reads labels or selectors of the form KEY=VALUE.
 func ParseLabels(pairs []string) (map[string]string, error) {
 	labels := make(map[string]string, len(pairs))

@@ -136,7 +136,7 @@ func TestStateIsPrivate(t *testing.T) {
 func TestNamesAndLabels(t *testing.T) {
 	for name, valid := range map[string]bool{
 		"a": true, "Fix-1.2_b": true, "cafe": true, "": false, "last": false, "0123456789ab": false,
-		"-a": false, "..": false, "a/b": false, "a b": false, "é": false, strings.Repeat("x", 64): false,
+		"-a": false, "..": false, "a/b": true, "a/": false, "/a": false, "a/../b": false, "a b": false, "é": false, strings.Repeat("x", 64): false,
 	} {
 		if err := CheckName(name); (err == nil) != valid {
 			t.Errorf("name %q: %v", name, err)

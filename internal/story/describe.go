@@ -27,7 +27,7 @@ func Describe(e *event.Event) string {
 	if e.Finding == nil {
 		words = append(words, labelled("rule", e.Rule))
 	}
-	words = append(words, labelled("task", e.Task))
+	words = append(words, marked("in-scope", e.InScope), labelled("task", e.Task))
 	if e.Kind == event.SandboxStart { // every event has the same
 		words = append(words, labelled("trace", e.TraceID))
 	}
@@ -42,7 +42,7 @@ func object(e *event.Event) string {
 	switch {
 	case e.Finding != nil:
 		f := e.Finding
-		return join(word(string(f.Severity)), word(f.Rule), labelled("attack", f.Attack), marked("heuristic", f.Heuristic),
+		return join(word(string(f.Severity)), word(f.Rule), marked("expected", f.Expected), labelled("attack", f.Attack), marked("heuristic", f.Heuristic),
 			labelled("host", f.Host), labelled("binary", f.Binary), counted("count", f.Count), counted("cause", f.Cause), labelled("by", f.By))
 	case e.Response != nil:
 		r := e.Response
@@ -70,7 +70,7 @@ func object(e *event.Event) string {
 	case e.Net != nil:
 		n := e.Net
 		return join(word(n.Protocol), word(address(cmp.Or(n.Host, n.Addr), n.Port)), labelled("carries", n.Application), labelled("from", n.Peer),
-			counted("sent", n.Sent), counted("received", n.Received))
+			member(n.Member), counted("sent", n.Sent), counted("received", n.Received))
 	case e.Secret != nil:
 		s := e.Secret
 		return join(word(string(s.Class)), word(s.Name), labelled("host", s.Host), labelled("in", s.Where), counted("request", s.Request))
@@ -192,4 +192,16 @@ func snapshotName(s *event.Snapshot) string {
 		return ""
 	}
 	return s.Name
+}
+
+// member names the other end of a flow within a group, so that its log can be searched for that flow.
+func member(m *event.Member) string {
+	if m == nil {
+		return ""
+	}
+	var process string
+	if m.Process != 0 {
+		process = processName(&event.Process{ID: m.Process, PID: m.PID, Exe: m.Exe})
+	}
+	return join(labelled("peer", m.Service), labelled("peer-process", process), labelled("peer-sandbox", m.Sandbox), counted("peer-conn", m.Conn))
 }

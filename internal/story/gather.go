@@ -148,7 +148,7 @@ func (g *gatherer) seeFinding(e *event.Event) {
 	from := e.Finding
 	f := &Finding{
 		Seq: e.Seq, Time: e.Time, Rule: name(from.Rule), Severity: name(string(from.Severity)), Message: text(from.Message),
-		Attack: name(from.Attack), Heuristic: from.Heuristic, By: name(from.By), Process: processName(e.Process),
+		Attack: name(from.Attack), Expected: from.Expected, Heuristic: from.Heuristic, By: name(from.By), Process: processName(e.Process),
 	}
 	g.findings[e.Seq], g.Findings = f, append(g.Findings, f)
 	g.moment("finding "+f.Severity, e)

@@ -90,6 +90,7 @@ type Finding struct {
 	Severity  string    `json:"severity"`
 	Message   string    `json:"message"`
 	Attack    string    `json:"attack,omitempty"`
+	Expected  bool      `json:"expected,omitempty"`
 	Heuristic bool      `json:"heuristic,omitempty"`
 	By        string    `json:"by,omitempty"`
 	Process   string    `json:"process,omitempty"`

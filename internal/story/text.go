@@ -139,7 +139,7 @@ func (r *Report) writeFindings(w io.Writer) {
 	fmt.Fprint(w, "\nFindings\n")
 	rows(w, "EVENT\tSEVERITY\tRULE\tTIMES\tRESPONSE\tMESSAGE", r.Rules, func(rule *RuleCount) []any {
 		f := cmp.Or(first[[2]string{rule.Rule, rule.Severity}], new(Finding))
-		return []any{rule.first[0], rule.Severity, rule.Rule, number(rule.Count), join(f.Response, marked("(released)", f.Released)), f.Message}
+		return []any{rule.first[0], rule.Severity, rule.Rule, number(rule.Count), join(f.Response, marked("(expected)", f.Expected), marked("(released)", f.Released)), f.Message}
 	})
 	// One action often sets off several rules.
 	told = slices.CompactFunc(told, func(a, b *Finding) bool {

@@ -52,7 +52,7 @@ type denials struct {
 // which its reason tells.
 func (d *denials) unlisted(e *event.Event) (host string, port uint16, ok bool) {
 	switch {
-	case e.Rule != policy.DefaultRule:
+	case e.Rule != policy.DefaultRule, peerOf(e) != "":
 	case e.DNS != nil:
 		return e.DNS.Name, 0, slices.Contains([]string{"A", "AAAA", "HTTPS"}, e.DNS.Type)
 	case e.HTTP != nil:
@@ -126,6 +126,8 @@ func (d *denials) describe(e *event.Event) string {
 			text += " → " + plain.Word(relative(d.workspace, e.File.To))
 		}
 		return text
+	case e.Net != nil && e.Net.Member != nil && e.Net.Peer != "":
+		return fmt.Sprintf("%s port %d from %s", e.Net.Protocol, e.Net.Port, plain.Word(e.Net.Member.Service))
 	case e.DNS != nil:
 		return "look up " + plain.Word(e.DNS.Name)
 	case e.HTTP != nil:
@@ -149,6 +151,17 @@ func (d *denials) describe(e *event.Event) string {
 	return string(e.Kind)
 }
 
+// peerOf returns the member of the group that e is about, or "". The workload does not choose its spelling.
+func peerOf(e *event.Event) string {
+	switch {
+	case e.DNS != nil:
+		return e.DNS.Member
+	case e.Net != nil && e.Net.Member != nil:
+		return e.Net.Member.Service
+	}
+	return ""
+}
+
 func netHost(n *event.Net) string { return cmp.Or(n.Host, n.Addr) }
 
 // advise says what would allow e. People paste it, so what the workload chose goes in
@@ -159,6 +172,8 @@ func (d *denials) advise(e *event.Event) string {
 		return adviseConnection(e.Net)
 	case unlisted:
 		return adviseHost(host, port)
+	case e.Rule == policy.DefaultRule && peerOf(e) != "":
+		return "to allow: add {peer: " + peerOf(e) + "} to network.allow, or give both services a network"
 	case e.Rule == policy.DefaultRule && e.DNS == nil && e.Reason != "":
 		return clip(e.Reason, 2*shownRunes)
 	case e.Rule == policy.DefaultRule:

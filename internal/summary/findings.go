@@ -57,6 +57,9 @@ func (f *findings) observe(e *event.Event) {
 		}
 		if entry.n++; entry.n == 1 || e.Finding.Severity.Rank() > entry.severity.Rank() {
 			entry.severity, entry.message, entry.seq = e.Finding.Severity, clip(e.Finding.Message, 2*shownRunes), e.Seq
+			if e.Finding.Expected {
+				entry.message += ", as its scope expects"
+			}
 		}
 	}
 }

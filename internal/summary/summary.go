@@ -16,6 +16,7 @@ import (
 	"github.com/zariba-sandbox/zariba/internal/event"
 	"github.com/zariba-sandbox/zariba/internal/gateway/record"
 	"github.com/zariba-sandbox/zariba/internal/plain"
+	"github.com/zariba-sandbox/zariba/internal/policy"
 )
 
 const (
@@ -90,12 +91,14 @@ func (s *Summary) observe(e *event.Event) {
 		s.programs.add(program(e.Process), 1)
 	case e.Kind == event.NetConnect && e.Net != nil && e.Net.Host != "":
 		s.denials.connected.add(hostPort(e.Net.Host, e.Net.Port), 1)
-	case e.Kind == event.NetClose && e.Net != nil && e.Net.Upstream != "":
+	case e.Kind == event.NetClose && e.Net != nil && (e.Net.Upstream != "" || e.Net.Peer == "" && e.Net.Member != nil && e.Net.Member.Process != 0):
 		s.streams.add(hostPort(netHost(e.Net), e.Net.Port)+" over "+cmp.Or(e.Net.Application, e.Net.Protocol), 1)
 	case e.Kind == event.NetClose && e.Net != nil:
 		s.observeFailure(e)
 	case e.Kind == event.NetAccept && e.Net != nil && e.Net.Peer != "":
 		s.inbound.add(fmt.Sprintf("%s port %d", e.Net.Protocol, e.Net.Port), 1)
+	case e.Policy != nil && e.Policy.Restrict == "sensitive" && e.Policy.By != policy.SensitiveRule:
+		s.findings.sensitive = clip(e.Reason, 4*shownRunes)
 	case e.Policy != nil && e.Policy.Restrict == "sensitive":
 		s.findings.sensitive = fmt.Sprintf("%s was opened (event %d), which closed all but trusted rules",
 			plain.Word(clip(relative(s.denials.workspace, e.Policy.Target), shownRunes)), e.Policy.Cause)

@@ -76,7 +76,11 @@ func (b *builder) addFile(p, text string) {
 func (b *builder) generate() {
 	b.addFile("/etc/resolv.conf", "nameserver "+b.Resolver.String()+"\n")
 	b.addFile("/etc/hostname", b.Hostname+"\n")
-	b.addFile("/etc/hosts", "127.0.0.1\tlocalhost "+b.Hostname+"\n::1\tlocalhost\n")
+	own := " " + b.Hostname
+	if b.Address.IsValid() {
+		own = "\n" + b.Address.String() + "\t" + b.Hostname
+	}
+	b.addFile("/etc/hosts", "127.0.0.1\tlocalhost"+own+"\n::1\tlocalhost\n")
 	b.addFile("/etc/nsswitch.conf", "passwd: files\ngroup: files\nhosts: files dns\n")
 	b.addFile(gitConfigPath, gitConfig)
 	for _, p := range slices.Sorted(maps.Keys(b.Decoys.Files)) {

@@ -53,6 +53,7 @@ type Request struct {
 	Hosted  *Hosted // or nil
 
 	Hostname     string
+	Address      netip.Addr // what Hostname stands for, if not loopback
 	Resolver     netip.Addr
 	CA           []byte
 	Placeholders map[string]string

@@ -3,6 +3,7 @@ package warden
 import (
 	"cmp"
 	"math"
+	"net/netip"
 	"os"
 	"runtime"
 
@@ -11,23 +12,31 @@ import (
 	"github.com/zariba-sandbox/zariba/internal/gateway/wire"
 	"github.com/zariba-sandbox/zariba/internal/guestinit"
 	"github.com/zariba-sandbox/zariba/internal/kernel/plan"
+	"github.com/zariba-sandbox/zariba/internal/peer"
 	"github.com/zariba-sandbox/zariba/internal/policy"
 	"github.com/zariba-sandbox/zariba/internal/review"
 	"github.com/zariba-sandbox/zariba/internal/snapshot"
 	"github.com/zariba-sandbox/zariba/internal/view"
 )
 
-const hostname = "zariba"
+// hostAndAddress returns what the sandbox is called, and its address if that is its own.
+func (w *warden) hostAndAddress() (string, netip.Addr) {
+	if w.Member != nil {
+		return w.Member.Service, w.Member.Addr()
+	}
+	return "zariba", netip.Addr{}
+}
 
 func (w *warden) buildView() (*view.View, error) {
 	if w.From != nil {
 		return w.restoredView()
 	}
+	hostname, address := w.hostAndAddress()
 	return view.Build(&view.Request{
 		Policy: w.Policy, Command: w.Command[0], Workspace: w.Workspace, Home: w.Home, Environ: os.Environ(),
 		State: w.Store.Home(), Own: w.record.Dir, Programs: []string{w.programs.Warden, w.programs.Kernel, w.programs.Init},
 		Tape: cmp.Or(w.Record, w.Replay), Image: w.Image, Account: w.account, Hosted: w.Hosted,
-		Hostname: hostname, Resolver: wire.GatewayAddr, CA: w.gateway.CACertPEM(), Placeholders: w.gateway.Placeholders(), Decoys: w.decoys,
+		Hostname: hostname, Address: address, Resolver: wire.GatewayAddr, CA: w.gateway.CACertPEM(), Placeholders: w.gateway.Placeholders(), Decoys: w.decoys,
 	})
 }
 
@@ -45,11 +54,15 @@ func (w *warden) boot() error {
 		w.Warn(warning)
 	}
 	limits := w.limits()
+	hostname, address := w.hostAndAddress()
 	p := &plan.Plan{
 		ID: w.record.ID, Hostname: hostname, UID: w.account.UID, GID: w.account.GID, Groups: w.account.Groups,
 		CPUs: runtime.NumCPU(), Memory: limits.Memory, Terminal: w.console.Terminal != nil,
-		Address: wire.GuestAddr, Address6: wire.GuestAddr6, MTU: wire.MTU, View: v.View,
+		Address: cmp.Or(address, wire.GuestAddr), Gateway: wire.GatewayAddr, Address6: wire.GuestAddr6, MTU: wire.MTU, View: v.View,
 		Guard: plan.Guard{Files: v.Files, Sensitive: v.Sensitive, Programs: v.Processes, SearchPath: v.SearchPath, Processes: limits.Processes, Disk: limits.Disk},
+	}
+	if address.IsValid() {
+		p.Prefix = peer.Subnet.Bits()
 	}
 	p.Guard.CopySince = w.copySince()
 	defer w.keepShares() // while the kernel boots

@@ -25,6 +25,7 @@ func (w *warden) emit(e *event.Event) error {
 	if e.File != nil && len(w.decoys.Files) > 0 {
 		_, e.File.Decoy = w.decoys.Files[e.File.Path]
 	}
+	w.noteScope(e)
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	if err := w.log(e); err != nil || w.finished {

@@ -89,6 +89,9 @@ func (w *warden) reportLoss(source string) func(reason string, lost uint64) {
 func (w *warden) startGateway(wire *os.File) error {
 	config, err := w.gatewayConfig()
 	if err == nil {
+		config.Group, err = w.joinGroup()
+	}
+	if err == nil {
 		w.gateway, err = gateway.New(config)
 	}
 	if err != nil {

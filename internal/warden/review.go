@@ -30,6 +30,7 @@ func (r reviewer) inForce() *respond.Rules {
 func (r reviewer) WantsContent() bool { return r.inForce().Rego != nil }
 
 func (r reviewer) Screen(e *event.Event) bool {
+	r.noteScope(e)
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	logged, err := r.loop.Screen(e)
@@ -41,6 +42,7 @@ func (r reviewer) Screen(e *event.Event) bool {
 
 func (r reviewer) Review(ctx context.Context, a *review.Action) policy.Decision {
 	r.stamp(a.Event)
+	r.noteScope(a.Event)
 	d := r.authorize(ctx, a)
 	if !d.Allowed || !d.Ask {
 		return d

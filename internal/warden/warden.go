@@ -122,6 +122,8 @@ type warden struct {
 	decoys   decoy.Set
 	copies   *forensics.Copies
 	custody  custody
+	members  *peer.Directory // this and scopes are nil outside a group
+	scopes   *peer.Scopes
 	trace    *trace.Writer
 
 	rules      atomic.Pointer[respond.Rules]       // those of loop, for whoever does not hold mu
@@ -183,7 +185,7 @@ func (r *Run) Execute() (Result, error) {
 	}
 	w.lease.open(r)
 	w.openBudgets()
-	if err := cmp.Or(w.checkEnv(), w.identify()); err != nil {
+	if err := cmp.Or(w.checkEnv(), w.checkMember(), w.identify()); err != nil {
 		return Result{Status: StatusFailed}, err
 	}
 	w.account = image.Account{UID: uint32(os.Geteuid()), GID: uint32(os.Getegid()), Groups: groups()}
@@ -217,6 +219,9 @@ func (r *Run) Execute() (Result, error) {
 	if a := w.assigned.Load(); a != nil {
 		first.Run.Name, first.Run.Identity = a.GetName(), a.GetIdentity().GetId()
 	}
+	if r.Member != nil {
+		first.Run.Group, first.Run.Service = r.Member.Group, r.Member.Service
+	}
 	if r.Image != nil {
 		first.Run.Image = &event.Image{Reference: r.Image.Reference, Digest: r.Image.Digest}
 	}
@@ -242,6 +247,11 @@ func (r *Run) Execute() (Result, error) {
 func (w *warden) start(first *event.Event) (err error) {
 	if err := w.joinBudgets(); err != nil {
 		return err
+	}
+	if w.Member != nil {
+		if w.scopes, err = w.Member.ShareScope(w.Policy.Scope); err != nil {
+			return err
+		}
 	}
 	limits := w.limits()
 	if w.group, err = cgroup.New(w.record.ID, cgroup.Limits{CPU: limits.CPU, Memory: limits.Memory}); err != nil {

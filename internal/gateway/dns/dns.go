@@ -2,6 +2,7 @@
 package dns
 
 import (
+	"cmp"
 	"encoding/binary"
 	"fmt"
 	"io"
@@ -15,6 +16,7 @@ import (
 	"github.com/zariba-sandbox/zariba/internal/event"
 	"github.com/zariba-sandbox/zariba/internal/gateway/live"
 	"github.com/zariba-sandbox/zariba/internal/gateway/record"
+	"github.com/zariba-sandbox/zariba/internal/peer"
 	"github.com/zariba-sandbox/zariba/internal/policy"
 )
 
@@ -32,6 +34,7 @@ const (
 type Server struct {
 	Rules    *live.Rules
 	Names    *Names
+	Members  *peer.Directory // nil outside a group
 	Recorder *record.Recorder
 }
 
@@ -86,6 +89,10 @@ func (s *Server) judge(query *dns.Msg, e *event.Event) (rcode int, answer []dns.
 		e.Verdict, e.Reason, e.DNS.Answer = event.Allow, "the sandbox got this address for this name", bound
 		return dns.RcodeSuccess, []dns.RR{&dns.PTR{Hdr: answerTo(q), Ptr: dns.Fqdn(bound)}}
 	}
+	if member := cmp.Or(s.Members.Named(name), s.Members.At(reversed(name))); member != nil {
+		e.DNS.Name = name
+		return s.judgeMember(q, member, e)
+	}
 	d := s.Rules.Current().DecideName(name)
 	e.DNS.Name, e.Rule, e.Reason = name, d.Rule, d.Reason
 	if !d.Allowed {
@@ -103,6 +110,25 @@ func (s *Server) judge(query *dns.Msg, e *event.Event) (rcode int, answer []dns.
 			answer[0] = &dns.AAAA{Hdr: answerTo(q), AAAA: addr.AsSlice()}
 		}
 		e.DNS.Answer = addr.String()
+	}
+	e.Verdict = event.Allow
+	return dns.RcodeSuccess, answer
+}
+
+// judgeMember answers for the name or the address of a member, which has no IPv6.
+func (s *Server) judgeMember(q dns.Question, member *policy.Peer, e *event.Event) (rcode int, answer []dns.RR) {
+	d := policy.Decision{Allowed: true, Rule: record.RuleDNS, Reason: "that is the sandbox itself"}
+	if member != s.Members.Self {
+		d = s.Rules.Current().DecidePeerName(member)
+	}
+	if e.DNS.Member, e.Rule, e.Reason = member.Service, d.Rule, d.Reason; !d.Allowed {
+		return dns.RcodeNameError, nil
+	}
+	switch backwards := reversed(e.DNS.Name).IsValid(); {
+	case q.Qtype == dns.TypeA && !backwards:
+		e.DNS.Answer, answer = member.Addr.String(), []dns.RR{&dns.A{Hdr: answerTo(q), A: member.Addr.AsSlice()}}
+	case q.Qtype == dns.TypePTR && backwards:
+		e.DNS.Answer, answer = member.Service, []dns.RR{&dns.PTR{Hdr: answerTo(q), Ptr: dns.Fqdn(member.Service)}}
 	}
 	e.Verdict = event.Allow
 	return dns.RcodeSuccess, answer

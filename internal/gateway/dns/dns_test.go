@@ -21,7 +21,7 @@ func newServer(t testing.TB) (*Server, *[]*event.Event) {
 	}
 	var events []*event.Event
 	emit := func(e *event.Event) error { events = append(events, e); return nil }
-	return &Server{live.New(parsed.Network), new(Names), record.New(emit, time.Now, func(s string) string { return s })}, &events
+	return &Server{Rules: live.New(parsed.Network), Names: new(Names), Recorder: record.New(emit, time.Now, func(s string) string { return s })}, &events
 }
 
 func query(t testing.TB, name string) []byte {

@@ -21,6 +21,7 @@ const (
 	RuleLimit    = "gateway:limit"    // a table is full
 	RuleLog      = "gateway:log"      // an event could not be recorded
 	RulePacket   = "gateway:packet"   // a malformed or forged packet
+	RulePeer     = "gateway:peer"     // the other end of a flow within a group has decided
 	RuleProtocol = "gateway:protocol" // the bytes are not the protocol that a rule allows
 	RulePublish  = "gateway:publish"  // a port that the user has published
 	RuleReplay   = "gateway:replay"   // a recording stands in for the network

@@ -94,10 +94,10 @@ func (s *Sender) Reject() {
 	s.link.sendIP(from, family.protocol, []byte{kind[0], kind[1], icmpHeaderSize - 1: 0}, 2, s.quoted)
 }
 
-// SendUDP sends a datagram from a port of GatewayAddr to a port of the guest.
+// SendUDP sends a datagram from any address to a port of the guest.
 // It reports false if that does not fit in a packet.
-func (w *Wire) SendUDP(from, guestPort uint16, payload []byte) bool {
-	return w.link.sendUDP(netip.AddrPortFrom(GatewayAddr, from), guestPort, payload)
+func (w *Wire) SendUDP(from netip.AddrPort, guestPort uint16, payload []byte) bool {
+	return w.link.sendUDP(from, guestPort, payload)
 }
 
 func (l *link) sendUDP(from netip.AddrPort, guestPort uint16, payload []byte) bool {
@@ -108,7 +108,7 @@ func (l *link) sendUDP(from netip.AddrPort, guestPort uint16, payload []byte) bo
 
 // sendIP sends head and payload to the guest, with their checksum at sumAt in head.
 func (l *link) sendIP(src netip.Addr, protocol tcpip.TransportProtocolNumber, head []byte, sumAt int, payload []byte) bool {
-	size, dst := len(head)+len(payload), guestOf(src)
+	size, dst := len(head)+len(payload), guestOf(l.guest, src)
 	ip := ipHeader(src, dst, protocol, size)
 	if len(ip)+size > MTU {
 		return false
@@ -126,9 +126,9 @@ func (l *link) sendIP(src netip.Addr, protocol tcpip.TransportProtocolNumber, he
 }
 
 // guestOf returns the guest's address in the family of peer.
-func guestOf(peer netip.Addr) netip.Addr {
+func guestOf(guest4, peer netip.Addr) netip.Addr {
 	if peer.Is4() {
-		return GuestAddr
+		return guest4
 	}
 	return GuestAddr6
 }

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"net/netip"
 	"time"
 
 	"gvisor.dev/gvisor/pkg/tcpip"
@@ -12,9 +13,12 @@ import (
 	"gvisor.dev/gvisor/pkg/waiter"
 )
 
-// Connect opens a TCP flow from GatewayAddr to a port of the guest, and calls serve with it.
+// ErrRefused means that nothing listens on a port of the guest.
+var ErrRefused = errors.New("connection was refused")
+
+// Connect opens a TCP flow from an IPv4 address to a port of the guest, and calls serve with it.
 // The flow counts against MaxFlows, and is closed when serve returns.
-func (w *Wire) Connect(guestPort uint16, serve func(*Conn)) error {
+func (w *Wire) Connect(from netip.Addr, guestPort uint16, serve func(*Conn)) error {
 	if err := w.reserve(); err != nil {
 		return err
 	}
@@ -24,9 +28,13 @@ func (w *Wire) Connect(guestPort uint16, serve func(*Conn)) error {
 	if failure != nil {
 		return errors.New(failure.String())
 	}
-	if failure := w.handshake(endpoint, queue, guestPort); failure != nil {
+	if failure := w.handshake(endpoint, queue, from, guestPort); failure != nil {
 		endpoint.Close()
-		return fmt.Errorf("connecting to port %d of the sandbox: %s", guestPort, failure)
+		err := ErrRefused
+		if _, refused := failure.(*tcpip.ErrConnectionRefused); !refused {
+			err = errors.New(failure.String())
+		}
+		return fmt.Errorf("connecting to port %d of the sandbox: %w", guestPort, err)
 	}
 	conn := w.newConn(queue, endpoint)
 	defer conn.finish()
@@ -48,14 +56,14 @@ func (w *Wire) reserve() error {
 	return nil
 }
 
-func (w *Wire) handshake(endpoint tcpip.Endpoint, queue *waiter.Queue, guestPort uint16) tcpip.Error {
+func (w *Wire) handshake(endpoint tcpip.Endpoint, queue *waiter.Queue, from netip.Addr, guestPort uint16) tcpip.Error {
 	entry, ready := waiter.NewChannelEntry(waiter.WritableEvents)
 	queue.EventRegister(&entry)
 	defer queue.EventUnregister(&entry)
-	if err := endpoint.Bind(tcpip.FullAddress{NIC: nic, Addr: fromAddr(GatewayAddr)}); err != nil {
+	if err := endpoint.Bind(tcpip.FullAddress{NIC: nic, Addr: fromAddr(from)}); err != nil {
 		return err
 	}
-	err := endpoint.Connect(tcpip.FullAddress{NIC: nic, Addr: fromAddr(GuestAddr), Port: guestPort})
+	err := endpoint.Connect(tcpip.FullAddress{NIC: nic, Addr: fromAddr(w.link.guest), Port: guestPort})
 	if _, started := err.(*tcpip.ErrConnectStarted); !started {
 		return err
 	}

@@ -2,6 +2,7 @@ package wire
 
 import (
 	"errors"
+	"net/netip"
 	"os"
 	"sync/atomic"
 	"syscall"
@@ -21,6 +22,7 @@ type link struct {
 	file       *os.File
 	raw        syscall.RawConn
 	tap        Tap
+	guest      netip.Addr // its IPv4 address
 	dispatcher atomic.Pointer[stack.NetworkDispatcher]
 }
 

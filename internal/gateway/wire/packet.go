@@ -23,7 +23,7 @@ type parsed struct {
 
 // receive checks one packet and passes it on.
 func (w *Wire) receive(packet []byte) {
-	p, problem := check(packet)
+	p, problem := check(packet, w.link.guest)
 	switch {
 	case problem != "":
 		w.handler.Dropped(problem)
@@ -31,18 +31,32 @@ func (w *Wire) receive(packet []byte) {
 		w.link.inject(networkOf(p.dst), packet)
 	case p.protocol == header.UDPProtocolNumber || p.isEcho():
 		packet = bytes.Clone(packet)
-		p, _ = check(packet)
+		p, _ = check(packet, w.link.guest)
 		w.datagrams <- newDatagram(w.link, packet, p)
+	default:
+		if flow, ok := p.unanswered(); ok {
+			w.handler.Unreachable(flow)
+		}
 	}
 }
 
+// unanswered returns the flow of the UDP datagram that a "port unreachable" of IPv4 quotes.
+func (p parsed) unanswered() (_ Flow, ok bool) {
+	quoted := header.IPv4(p.body[icmpHeaderSize:])
+	if !p.dst.Is4() || len(quoted) < header.IPv4MinimumSize+header.UDPMinimumSize || quoted.TransportProtocol() != header.UDPProtocolNumber {
+		return Flow{}, false
+	}
+	udp := header.UDP(quoted[header.IPv4MinimumSize:]) // ours have no options
+	return Flow{"udp", udp.DestinationPort(), netip.AddrPortFrom(p.dst, udp.SourcePort())}, true
+}
+
 // check says what is wrong with a packet, or nothing. It goes by this packet alone.
-func check(packet []byte) (p parsed, problem string) {
+func check(packet []byte, guest netip.Addr) (p parsed, problem string) {
 	switch version := header.IPVersion(packet); {
 	case len(packet) > MTU:
 		problem = "larger than the MTU"
 	case version == header.IPv4Version:
-		p, problem = checkIPv4(packet)
+		p, problem = checkIPv4(packet, guest)
 	case version == header.IPv6Version:
 		p, problem = checkIPv6(packet)
 	default:
@@ -54,7 +68,7 @@ func check(packet []byte) (p parsed, problem string) {
 	return p, problem
 }
 
-func checkIPv4(ip header.IPv4) (p parsed, problem string) {
+func checkIPv4(ip header.IPv4, guest netip.Addr) (p parsed, problem string) {
 	switch {
 	case !ip.IsValid(len(ip)):
 		return p, "malformed IP header"
@@ -62,8 +76,10 @@ func checkIPv4(ip header.IPv4) (p parsed, problem string) {
 		return p, "IP options"
 	case ip.More() || ip.FragmentOffset() != 0:
 		return p, "IP fragment"
-	case toAddr(ip.SourceAddress()) != GuestAddr:
+	case toAddr(ip.SourceAddress()) != guest:
 		return p, "forged source address"
+	case toAddr(ip.DestinationAddress()) == guest && guest != GuestAddr:
+		return p, "addressed to the sandbox itself"
 	}
 	return parsed{toAddr(ip.DestinationAddress()), ip.TransportProtocol(), ip.Payload()}, ""
 }

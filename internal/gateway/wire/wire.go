@@ -25,11 +25,8 @@ import (
 	"github.com/zariba-sandbox/zariba/internal/kernel/acks"
 )
 
-// What the guest's end of the link is configured with.
-const (
-	MTU       = 65535 // so that IPv4 never needs fragments
-	PrefixLen = 30    // of the subnet that GuestAddr and GatewayAddr share
-)
+// MTU is what the guest's end of the link is configured with.
+const MTU = 65535 // so that IPv4 never needs fragments
 
 // The addresses on the link. Do not change them at run time.
 //
@@ -37,7 +34,7 @@ const (
 // benchmarks, so they hide no real network. GuestAddr6 is a unique local address, which makes
 // resolvers sort IPv4 first (RFC 6724, rule 5).
 var (
-	GuestAddr   = netip.AddrFrom4([4]byte{198, 18, 0, 2})
+	GuestAddr   = netip.AddrFrom4([4]byte{198, 18, 0, 2}) // but for a member of a group
 	GatewayAddr = netip.AddrFrom4([4]byte{198, 18, 0, 1}) // the default route and the resolver
 	// Synthetic holds the addresses that stand for names.
 	Synthetic = netip.PrefixFrom(netip.AddrFrom4([4]byte{198, 19, 0, 0}), 16)
@@ -76,8 +73,10 @@ type Flow struct {
 	Dst      netip.AddrPort
 }
 
-// Src returns the guest's end of the flow.
-func (f Flow) Src() netip.AddrPort { return netip.AddrPortFrom(guestOf(f.Dst.Addr()), f.SrcPort) }
+// Src returns the guest's end of the flow, given its IPv4 address.
+func (f Flow) Src(guest netip.Addr) netip.AddrPort {
+	return netip.AddrPortFrom(guestOf(guest, f.Dst.Addr()), f.SrcPort)
+}
 
 // Tap sees each packet, in parts that it must not keep. It is called concurrently.
 type Tap func(fromGuest bool, parts ...[]byte)
@@ -89,6 +88,8 @@ type Handler interface {
 	Stream(*Request)
 	// Datagram handles a UDP datagram or an echo request. Calls come one at a time.
 	Datagram(*Datagram)
+	// Unreachable reports that the guest has no socket for a UDP datagram. The flow is as a reply would have shown it. It must not wait.
+	Unreachable(Flow)
 	// Overflow reports a TCP flow that is reset because a limit is reached.
 	Overflow(flow Flow, reason string)
 	// Dropped reports a packet that is malformed, forged or of a kind that is never carried.
@@ -131,13 +132,13 @@ type Wire struct {
 }
 
 // Start serves the link until the guest closes it or Close is called.
-// It takes over socket, also when it fails. tap may be nil.
-func Start(socket *os.File, handler Handler, tap Tap) (*Wire, error) {
+// It takes over socket, also when it fails. Guest is the guest's IPv4 address; tap may be nil.
+func Start(socket *os.File, guest netip.Addr, handler Handler, tap Tap) (*Wire, error) {
 	l, err := newLink(socket)
 	if err != nil {
 		return nil, fmt.Errorf("opening the wire: %w", err)
 	}
-	l.tap = tap
+	l.tap, l.guest = tap, guest
 	ctx, cancel := context.WithCancel(context.Background())
 	w := &Wire{
 		handler:   handler,

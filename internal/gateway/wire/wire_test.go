@@ -44,6 +44,8 @@ func (s *spy) Datagram(d *Datagram) {
 	}
 }
 
+func (*spy) Unreachable(Flow) {}
+
 func (s *spy) Overflow(_ Flow, reason string) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -78,7 +80,7 @@ func newBench(t testing.TB) *bench {
 	timeout := unix.NsecToTimeval(int64(time.Minute))
 	must(t, unix.SetsockoptTimeval(int(far.Fd()), unix.SOL_SOCKET, unix.SO_RCVTIMEO, &timeout))
 	b := &bench{t: t, far: far}
-	b.wire, err = Start(near, &b.spy, nil)
+	b.wire, err = Start(near, GuestAddr, &b.spy, nil)
 	must(t, err)
 	t.Cleanup(func() {
 		b.wire.Close()
@@ -235,13 +237,18 @@ func FuzzCheck(f *testing.F) {
 	f.Add(packet6(17, udpPacket(53, "x").Payload()))
 	f.Add([]byte(packet(1, ping)))
 	f.Fuzz(func(t *testing.T, raw []byte) {
-		p, problem := check(raw)
+		p, problem := check(raw, GuestAddr)
 		if problem != "" {
 			return
 		}
-		own, at := guestOf(p.dst).AsSlice(), map[bool]int{true: 12, false: 8}[p.dst.Is4()]
+		own, at := guestOf(GuestAddr, p.dst).AsSlice(), map[bool]int{true: 12, false: 8}[p.dst.Is4()]
 		if !slices.Equal(raw[at:at+len(own)], own) {
 			t.Fatalf("a forged source passed: % x", raw)
+		}
+		if p.protocol != header.TCPProtocolNumber {
+			if flow, ok := p.unanswered(); ok && flow.Dst.Addr() != p.dst {
+				t.Fatalf("an error is about another address: % x", raw)
+			}
 		}
 		if p.protocol != header.TCPProtocolNumber && newDatagram(nil, raw, p).Dst.Addr() != p.dst {
 			t.Fatalf("the destination changed: % x", raw)

@@ -136,7 +136,7 @@ func (h *Host) reserveSnapshot(tenant, name string, replace bool) (done func(), 
 
 // TakeSnapshot saves a hosted sandbox under a name of its tenant's.
 func (h *Host) TakeSnapshot(ctx context.Context, b *fleet.Box, name string, replace bool) (*zaribav1.SnapshotInfo, error) {
-	if err := state.CheckName(name); err != nil {
+	if err := state.CheckSnapshotName(name); err != nil {
 		return nil, invalid("%w", err)
 	} else if strings.HasPrefix(name, forkPrefix) {
 		return nil, invalid("names that begin with %s are the hub's own", forkPrefix)

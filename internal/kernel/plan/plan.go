@@ -102,6 +102,8 @@ type Plan struct {
 	Memory   int64 // bytes that the workload is told it has; 0 for the host's
 	Terminal bool  // FDTerminal is a terminal
 	Address  netip.Addr
+	Prefix   int        // the bits of the subnet that Address is shown in; 0 for none
+	Gateway  netip.Addr // what connections to published ports come from
 	Address6 netip.Addr // the zero Addr for no IPv6
 	MTU      int
 	View     View

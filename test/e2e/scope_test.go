@@ -61,5 +61,5 @@ network: {allow: [{host: lab.example.test}, {host: live.example.test}]}`)
 	lab.got("GET /")
 	w.zariba("run", policy, "--", "bash", "-c", scanOf("live.example.test")+fetch).exits(6)
 	w.logged(`finding.rule == "port-scan" && finding.severity == "high"`)
-	lab.untouched()
+	lab.got()
 }

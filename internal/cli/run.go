@@ -11,6 +11,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/zariba-sandbox/zariba/internal/doctor"
+	"github.com/zariba-sandbox/zariba/internal/group"
 	"github.com/zariba-sandbox/zariba/internal/plain"
 	"github.com/zariba-sandbox/zariba/internal/policy"
 	"github.com/zariba-sandbox/zariba/internal/state"
@@ -32,6 +33,7 @@ type runFlags struct {
 	traceID         string
 	quiet, detach   bool
 	startedFD       int
+	memberFD        int
 	hub             hubFlags
 }
 
@@ -73,11 +75,14 @@ executable, and 127 when it is not found.`,
 	flags.BoolVarP(&f.detach, "detach", "d", false, "run in the background, and print the sandbox's id")
 	flags.IntVar(&f.startedFD, startedFlag, 0, "")
 	_ = flags.MarkHidden(startedFlag) // fails only if there is no such flag
+	flags.IntVar(&f.memberFD, memberFlag, 0, "")
+	_ = flags.MarkHidden(memberFlag) // likewise
 	return cmd
 }
 
 func (f *runFlags) check(cmd *cobra.Command, args []string) error {
 	switch flags := cmd.Flags(); {
+	case f.memberFD != 0:
 	case !flags.Changed("from"):
 		return f.image.check(cmd, args)
 	case f.from == "":
@@ -99,12 +104,22 @@ func (f *runFlags) run(cmd *cobra.Command, args []string) error {
 	if err != nil {
 		return err
 	}
+	var member *group.Spec
+	if f.memberFD != 0 {
+		var leaveGroup func()
+		if member, leaveGroup, err = joinGroup(cmd, r, f.memberFD); err != nil {
+			return err
+		}
+		defer leaveGroup()
+	}
 	if err := f.hub.apply(cmd.Context(), r); err != nil {
 		return err
 	}
 	defer leaveHub(r)
 	if f.from != "" {
 		err = restore(r, f.from)
+	} else if member != nil {
+		err = freshMember(cmd.Context(), r, member)
 	} else {
 		err = f.fresh(cmd, r)
 	}
@@ -129,7 +144,7 @@ func (f *runFlags) run(cmd *cobra.Command, args []string) error {
 			fmt.Fprintln(os.Stderr, "  hint:", plain.Text(hint))
 		}
 	}
-	if result.Summary != nil && !f.quiet {
+	if result.Summary != nil && !f.quiet && member == nil {
 		_ = result.Summary(os.Stderr) // there is nowhere left to complain
 	}
 	return exitStatus(result.Status)

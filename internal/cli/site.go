@@ -67,7 +67,8 @@ func findTarget(ctx context.Context, name string) (target, error) {
 	if err != nil {
 		return nil, err
 	}
-	return s.find(ctx, name)
+	t, err := s.find(ctx, name)
+	return t, groupHint(name, err)
 }
 
 // findTargets looks up several names, and returns each sandbox once, with an error for the names that mean none.
@@ -85,7 +86,7 @@ func findTargets(ctx context.Context, names []string) (targets []target, _ error
 		if err == nil && !slices.ContainsFunc(targets, func(seen target) bool { return seen.row().ID == t.row().ID }) {
 			targets = append(targets, t)
 		}
-		errs = append(errs, err)
+		errs = append(errs, groupHint(name, err))
 	}
 	return targets, errors.Join(errs...)
 }

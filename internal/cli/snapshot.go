@@ -16,6 +16,7 @@ import (
 	"github.com/zariba-sandbox/zariba/internal/plain"
 	"github.com/zariba-sandbox/zariba/internal/sandbox"
 	"github.com/zariba-sandbox/zariba/internal/snapshot"
+	"github.com/zariba-sandbox/zariba/internal/state"
 	"github.com/zariba-sandbox/zariba/internal/warden"
 )
 
@@ -37,8 +38,11 @@ func snapshotCommand() *cobra.Command {
 	}
 	replace := cmd.Flags().Bool("replace", false, "take the place of a snapshot that has the name")
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
+		if meansGroup(cmd, args[0]) {
+			return snapshotGroup(cmd, args[0], args[1], *replace)
+		}
 		t, err := findTarget(cmd.Context(), args[0])
-		if err != nil {
+		if err = cmp.Or(err, checkSnapshotName(args[1])); err != nil {
 			return err
 		}
 		saved, where, err := t.snapshot(cmd.Context(), &zaribav1.SnapshotRequest{Name: args[1], Replace: *replace})
@@ -84,12 +88,22 @@ func openSnapshots(local bool) (snapshotShelf, error) {
 		return nil, err
 	}
 	snapshots, err := snapshot.OpenStore(store)
-	return localSnapshots{snapshots}, err
+	return localSnapshots{snapshots, store}, err
 }
 
-type localSnapshots struct{ *snapshot.Store }
+type localSnapshots struct {
+	*snapshot.Store
+	home *state.Store
+}
 
-func (s localSnapshots) remove(_ context.Context, name string) error { return s.Remove(name) }
+func (s localSnapshots) remove(ctx context.Context, name string) error {
+	if isGroupSnapshot(s.home, name) {
+		return removeGroupSnapshot(ctx, s.home, name)
+	} else if snapshot.IsPart(name) {
+		return fmt.Errorf("%s is part of a group's snapshot, and goes with that", plain.Word(name))
+	}
+	return s.Remove(name)
+}
 
 func (s localSnapshots) list(context.Context) (rows []snapshotRow, _ error) {
 	_ = s.Collect() // so that the sizes are all there is; rm reports a failure
@@ -106,7 +120,10 @@ func (s localSnapshots) list(context.Context) (rows []snapshotRow, _ error) {
 		}
 		rows = append(rows, row)
 	}
-	return rows, err
+	if err != nil {
+		return nil, err
+	}
+	return withGroupSnapshots(s.home, rows)
 }
 
 // restore has r start from a snapshot. The caller closes r.From and r.Image, even after an error.
@@ -116,7 +133,9 @@ func restore(r *warden.Run, name string) error {
 		return err
 	}
 	from, err := store.Open(name)
-	if err != nil {
+	if err != nil && isGroupSnapshot(r.Store, name) {
+		return hintedError{fmt.Errorf("snapshot %s is of a group", name), "use 'zariba group up --from " + name + "'"}
+	} else if err != nil {
 		return err
 	}
 	return r.Restore(from)

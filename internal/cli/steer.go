@@ -39,7 +39,9 @@ func steeringMany(cmd *cobra.Command, call steerCall) *cobra.Command {
 	many.register(cmd, cmd.Name()+" every running sandbox")
 	cmd.Use += " | --selector K=V"
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
-		if len(many) == 0 {
+		if len(many) == 0 && meansGroup(cmd, args[0]) {
+			return steerGroup(cmd, args[0], call)
+		} else if len(many) == 0 {
 			return steer(cmd, args[0], call)
 		}
 		targets, err := many.running(cmd.Context())

@@ -216,7 +216,7 @@ func (c *Cache) build(f *found, reference string, p *progress) error {
 
 func (c *Cache) remember(r record) error {
 	file := c.recordPath(r.Reference)
-	if known, ok := readRecord(file); ok && known.Digest == r.Digest {
+	if known, ok := readRecord(file); ok && known.Digest == r.Digest && (known.Config.Healthcheck == nil) == (r.Config.Healthcheck == nil) {
 		return nil
 	}
 	return publish(file, func() {}, func(out *os.File) error { return json.NewEncoder(out).Encode(r) })

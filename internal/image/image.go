@@ -13,6 +13,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"time"
 
 	"gvisor.dev/gvisor/pkg/erofs"
 	"gvisor.dev/gvisor/pkg/safemem"
@@ -28,6 +29,15 @@ type Config struct {
 	Entrypoint, Cmd []string
 	WorkingDir      string
 	Labels          map[string]string `json:",omitempty"`
+	Healthcheck     *Healthcheck      `json:",omitempty"`
+}
+
+// Healthcheck is Docker's HEALTHCHECK. What is zero has its default.
+type Healthcheck struct {
+	// Test is NONE, CMD and a command, or CMD-SHELL and a script.
+	Test                                          []string      `json:",omitempty"`
+	Interval, Timeout, StartPeriod, StartInterval time.Duration `json:",omitempty"`
+	Retries                                       int           `json:",omitempty"`
 }
 
 // InWorkspaceLabel repeats an image's WORKDIR to say that it stands for the workspace, wherever that is.
@@ -164,11 +174,16 @@ type Account struct {
 const maxGroups = 65536
 
 // Account looks up USER[:GROUP], by name or number, as Docker does. The empty user is root.
-func (i *Image) Account(spec string) (Account, error) {
+func (i *Image) Account(spec string) (Account, error) { return findAccount(spec, "image", i.ReadFile) }
+
+// HostAccount is Account for the host's files.
+func HostAccount(spec string) (Account, error) { return findAccount(spec, "host", os.ReadFile) }
+
+func findAccount(spec, whose string, read func(string) ([]byte, error)) (Account, error) {
 	user, group, _ := strings.Cut(spec, ":")
 	user = cmp.Or(user, "0")
-	users, err1 := i.table("/etc/passwd", 6)
-	groups, err2 := i.table("/etc/group", 4)
+	users, err1 := table(read, "/etc/passwd", 6)
+	groups, err2 := table(read, "/etc/group", 4)
 	if err := errors.Join(err1, err2); err != nil {
 		return Account{}, err
 	}
@@ -181,14 +196,14 @@ func (i *Image) Account(spec string) (Account, error) {
 		name, a.Home, known = row[0], cmp.Or(row[5], "/"), ok
 	}
 	if a.UID = uid; !known {
-		return a, fmt.Errorf("the image's user %q is not in its /etc/passwd", user)
+		return a, fmt.Errorf("the %s's user %q is not in its /etc/passwd", whose, user)
 	}
 	if group != "" {
 		if row := findRow(groups, group); row != nil {
 			group = row[2]
 		}
 		if a.GID, known = parseID(group); !known {
-			return a, fmt.Errorf("the image's group %q is not in its /etc/group", group)
+			return a, fmt.Errorf("the %s's group %q is not in its /etc/group", whose, group)
 		}
 		return a, nil
 	}
@@ -201,8 +216,8 @@ func (i *Image) Account(spec string) (Account, error) {
 }
 
 // table returns the sound rows of an account file.
-func (i *Image) table(p string, columns int) (rows [][]string, err error) {
-	text, err := i.ReadFile(p)
+func table(read func(string) ([]byte, error), p string, columns int) (rows [][]string, err error) {
+	text, err := read(p)
 	if errors.Is(err, os.ErrNotExist) {
 		return nil, nil
 	}

@@ -35,6 +35,19 @@ func parseLocal(text string) (file, pick string, ok bool) {
 	return text, "", isArchive && !strings.Contains(text, ":") || strings.HasPrefix(text, "/") || strings.HasPrefix(text, ".")
 }
 
+// Anchor returns a reference in which a relative path starts from dir.
+func Anchor(text, dir string) string {
+	file, _, ok := parseLocal(text)
+	if !ok || file == "" || filepath.IsAbs(file) {
+		return text
+	}
+	at := 0
+	if file != text {
+		at = strings.Index(text, ":") + 1
+	}
+	return text[:at] + filepath.Join(dir, file) + text[at+len(file):]
+}
+
 func localName(file, pick string) (string, error) {
 	if file == "" {
 		return "", errors.New("the image's path is empty")

@@ -18,6 +18,9 @@ func (p *Policy) WithAllow(hostport string) (*Policy, error) {
 	if err != nil {
 		return nil, err
 	}
+	if p.internal() {
+		return nil, hinted(internalHint, "%s stays closed: the service is only on internal networks", hostport)
+	}
 	if err := p.Network.checkCeilings(hostport, r); err != nil {
 		return nil, err
 	}

@@ -27,6 +27,7 @@ func (p *Policy) Describe() []Statement {
 	d.processes()
 	d.network()
 	d.ceilings()
+	d.service()
 	d.scope()
 	d.models()
 	d.rego()

@@ -45,11 +45,15 @@ type Options struct {
 	Package *Package
 	// Central is what a hub lays over the policy. With Running, that policy's layers are taken instead.
 	Central Central
+	// Service is set for a member of a group. With Running, that policy's is taken instead.
+	Service *Service
 
 	parts   map[string][]byte // unless it is nil, it stands in for the files that the policy names
 	offline bool              // nothing of this machine is looked at
 	lenient bool              // the sandbox was built under other layers
 	packer  *packer
+	root    *value            // the top file, if it has been parsed
+	used    map[string][]byte // unless it is nil, it gets the files of Package that are read
 }
 
 // Load reads opts.File with the files and presets that it extends, and adds the flags.
@@ -116,6 +120,7 @@ type loader struct {
 	documents map[string]*document // by key
 	ruleFiles []string
 	depth     int
+	rewritten int    // bytes; see Node.Rewrite
 	enforcer  string // a file that says "mode: enforce"
 
 	bounds  map[string]bound
@@ -162,7 +167,7 @@ func load(opts Options, read func(*loader)) (*Policy, error) {
 	var built *loader
 	if opts.Running != nil && !opts.offline {
 		origin := opts.Running.Origin
-		if origin.Moved {
+		if opts.Service = origin.Service; origin.Moved {
 			opts.Central = origin.Built
 			if built, err = loadLayers(opts, workspace, read); err != nil {
 				return nil, err
@@ -222,6 +227,7 @@ func loadLayers(opts Options, workspace string, read func(*loader)) (*loader, er
 		read(l)
 	}
 	l.readFlags(above)
+	l.readService()
 	l.checkReach()
 	l.checkShares(l.policy.shareCeilings)
 	own := *l.policy.Network
@@ -233,6 +239,7 @@ func loadLayers(opts Options, workspace string, read func(*loader)) (*loader, er
 	if above != nil {
 		l.under(above)
 	}
+	l.keepInternal()
 	l.finishMode()
 	l.checkSecretsAreInspected()
 	l.finishProxy()
@@ -280,6 +287,9 @@ func (l *loader) readDocument(doc *document, data []byte) {
 	if err != nil {
 		l.report(err)
 		return
+	}
+	if l.depth == 0 && l.layer == "" {
+		root = cmp.Or(l.opts.root, root)
 	}
 	f := field{value: root, doc: doc}
 	if !f.hasVersion(`a policy begins with "version: 1"`) {

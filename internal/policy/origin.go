@@ -19,6 +19,7 @@ type Origin struct {
 	// replaced a policy from the host's files, and so may have more of the host than its Reach.
 	Package *Package
 	Repeats bool
+	Service *Service // nil outside a group
 	// Central holds the hub's layers. If they have Moved since the sandbox was built, Built holds those of that time.
 	Central, Built Central
 	Moved          bool

@@ -137,6 +137,9 @@ func (f field) packaged(limit int64) (name string, data []byte, err error) {
 		err = l.opts.packer.fetch(l.pkg, by, f.text, key, limit)
 	}
 	data, ok := l.pkg.Files[key]
+	if ok && l.opts.used != nil && l.layer == "" {
+		l.opts.used[key] = data
+	}
 	switch {
 	case err != nil:
 	case !ok:

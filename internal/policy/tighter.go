@@ -1,7 +1,7 @@
 package policy
 
 // Tighter returns the lower of two limits, where zero means none.
-func Tighter[T int64 | float64](a, b T) T {
+func Tighter[T int | int64 | float64](a, b T) T {
 	if a == 0 || b == 0 {
 		return max(a, b)
 	}

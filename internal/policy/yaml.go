@@ -26,6 +26,8 @@ const (
 
 const quoteHint = `put a value that begins with * ! & or @ in quotes, as in "*.example.com"`
 
+const foldedHint = "check the indentation and commas: YAML joins these lines into one value"
+
 // kind is the type of a YAML value, worded for errors.
 type kind string
 
@@ -45,13 +47,16 @@ type value struct {
 	pos    position
 	text   string
 	quoted bool
+	folded bool     // it runs over several lines without quotes, as only a foreign file's may
 	keys   []*value // of a mapping
 	items  []*value // of a list, or a mapping's values
 	size   int      // this value and all within it, with aliases expanded
 }
 
 // parseYAML reads the one document of a file.
-func parseYAML(name string, data []byte) (root *value, err error) {
+func parseYAML(name string, data []byte) (*value, error) { return parseDialect(name, data, false) }
+
+func parseDialect(name string, data []byte, foreign bool) (root *value, err error) {
 	text, err := decodeText(name, data)
 	if err != nil {
 		return nil, err
@@ -61,7 +66,7 @@ func parseYAML(name string, data []byte) (root *value, err error) {
 			root, err = nil, at(position{file: name}, "", fmt.Errorf("not valid YAML: %v", r))
 		}
 	}()
-	b := &treeBuilder{file: name, anchors: map[string]*value{}}
+	b := &treeBuilder{file: name, anchors: map[string]*value{}, foreign: foreign}
 	tokens := lexer.Tokenize(hideColons(text))
 	if err := b.checkTokens(tokens); err != nil {
 		return nil, err
@@ -153,6 +158,7 @@ func decodeText(name string, data []byte) (string, error) {
 type treeBuilder struct {
 	file    string
 	anchors map[string]*value
+	foreign bool // see ReadForeign
 }
 
 func (b *treeBuilder) position(tk *token.Token) position {
@@ -194,6 +200,9 @@ func (b *treeBuilder) checkTokens(tokens token.Tokens) error {
 		case token.TagType:
 			return b.fail(tk, quoteHint, "YAML tags such as %q are not supported", tk.Value)
 		case token.MergeKeyType, token.MappingKeyType:
+			if b.foreign && tk.Type == token.MergeKeyType {
+				break
+			}
 			return b.fail(tk, "write the keys out, or share rules with extends", "YAML's %q keys are not supported", tk.Value)
 		case token.SequenceStartType, token.MappingStartType:
 			brackets++
@@ -279,6 +288,7 @@ func (b *treeBuilder) build(node ast.Node) (*value, error) {
 		return nil, b.fail(tk, "use plain keys, values and lists", "YAML of the kind %s is not supported here", node.Type())
 	}
 	if v.kind != kindList && v.kind != kindNull && !v.quoted {
+		v.folded = strings.Contains(strings.TrimSpace(tk.Origin), "\n")
 		return v, b.checkUnquoted(tk)
 	}
 	return v, nil
@@ -287,8 +297,8 @@ func (b *treeBuilder) build(node ast.Node) (*value, error) {
 // checkUnquoted refuses slips that would turn into a value other than the one that was meant.
 func (b *treeBuilder) checkUnquoted(tk *token.Token) error {
 	switch written := strings.TrimSpace(tk.Origin); {
-	case strings.Contains(written, "\n"):
-		return b.fail(tk, "check the indentation and commas: YAML joins these lines into one value", "a value runs over several lines")
+	case strings.Contains(written, "\n") && !b.foreign:
+		return b.fail(tk, foldedHint, "a value runs over several lines")
 	case strings.Contains(written, "\t"): // the library drops it
 		return b.fail(tk, "remove it, or put the value in quotes", "a tab within a value")
 	case strings.HasPrefix(written, ",") || strings.Count(written, "}") > strings.Count(written, "{"):
@@ -312,7 +322,14 @@ func (b *treeBuilder) add(parent *value, to *[]*value, node ast.Node) error {
 func (b *treeBuilder) mapping(v *value, n *ast.MappingNode) error {
 	v.kind = kindMap
 	lines := map[string]int{}
+	var merged []*value
 	for _, pair := range n.Values {
+		if _, merges := pair.Key.(*ast.MergeKeyNode); merges {
+			if err := b.add(v, &merged, pair.Value); err != nil {
+				return err
+			}
+			continue
+		}
 		if err := b.add(v, &v.keys, pair.Key); err != nil {
 			return err
 		}
@@ -331,7 +348,7 @@ func (b *treeBuilder) mapping(v *value, n *ast.MappingNode) error {
 	if len(v.keys) > 0 && !n.IsFlowStyle {
 		v.pos = v.keys[0].pos
 	}
-	return nil
+	return b.merge(v, merged, lines)
 }
 
 // unixText returns a user's file as UTF-8, with Unix line ends and no byte-order mark.

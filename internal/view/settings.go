@@ -13,6 +13,7 @@ import (
 
 const (
 	gitConfigPath = plan.OwnDir + "/gitconfig"
+	otherHome     = "/home/service"
 	defaultPath   = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 )
 
@@ -55,18 +56,37 @@ func (b *builder) policyEnv() {
 // addAccount names the user. One who comes from a directory service is added to /etc/passwd.
 func (b *builder) addAccount() {
 	passwd, _ := os.ReadFile("/etc/passwd") // without one, the user is its only line
-	name := ""
+	name, uid, gid := "", os.Geteuid(), os.Getegid()
+	if b.OtherUser {
+		uid, gid, b.env["HOME"] = int(b.Account.UID), int(b.Account.GID), otherHome
+		b.Generated = append(b.Generated, plan.File{Path: otherHome, Folder: true})
+	}
 	for line := range strings.Lines(string(passwd)) {
-		if fields := strings.Split(line, ":"); name == "" && len(fields) > 2 && fields[2] == strconv.Itoa(os.Geteuid()) {
+		if fields := strings.Split(line, ":"); name == "" && len(fields) > 2 && fields[2] == strconv.Itoa(uid) {
 			name = fields[0]
 		}
 	}
 	if name == "" {
 		name = "sandbox"
-		account := fmt.Sprintf("%s:x:%d:%d::%s:/bin/sh\n", name, os.Geteuid(), os.Getegid(), strings.NewReplacer(":", "", "\n", "").Replace(b.env["HOME"]))
+		account := fmt.Sprintf("%s:x:%d:%d::%s:/bin/sh\n", name, uid, gid, strings.NewReplacer(":", "", "\n", "").Replace(b.env["HOME"]))
 		b.addFile("/etc/passwd", account+string(passwd))
 	}
 	b.env["USER"], b.env["LOGNAME"] = name, name
+}
+
+// enterDir follows StartDir. It comes after the shares.
+func (b *builder) enterDir() error {
+	dir := b.StartDir
+	if dir == "" {
+		return nil
+	}
+	if info, err := os.Stat(dir); b.shareOf(dir) != nil && (err != nil || !info.IsDir()) {
+		return fmt.Errorf("working_dir, %s, lies in a shared folder that does not have it", dir)
+	} else if b.shareOf(dir) == nil && !reserved(dir) {
+		b.Generated = append(b.Generated, plan.File{Path: dir, Folder: true})
+	}
+	b.Dir, b.env["PWD"] = dir, dir
+	return nil
 }
 
 func (b *builder) addFile(p, text string) {

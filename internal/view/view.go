@@ -51,6 +51,10 @@ type Request struct {
 	Image   *image.Image
 	Account image.Account
 	Hosted  *Hosted // or nil
+	// OtherUser means that Account holds although there is no image.
+	OtherUser bool
+	// StartDir, unless it is empty, is where the command starts. It is made if need be.
+	StartDir string
 
 	Hostname     string
 	Address      netip.Addr // what Hostname stands for, if not loopback
@@ -110,6 +114,9 @@ func Build(r *Request) (*View, error) {
 		if err := errors.Join(b.checkImageDir(), b.fitRulesToImage()); err != nil {
 			return nil, err
 		}
+	}
+	if err := b.enterDir(); err != nil {
+		return nil, err
 	}
 	ownPath := b.searchPath()
 	b.policyEnv()

@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/zariba-sandbox/zariba/internal/event"
+	"github.com/zariba-sandbox/zariba/internal/group"
 	"github.com/zariba-sandbox/zariba/internal/guestinit"
 	"github.com/zariba-sandbox/zariba/internal/kernel/plan"
 	"github.com/zariba-sandbox/zariba/internal/policy"
@@ -41,6 +42,9 @@ func (r *Run) Restore(from *snapshot.Snapshot) (err error) {
 	}
 	labels := map[string]string{}
 	maps.Copy(labels, was.Labels)
+	for _, key := range group.Labels { // a copy of a member is none, unless its own group says so
+		delete(labels, key)
+	}
 	maps.Copy(labels, r.Labels)
 	r.Labels, r.Workspace, r.Home, r.Task, r.TraceID = labels, was.Workspace, was.Home, cmp.Or(r.Task, was.Task), cmp.Or(r.TraceID, was.TraceID)
 	if r.Replay = cmp.Or(r.Replay, was.Replay); r.Replay != "" && r.Record != "" {

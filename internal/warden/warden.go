@@ -77,6 +77,8 @@ type Run struct {
 	Member  *peer.Membership // nil outside a group
 	// Budgets are those of its group and its ancestors. It finds those of its labels by itself.
 	Budgets []budget.Share
+	// User and Dir, unless they are empty, take the place of those that the host or the image gives.
+	User, Dir string
 	// Record or Replay is the absolute path of a tape.
 	Record, Replay string
 	Store          *state.Store
@@ -192,7 +194,11 @@ func (r *Run) Execute() (Result, error) {
 	if r.From != nil {
 		w.account = r.From.state.Account
 	} else if r.Image != nil {
-		if w.account, err = r.Image.Account(r.Image.Config.User); err != nil {
+		if w.account, err = r.Image.Account(cmp.Or(r.User, r.Image.Config.User)); err != nil {
+			return Result{Status: StatusFailed}, err
+		}
+	} else if r.User != "" {
+		if w.account, err = image.HostAccount(r.User); err != nil {
 			return Result{Status: StatusFailed}, err
 		}
 	}
@@ -282,9 +288,13 @@ func (w *warden) start(first *event.Event) (err error) {
 	}
 	w.trace = trace.NewWriter(w.record.Dir)
 	w.copies = forensics.NewCopies(w.record.Dir, w.emit)
+	uid, gid := int(w.account.UID), int(w.account.GID)
+	if w.Image == nil && os.Geteuid() == 0 { // or root's files would seem to be those of another user that the command runs as
+		uid, gid = 0, os.Getegid()
+	}
 	w.kernel, err = sandbox.Launch(&sandbox.Config{
 		Kernel: w.programs.Kernel, Wire: theirs, Stdio: w.console.Pipes, Terminal: w.console.Terminal,
-		UID: int(w.account.UID), GID: int(w.account.GID),
+		UID: uid, GID: gid,
 		Confine: w.group.Add, Emit: w.emit, Lookup: w.trace.Lookup, Copied: w.copies.Receive, TerminalWanted: w.console.WantKeys,
 	})
 	if theirs.Close(); err != nil {

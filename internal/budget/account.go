@@ -16,8 +16,11 @@ const (
 	// timePatience is the latter for time, which is being used meanwhile.
 	timePatience = 2 * time.Second
 	// busyEvery is how soon a report follows use or a failure.
-	busyEvery = time.Second
+	busyEvery  = time.Second
+	retryEvery = 250 * time.Millisecond
 )
+
+var errAway = errors.New("cannot be reached")
 
 // account is a sandbox's standing in one budget.
 type account struct {
@@ -115,7 +118,7 @@ func (a *account) drawHeld(ctx context.Context, w wish) (Reply, error) {
 		a.accounts = slices.DeleteFunc(slices.Clone(a.accounts), func(other *account) bool { return other == a })
 		return Reply{}, nil
 	case err != nil:
-		return Reply{}, &Refusal{Budget: a.last.Name, Family: a.last.Family, Reason: fmt.Sprintf("the budget %s cannot be reached: %v", a.last.Name, err)}
+		return Reply{}, fmt.Errorf("the budget %s %w: %w", a.last.Name, errAway, err)
 	}
 	a.last, a.known = reply, true
 	for k := range Sandboxes {
@@ -138,15 +141,12 @@ func (a *account) close() {
 	}
 }
 
-// drawPatiently tries again while the ledger is out of reach. Its error is no *Refusal.
+// drawPatiently tries again while the ledger is out of reach.
 func (a *account) drawPatiently(ctx context.Context, w wish) (Reply, error) {
 	for began := time.Now(); ; {
 		reply, err := a.draw(ctx, w)
-		away, ok := errors.AsType[*Refusal](err)
-		if !ok {
+		if !errors.Is(err, errAway) || time.Since(began) >= ledgerPatience || !sleep(ctx, retryEvery) {
 			return reply, err
-		} else if time.Since(began) >= ledgerPatience || !sleep(ctx, 250*time.Millisecond) {
-			return reply, errors.New(away.Reason)
 		}
 	}
 }

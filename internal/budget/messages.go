@@ -7,6 +7,7 @@ import (
 	"slices"
 	"time"
 
+	"connectrpc.com/connect"
 	"google.golang.org/protobuf/types/known/durationpb"
 
 	zaribav1 "github.com/zariba-sandbox/zariba/api/zariba/v1"
@@ -164,3 +165,32 @@ func (h Remote) Draw(ctx context.Context, r Request) (Reply, error) {
 
 // Close implements Source.
 func (Remote) Close() {}
+
+// EndHeader is on a hub's error for a sandbox that a budget has kept from starting. It has what would be its outcome.
+const EndHeader = "Zariba-End"
+
+// Mark gives a hub's error the EndHeader of k.
+func (k Kind) Mark(err *connect.Error) *connect.Error {
+	err.Meta().Set(EndHeader, string(k.End()))
+	return err
+}
+
+// KindOfError returns what a hub's error is marked with.
+func KindOfError(err error) (Kind, bool) {
+	refused, ok := errors.AsType[*connect.Error](err)
+	return findKind(func(k Kind) bool { return ok && refused.Meta().Get(EndHeader) == string(k.End()) })
+}
+
+// KindOfStatus returns what has kept a sandbox from starting, whose warden has exited with status.
+func KindOfStatus(status int) (Kind, bool) {
+	return findKind(func(k Kind) bool { return k.Status() == status })
+}
+
+func findKind(match func(Kind) bool) (Kind, bool) {
+	for k := range Sandboxes + 1 {
+		if match(k) {
+			return k, true
+		}
+	}
+	return 0, false
+}

@@ -50,6 +50,14 @@ func (b *Broken) Error() string {
 	return fmt.Sprintf("the ledger of the budget %s cannot be used: %v", b.Budget, b.Err)
 }
 
+// Hint returns the next thing to try.
+func (b *Broken) Hint() string {
+	if CheckLabel(b.Budget) != nil {
+		return ""
+	}
+	return "to start it afresh: 'zariba budget rm', and then 'zariba budget set'"
+}
+
 func (b *Broken) Unwrap() error { return b.Err }
 
 // Share names a ledger on this machine.

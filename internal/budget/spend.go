@@ -42,7 +42,7 @@ func (p *Purse) Take(n int, whole bool) (int, error) {
 		}
 		if !met {
 			sleep(p.ctx, jitter(pause))
-			pause = min(2*pause, 250*time.Millisecond)
+			pause = min(2*pause, retryEvery)
 		}
 	}
 }
@@ -168,7 +168,7 @@ func (p *Purse) reserve(ctx context.Context, n int64) (wait bool, refusal *Refus
 	}
 	for began := time.Now(); ; {
 		var away bool
-		if wait, away, refusal = p.reserveIn(ctx, asked, n); !away || time.Since(began) >= ledgerPatience || !sleep(ctx, 250*time.Millisecond) {
+		if wait, away, refusal = p.reserveIn(ctx, asked, n); !away || time.Since(began) >= ledgerPatience || !sleep(ctx, retryEvery) {
 			return wait, refusal
 		}
 	}

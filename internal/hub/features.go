@@ -9,6 +9,7 @@ func (h *hub) features() error {
 		h.addIdentity,
 		h.addConsole,
 		h.addLoop,
+		h.addBudgets,
 		h.addHosting,
 		h.addGroups,
 		h.addExports,

@@ -34,7 +34,7 @@ func (h *hub) addHosting() error {
 		return err
 	}
 	local := &launch.Local{Dir: filepath.Join(h.dir, "hosted"), Program: filepath.Join(filepath.Dir(self), "zariba"), Hide: hidden}
-	h.host, err = hosting.Open(hosting.Options{Config: h.Config.Hosting, DB: h.db, Fleet: h.fleet, Gate: h.gate, Launcher: local, Hidden: hidden, Submit: h.policies.Submitted, Log: h.Log})
+	h.host, err = hosting.Open(hosting.Options{Config: h.Config.Hosting, DB: h.db, Fleet: h.fleet, Gate: h.gate, Launcher: local, Hidden: hidden, Submit: h.policies.Submitted, Refuses: h.budgets.Refuses, Log: h.Log})
 	if err != nil {
 		return err
 	}

@@ -18,6 +18,7 @@ import (
 	"github.com/zariba-sandbox/zariba/api/zariba/v1/zaribav1connect"
 	"github.com/zariba-sandbox/zariba/internal/evidence"
 	"github.com/zariba-sandbox/zariba/internal/hub/access"
+	"github.com/zariba-sandbox/zariba/internal/hub/budgets"
 	"github.com/zariba-sandbox/zariba/internal/hub/bus"
 	"github.com/zariba-sandbox/zariba/internal/hub/db"
 	"github.com/zariba-sandbox/zariba/internal/hub/fleet"
@@ -57,6 +58,7 @@ type hub struct {
 	mux   *http.ServeMux
 
 	policies *policies.Service
+	budgets  *budgets.Service
 	host     *hosting.Host
 
 	// handler is what the port serves: mux, or something around it.

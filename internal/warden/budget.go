@@ -57,7 +57,7 @@ func (w *warden) joinBudgets() error {
 	}
 	w.workers.Go(w.endWhenSpent)
 	if w.lease.waiting.Load() { // it counts, and its clock runs, from when it is handed out
-		return nil
+		return cmp.Or(purse.Refresh(func(string) bool { return true }), purse.Err())
 	}
 	return purse.Admit()
 }

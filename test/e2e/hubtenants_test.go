@@ -62,7 +62,7 @@ func (o tenantObjects) expand(text string) string {
 
 func objectsCalled(prefix string) tenantObjects {
 	o := tenantObjects{"host": prefix + ".example.test", "blocked": prefix + "-blocked.example.test"}
-	for _, kind := range []string{"name", "token", "policy", "list", "snapshot", "spare", "pool"} {
+	for _, kind := range []string{"name", "token", "policy", "list", "snapshot", "spare", "budget", "pool"} {
 		o[kind] = prefix + "-" + kind
 	}
 	return o
@@ -288,6 +288,7 @@ func furnish(w *world, owner routeCaller, n *internet) {
 		{"AccessService/CreateToken", `{"name": "$token", "role": "ROLE_VIEWER"}`},
 		{"PolicyService/PutPolicy", `{"name": "$policy", "note": "acme's first", "source": {"policy": ` + emptyPolicy + `}}`},
 		{"PolicyService/PutPolicy", `{"name": "$policy", "note": "acme's second", "selector": {"labels": {"for": "nobody"}}, "source": {"policy": ` + strictPolicy + `}}`},
+		{"BudgetService/SetBudget", `{"label": "for=$budget", "limits": {"tokens": 5}}`},
 		{"LoopService/Block", `{"target": "$blocked", "reason": "acme's block"}`},
 		{"LoopService/PutBlocklist", `{"name": "$list", "text": "YmFkLmV4YW1wbGUK"}`},
 		{"LoopService/SetResponses", `{"text": "# acme's responses\nversion: 1\n"}`},

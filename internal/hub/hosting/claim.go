@@ -32,6 +32,9 @@ func (h *Host) claim(ctx context.Context, w *wish) (*Made, error) {
 	}
 	declared := p.declared
 	labels, err := overlay(p.labels, w.GetLabels())
+	if err == nil && h.Refuses != nil { // or each such call would use up a sandbox of the pool
+		err = h.Refuses(w.caller.Tenant, labels)
+	}
 	var m *member
 	if err == nil {
 		m = h.takeReady(p)

@@ -23,6 +23,7 @@ import (
 
 	zaribav1 "github.com/zariba-sandbox/zariba/api/zariba/v1"
 	"github.com/zariba-sandbox/zariba/client"
+	"github.com/zariba-sandbox/zariba/internal/budget"
 	"github.com/zariba-sandbox/zariba/internal/evidence"
 	"github.com/zariba-sandbox/zariba/internal/guestinit"
 	"github.com/zariba-sandbox/zariba/internal/kernel/plan"
@@ -136,6 +137,8 @@ func (l *Local) Launch(ctx context.Context, spec *Spec) error {
 	code, why := connect.CodeFailedPrecondition, strings.TrimSpace(strings.ReplaceAll(plain.Valid(said.kept.String()), "zariba: ", ""))
 	if status := cmd.ProcessState.ExitCode(); status == statusCannotRun || status == statusNotFound {
 		code = connect.CodeInvalidArgument
+	} else if kind, spent := budget.KindOfStatus(status); spent && why != "" {
+		return kind.Mark(connect.NewError(connect.CodeResourceExhausted, errors.New(why)))
 	}
 	return refusal(code, cmp.Or(why, fmt.Sprint("the sandbox ended before it was ready: ", cmp.Or(ctx.Err(), err, errors.New("its command has exited")))))
 }

@@ -16,7 +16,8 @@ const STATES = new Map([
   ["unreachable", ["medium", "offline"]], ["isolated", ["bad", "isolate"]], ["blocked", ["high", "block"]], ["sensitive", ["medium", "isolate"]],
   ["degraded", ["medium", "finding"]], ["detection", ["bad", "stop"]], ["failed", ["medium", "stop"]], ["warden-lost", ["medium", "stop"]],
 ]);
-const OUTCOMES = new Map([["detection", "killed"], ["limit", "hit a limit"], ["warden-lost", "warden lost"]]);
+const OUTCOMES = new Map([["detection", "killed"], ["limit", "hit a limit"], ["warden-lost", "warden lost"],
+  ["budget-tokens", "budget: tokens"], ["budget-egress", "budget: egress"], ["budget-time", "budget: time"], ["budget-sandboxes", "budget: sandboxes"]]);
 
 export const stateTone = (/** @type {string} */ state) => STATES.get(state)?.[0] ?? "plain";
 
@@ -47,7 +48,7 @@ const COLUMNS = [
 ];
 
 const SHOWN = [["", "All states"], ["live", "Not ended"], ["restricted", "Restricted"], ["ended", "Ended"],
-  ...["starting", "running", "paused", "frozen", "unreachable", "exited", "stopped", "detection", "limit", "failed", "warden-lost"]
+  ...["starting", "running", "paused", "frozen", "unreachable", "exited", "stopped", "detection", "limit", "budget-tokens", "budget-egress", "budget-time", "budget-sandboxes", "failed", "warden-lost"]
     .map((state) => [state, (OUTCOMES.get(state) ?? state).replace(/^./, (letter) => letter.toUpperCase())])];
 
 /** @param {Page} page @param {string} [title] */

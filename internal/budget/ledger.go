@@ -14,7 +14,7 @@ const (
 	MaxHolders = 10_000
 
 	// A slice of egress doubles with what its holder has sent, between these.
-	firstBytes, mostBytes = 16 << 10, 1 << 20
+	firstBytes, mostBytes = 16 << 10, 4 << 20
 	// No slice is more than this part of an even share of what is left.
 	sliceDivisor = 4
 	leastTime    = 200 * time.Millisecond
@@ -90,6 +90,8 @@ type Reply struct {
 	Wait [Sandboxes]bool
 	// Every is the longest time until the next request.
 	Every time.Duration
+	// Idle says that the sandbox only waits, and that the ledger need not be stored for it.
+	Idle bool
 }
 
 // New returns a ledger of which nothing is used.
@@ -214,7 +216,7 @@ func (l *Ledger) Draw(id string, r Request, timeSlice time.Duration) (reply Repl
 	} else if l.Holders == nil {
 		l.Holders = map[string]Holder{}
 	}
-	wasSpent := l.Spent()
+	was, wasSpent := h, l.Spent()
 	l.charge(&h, r)
 	refusal := l.count(&h, r.Step)
 	l.Holders[id] = h
@@ -230,12 +232,21 @@ func (l *Ledger) Draw(id string, r Request, timeSlice time.Duration) (reply Repl
 	if reply.Every = reportEvery + perHolder*time.Duration(len(l.Holders)); reply.Spent != wasSpent {
 		ring = l.Everyone()
 	}
+	reply.Idle = known && reply.Wait[Tokens] && reply.Spent == wasSpent && l.onlyOlder(was, l.Holders[id])
 	if refusal != nil && refusal.Kind == Sandboxes {
 		reply.Full = refusal.Reason
 	} else if refusal != nil {
 		reply.Spent[refusal.Kind] = true
 	}
 	return reply, slices.DeleteFunc(ring, func(other string) bool { return other == id }), nil
+}
+
+// onlyOlder reports whether nothing but time has passed for a holder, which its next request tells again.
+func (l *Ledger) onlyOlder(was, now Holder) bool {
+	if now.Seq, now.Charged[Time] = was.Seq, was.Charged[Time]; l.Limits.Time == 0 {
+		now.Ceiling[Time] = was.Ceiling[Time]
+	}
+	return now == was
 }
 
 func (l *Ledger) charge(h *Holder, r Request) {
@@ -341,7 +352,7 @@ func (d *drawing) time(most time.Duration) {
 		d.reply.Ceiling[Time] = h.Charged[Time] + fair
 	case free <= 0 && h.held(Time) == 0 && d.Request.Running:
 		d.recall(Time, hoards)
-	default:
+	case h.held(Time) < fair*3/4:
 		if d.grant(Time, min(fair-h.held(Time), free)); free < 2*fair {
 			d.ring = append(d.ring, d.holders(hoards)...)
 		}

@@ -187,6 +187,9 @@ func (f *folder) locked(ctx context.Context, do func() error) error {
 	return do()
 }
 
+// errIdle tells change that there is nothing to store.
+var errIdle = errors.New("the ledger is as good as unchanged")
+
 // change stores what do makes of the ledger, and rings those whom do names. Sweep first drops the holders that have died.
 func (f *folder) change(ctx context.Context, sweep, durable bool, do func(*Ledger) (ring []string, _ error)) error {
 	var ring []string
@@ -203,7 +206,9 @@ func (f *folder) change(ctx context.Context, sweep, durable bool, do func(*Ledge
 			dead = f.sweep(l)
 		}
 		spentBySweep := l.Spent() != was
-		if ring, err = do(l); err != nil {
+		if ring, err = do(l); errors.Is(err, errIdle) && len(dead) == 0 {
+			return nil
+		} else if err != nil && !errors.Is(err, errIdle) {
 			return err
 		} else if spentBySweep {
 			ring = l.Everyone()
@@ -328,6 +333,8 @@ func (t *seat) Draw(ctx context.Context, r Request) (reply Reply, _ error) {
 	err := t.change(ctx, t.unsure || r.Step == Starting, false, func(l *Ledger) (ring []string, err error) {
 		if reply, ring, err = l.Draw(t.id, r, localTimeSlice); r.Step >= Ended {
 			l.Drop(t.id)
+		} else if reply.Idle {
+			err = errIdle
 		}
 		return ring, err
 	})

@@ -139,7 +139,7 @@ func (p *Purse) Reserve(ctx context.Context, tokens uint64) error {
 	ctx, cancel := context.WithTimeout(ctx, callPatience)
 	defer cancel()
 	defer context.AfterFunc(p.ctx, cancel)()
-	for pause := 10 * time.Millisecond; ; pause = min(2*pause, 500*time.Millisecond) {
+	for pause := 10 * time.Millisecond; ; pause = min(2*pause, p.longestPause()) {
 		// The turn is kept through the pause, so that many calls that wait make no more requests than one.
 		p.calling.Lock()
 		wait, refusal := p.reserve(ctx, callSize(tokens))
@@ -151,6 +151,17 @@ func (p *Purse) Reserve(ctx context.Context, tokens uint64) error {
 			return p.denied(refusal)
 		}
 	}
+}
+
+// longestPause grows with the number of sandboxes that may be waiting.
+func (p *Purse) longestPause() time.Duration {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	every := reportEvery
+	for _, a := range p.accounts {
+		every = max(every, a.last.Every)
+	}
+	return every / 10
 }
 
 // callSize keeps the sum of all calls in flight from overflowing.

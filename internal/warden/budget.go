@@ -82,14 +82,24 @@ func (w *warden) joinLabels() error {
 
 // FollowBudgets implements HolderService.
 func (a *api) FollowBudgets(context.Context, *zaribav1.FollowBudgetsRequest) (*zaribav1.FollowBudgetsResponse, error) {
-	purse := a.budgets.purse
+	return new(zaribav1.FollowBudgetsResponse), a.followLabels()
+}
+
+// suspend stops the warden, as Ctrl-Z does. Nobody can tell it of a new budget meanwhile.
+func (w *warden) suspend() {
+	w.budgets.purse.Aside(w.console.Suspend)
+	_ = w.followLabels() // a budget that has not answered lets nothing out, and one that is lost ends the sandbox
+}
+
+func (w *warden) followLabels() error {
+	purse := w.budgets.purse
 	local := func(key string) bool { return key[0] == '/' }
 	// The first finds those that have been removed, of which a label may have a successor.
-	err := cmp.Or(purse.Refresh(local), a.joinLabels(), purse.Refresh(local))
+	err := cmp.Or(purse.Refresh(local), w.joinLabels(), purse.Refresh(local))
 	if _, broken := errors.AsType[*budget.Broken](err); broken {
 		purse.Fail(err)
 	}
-	return new(zaribav1.FollowBudgetsResponse), err
+	return err
 }
 
 const hubKey = "hub:"

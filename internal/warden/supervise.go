@@ -179,7 +179,7 @@ func (s *supervision) onReport(report guestinit.Message) ending {
 		if s.stopped = true; !s.paused && (s.suspending || s.console.Interactive()) {
 			s.suspending = false
 			if s.kernel.Pause() {
-				s.budgets.purse.Aside(s.console.Suspend)
+				s.suspend()
 			}
 			s.kernel.Resume()
 			s.resume()

@@ -172,7 +172,9 @@ func (s *Service) DrawBudget(ctx context.Context, r *zaribav1.DrawBudgetRequest)
 		return nil, connect.NewError(connect.CodeFailedPrecondition, errors.New("the hub takes the sandbox to have ended"))
 	}
 	reply, ring, err := k.Draw(b.ID, budget.ReadRequest(r), timeSlice)
-	s.unsaved[k.key()] = k
+	if !reply.Idle {
+		s.unsaved[k.key()] = k
+	}
 	s.ring(k, ring)
 	s.mu.Unlock()
 	if err != nil {

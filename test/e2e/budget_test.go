@@ -1,0 +1,272 @@
+package e2e
+
+import (
+	"encoding/json"
+	"fmt"
+	"io"
+	"net"
+	"net/http"
+	"os"
+	"path/filepath"
+	"strings"
+	"sync"
+	"syscall"
+	"testing"
+
+	"connectrpc.com/connect"
+
+	zaribav1 "github.com/zariba-sandbox/zariba/api/zariba/v1"
+)
+
+type listedBudget struct {
+	Name               string
+	Group              bool
+	Limits, Used, Left map[string]float64
+	Spent              []string
+}
+
+func (w *world) setBudget(args ...string) {
+	w.Helper()
+	w.zariba(append([]string{"budget", "set"}, args...)...).exits(0)
+}
+
+func (w *world) budget(name string) (b listedBudget) {
+	w.Helper()
+	listed := w.zariba("budget", "ls", "--format=json").exits(0)
+	for line := range strings.Lines(listed.stdout) {
+		var b listedBudget
+		if w.check(json.Unmarshal([]byte(line), &b)); b.Name == name {
+			return b
+		}
+	}
+	w.Fatalf("there is no budget %s: %v", name, listed)
+	return b
+}
+
+// endsBy waits for a sandbox's end, which the budget must have caused.
+func (w *world) endsBy(name, kind, budget string, status int) {
+	w.Helper()
+	events := w.zariba("events", name, "--follow", "--format=json", "--where", `kind == "sandbox.limit" || kind == "sandbox.end"`).exits(0)
+	events.says(fmt.Sprintf(`"end":"budget-%s","status":%d`, kind, status))
+	for _, text := range []string{`"rule":"budget:` + budget + `"`, `"limit":"budget-` + kind + `"`} {
+		if strings.Count(events.stdout, text) != 2 {
+			w.Fatalf("want %s in a sandbox.limit and in the sandbox.end, got %v", text, events)
+		}
+	}
+}
+
+// sink returns a server that takes all that it is sent, and the policy that allows it.
+func (w *world) sink() (*farSide, string) {
+	w.needs("bash")
+	far := w.farSide(func(in io.Reader, _ net.Conn) { _, _ = io.Copy(io.Discard, in) })
+	return far, w.oneRule(far.addr, "port: 443, protocol: tcp")
+}
+
+func sending(bytes int) string {
+	return fmt.Sprintf("bash -c 'head -c %d /dev/zero >/dev/tcp/far.test/443'", bytes)
+}
+
+func (f *farSide) reaches(w *world, bytes int64) {
+	w.Helper()
+	w.eventually(fmt.Sprint(bytes, " bytes have arrived"), func() bool { return f.bytes.Load() >= bytes })
+	if got := f.bytes.Load(); got != bytes {
+		w.Fatalf("%d bytes have arrived, want %d", got, bytes)
+	}
+}
+
+func TestABudgetOfEgressIsNeverOverdrawn(t *testing.T) {
+	t.Parallel()
+	w := newUserWorld(t)
+	far, policy := w.sink()
+	const label, limit = "--label=team=red", 3 << 20
+	w.detach("--name=idle", label, policy, "--", "sleep", "infinity")
+	w.setBudget("team=red", "--egress=3MiB")
+	w.setBudget("size=any", "--egress=1GiB")
+	w.zariba("exec", "idle", "--", "sh", "-c", sending(1000)).exits(0)
+	w.sh(sending(99_000), label, policy).exits(0)
+	far.reaches(w, 100_000)
+	w.zariba("snapshot", "idle", "early").exits(0)
+
+	names := []string{"a", "b", "c"}
+	for _, name := range names {
+		w.detach("--name", name, label, "--label=size=any", policy, "--", "sh", "-c", "until [ -e go ]; do sleep 0.05; done; "+sending(2<<20)+"; sleep infinity")
+	}
+	w.write("go", "")
+	for _, name := range append(names, "idle") {
+		w.endsBy(name, "egress", "team=red", 121)
+	}
+	b := w.budget("team=red")
+	if far.reaches(w, int64(b.Used["egress"])); b.Used["egress"] > limit || b.Used["egress"] < limit-256<<10 || fmt.Sprint(b.Spent) != "[egress]" {
+		w.Fatalf("got %+v", b)
+	}
+	w.zariba("ls").exits(0).says("budget-egress")
+	w.zariba("report", "idle").exits(0).says("ended by a budget of egress", "team=red")
+	w.zariba("budget", "ls").exits(0).says("team=red", "3.0 MiB", "spent")
+
+	sent := far.bytes.Load()
+	w.sh(sending(1), label, policy).exits(121).says("the budget team=red has used up its 3145728 bytes of egress")
+	w.zariba("run", "--from=early", "--", "sh", "-c", sending(1)).exits(121)
+	w.endsBy("last", "egress", "team=red", 121)
+	w.sh(sending(7), "--label=team=blue", policy).exits(0)
+	w.zariba("budget", "reset", "team=red").exits(0)
+	w.zariba("run", "--from=early", "--", "sh", "-c", sending(5)).exits(0)
+	if far.reaches(w, sent+12); w.budget("team=red").Used["egress"] != 5 {
+		w.Fatalf("got %+v", w.budget("team=red"))
+	}
+}
+
+// chatModel charges 100 tokens a call. An answer to /slow waits for release.
+func chatModel(n *internet) (m *mock, release func()) {
+	released := make(chan struct{})
+	release = sync.OnceFunc(func() { close(released) })
+	n.w.Cleanup(release)
+	return n.serve("models.example.test", func(rw http.ResponseWriter, r *http.Request) {
+		if strings.HasPrefix(r.URL.Path, "/slow") {
+			<-released
+		}
+		rw.Header().Set("Content-Type", "application/json")
+		fmt.Fprintln(rw, `{"choices":[{"message":{"content":"an answer"},"finish_reason":"stop"}],"usage":{"prompt_tokens":90,"completion_tokens":10}}`)
+	}), release
+}
+
+func chatting(path string) string {
+	return `curl -sS -H 'Content-Type: application/json' -d '{"model":"m","max_tokens":10,"messages":[{"role":"user","content":"hi"}]}' https://models.example.test` + path + "/v1/chat/completions"
+}
+
+func TestABudgetOfTokensEndsItsSandboxesAfterTheirAnswers(t *testing.T) {
+	t.Parallel()
+	w := newWorld(t)
+	w.needs("curl")
+	n := w.internet()
+	model, release := chatModel(n)
+	const label, call = "--label=job=7", "POST /v1/chat/completions"
+	policy := n.policy(allowModels)
+	w.setBudget("job=7", "--tokens=250")
+	w.sh(chatting(""), label, policy).exits(0).says("an answer")
+	model.got(call)
+	w.zariba("budget", "ls").exits(0).says("job=7   tokens  250    100   150   open")
+
+	w.detach("--name=idle", label, "--", "sleep", "infinity")
+	w.detach("--name=slow", label, policy, "--", "sh", "-c", chatting("/slow")+"; "+chatting("")+"; sleep infinity")
+	w.eventually("the slow call is in flight", func() bool { return len(model.take()) == 1 })
+	w.sh(strings.Repeat(chatting("")+"; ", 4)+"true", label, policy).exits(122).
+		says("an answer", "budget:job=7", "was ended by a shared budget with status 122", "the budget job=7 has used up its 250 tokens")
+	w.endsBy("last", "tokens", "job=7", 122)
+	w.endsBy("idle", "tokens", "job=7", 122)
+	release()
+	w.endsBy("slow", "tokens", "job=7", 122)
+	w.zariba("output", "slow").exits(0).says("an answer")
+	if model.got(call, call); w.budget("job=7").Used["tokens"] != 400 {
+		w.Fatalf("got %+v", w.budget("job=7"))
+	}
+
+	w.sh(chatting(""), label, policy).exits(122)
+	w.setBudget("job=7", "--tokens=1000")
+	w.sh(chatting(""), label, policy).exits(0).says("an answer")
+	model.got(call)
+}
+
+func TestABudgetOfTimeAddsUpRunningTimes(t *testing.T) {
+	t.Parallel()
+	w := newWorld(t)
+	const label = "--label=job=7"
+	w.detach("--name=paused", label, "--", "sleep", "infinity")
+	w.detach("--name=free", "--label=job=8", "--", "sleep", "infinity")
+	w.zariba("pause", "paused").exits(0)
+	w.setBudget("job=7", "--time=1h")
+	if b := w.budget("job=7"); b.Used["time"] != 0 || b.Used["at_once"] != 1 {
+		w.Fatalf("got %+v", b)
+	}
+	w.sh("sleep 0.2", label).exits(0)
+	w.detach("--name=a", label, "--", "sleep", "infinity")
+	w.detach("--name=b", label, "--", "sleep", "infinity")
+	w.setBudget("job=7", "--time=1h") // which has each of them report
+	limit := w.budget("job=7").Used["time"] + 2
+	w.setBudget("job=7", fmt.Sprintf("--time=%.3fs", limit))
+	for _, name := range []string{"a", "b", "paused"} {
+		w.endsBy(name, "time", "job=7", 124)
+	}
+	if b := w.budget("job=7"); b.Used["time"] < limit-1 || fmt.Sprint(b.Spent) != "[time]" {
+		w.Fatalf("got %+v", b)
+	}
+	w.sh("true", label).exits(124).says("the budget job=7 has used up", "of running time")
+	w.zariba("exec", "free", "--", "true").exits(0)
+}
+
+func TestABudgetOfSandboxesRefusesOneTooMany(t *testing.T) {
+	t.Parallel()
+	w := newWorld(t)
+	const label = "--label=job=7"
+	w.setBudget("job=7", "--sandboxes=3", "--at-once=1")
+	first := w.detach(label, "--", "sleep", "infinity")
+	w.sh("touch ran", label).exits(120).says("as it allows at once, 1")
+	w.check(syscall.Kill(w.wardenIn(w.state+"/sandboxes/"+first), syscall.SIGKILL))
+	w.eventually("the dead warden's place is free", func() bool { return w.budget("job=7").Used["at_once"] == 0 })
+	w.detach("--name=second", label, "--", "sleep", "infinity")
+	w.setBudget("job=7", "--at-once=none")
+	w.sh("true", label).exits(0)
+	w.zariba("run", "--detach", label, "--", "touch", "ran").exits(120).prints("").says("has started all of its sandboxes, 3")
+	w.endsBy("last", "sandboxes", "job=7", 120)
+	w.zariba("exec", "second", "--", "test", "!", "-e", "ran").exits(0)
+
+	ledgers, err := filepath.Glob(w.state + "/budgets/*/ledger.json")
+	w.check(err, os.WriteFile(ledgers[0], []byte(strings.Replace(w.read(ledgers[0]), `"started":3`, `"started":0`, 1)), 0o600))
+	w.sh("touch ran", label).exits(125).says("the ledger of the budget job=7 cannot be used: it is damaged", "zariba budget rm")
+	w.zariba("events", "second", "--follow", "--where", `kind == "sandbox.end"`).exits(0).says("failed", "it is damaged")
+	w.zariba("budget", "ls").exits(0).says("job=7", "unreadable: it is damaged")
+	w.zariba("budget", "rm", "job=7").exits(0)
+	w.sh("test ! -e ran", label).exits(0)
+
+	for says, args := range map[string][]string{
+		"not of the form KEY=VALUE": {"set", "job", "--tokens=1"}, "needs a limit: --tokens": {"set", "job=7"}, "remove it": {"set", "job=7", "--time=none"},
+		`a size such as 512MiB or 10GB, or none, and not "5"`: {"set", "job=7", "--egress=5"}, "above zero": {"set", "job=7", "--sandboxes=0"},
+		"the label job=7 has no budget": {"reset", "job=7"},
+	} {
+		w.zariba(append([]string{"budget"}, args...)...).exits(125).says(says)
+	}
+}
+
+func TestHubSharesABudgetBetweenNodes(t *testing.T) {
+	t.Parallel()
+	w := newWorld(t)
+	far, policy := w.sink()
+	h := w.hub()
+	const label, limit = "--label=team=red", 2 << 20
+	node := h.machine("node", "operator")
+	w.detach("--name=idle", label, policy, "--", "sleep", "infinity")
+	node.zariba("budget", "set", "team=red", "--egress=1TiB").exits(125).says("needs the role admin")
+	w.setBudget("team=red", "--egress=2MiB", "--sandboxes=4", "--time=1h")
+	w.zariba("exec", "idle", "--", "sh", "-c", sending(1000)).exits(0)
+	node.detach("--name=busy", label, policy, "--", "sh", "-c", "until [ -e go ]; do sleep 0.05; done; "+sending(4<<20)+"; sleep infinity")
+
+	w.zariba("pool", "set", "p", "--size=1").exits(0)
+	h.waiting(1)
+	red := map[string]string{"team": "red"}
+	pooled, hosted := w.create(h.client, &wish{Pool: "p", Labels: red}), w.create(h.client, &wish{Labels: red})
+	w.neverCreates(h.client, &wish{Pool: "p", Labels: red}, connect.CodeResourceExhausted, "has started all of its sandboxes, 4")
+	w.zariba("create", label).exits(120).says("has started all of its sandboxes, 4")
+	node.sh("true", label, "--name=fifth").exits(120)
+	h.inState("fifth", "budget-sandboxes")
+	w.zariba("pool", "rm", "p").exits(0)
+
+	h.kill()
+	h.start()
+	h.inState("idle", "running")
+	h.inState("busy", "running")
+	node.write("go", "")
+	for _, name := range []string{"idle", "busy", pooled.ID, hosted.ID} {
+		box := h.sandbox(name, "has ended", func(box *zaribav1.Sandbox) bool { return box.GetOutcome() != "" })
+		if box.GetOutcome() != "budget-egress" || box.GetStatus() != 121 || !strings.Contains(box.GetReason(), "team=red") {
+			w.Fatalf("got %v", box)
+		}
+	}
+	far.reaches(w, limit)
+	if b := w.budget("team=red"); b.Used["egress"] != limit || b.Used["sandboxes"] != 4 || b.Used["at_once"] != 0 || b.Used["time"] == 0 {
+		w.Fatalf("got %+v", b)
+	}
+	w.with("ZARIBA_TOKEN="+h.token("other", "operator")).sh(sending(3), label, policy).exits(0)
+	w.zariba("budget", "rm", "team=red").exits(0)
+	node.sh(sending(4), label, policy).exits(0)
+	far.reaches(w, limit+7)
+	w.zariba("audit").exits(0).says("BudgetService/SetBudget", "BudgetService/RemoveBudget").neverSays("DrawBudget")
+}

@@ -1,29 +1,25 @@
 package budget
 
 import (
-	"io/fs"
+	"os"
 	"path/filepath"
 	"strings"
 
 	zaribav1 "github.com/zariba-sandbox/zariba/api/zariba/v1"
 )
 
-// OfGroups describes the budgets of the groups in the state folder home.
+// OfGroups describes the budgets of the groups that are up in the state folder home. Package group, which imports this one, lays them out.
 func OfGroups(home string) (all []*zaribav1.Budget) {
-	const depth = 3 // groups/GROUP/START/budget-ID
-	root := filepath.Join(home, "groups")
-	_ = filepath.WalkDir(root, func(path string, entry fs.DirEntry, err error) error { // a group may go meanwhile
-		if err != nil || !entry.IsDir() {
-			return nil
+	groups, _ := os.ReadDir(filepath.Join(home, "groups")) // there may be none
+	for _, group := range groups {
+		start := filepath.Join(home, "groups", group.Name(), "current")
+		entries, _ := os.ReadDir(start) // it may be starting, or just have gone
+		for _, entry := range entries {
+			if strings.HasPrefix(entry.Name(), sharePrefix) {
+				b := Share{Name: "group:" + group.Name(), Dir: filepath.Join(start, entry.Name())}.Describe()
+				b.Group, all = true, append(all, b)
+			}
 		}
-		parts := strings.Split(strings.TrimPrefix(path, root), "/")[1:]
-		if len(parts) > 1 && strings.HasPrefix(entry.Name(), sharePrefix) {
-			b := Share{Name: parts[0], Dir: path}.Describe()
-			b.Group, all = true, append(all, b)
-		} else if len(parts) < depth {
-			return nil
-		}
-		return fs.SkipDir
-	})
+	}
 	return all
 }

@@ -175,8 +175,11 @@ func (k Kind) Mark(err *connect.Error) *connect.Error {
 	return err
 }
 
-// KindOfError returns what a hub's error is marked with.
+// KindOfError returns that of a Refusal, or what a hub's error is marked with.
 func KindOfError(err error) (Kind, bool) {
+	if refusal, ok := errors.AsType[*Refusal](err); ok {
+		return refusal.Kind, true
+	}
 	refused, ok := errors.AsType[*connect.Error](err)
 	return findKind(func(k Kind) bool { return ok && refused.Meta().Get(EndHeader) == string(k.End()) })
 }

@@ -123,6 +123,9 @@ func (p *Purse) Refresh(match func(key string) bool) (err error) {
 			wake(a.due)
 		}
 	}
+	if p.ctx.Err() != nil { // the sandbox is over, and Close reports
+		return nil
+	}
 	return err
 }
 

@@ -238,9 +238,6 @@ func writeBudgets(w io.Writer, rows []budgetRow) error {
 	table := tabwriter.NewWriter(w, 0, 0, 2, ' ', 0)
 	fmt.Fprintln(table, "BUDGET\tOF\tLIMIT\tUSED\tLEFT\tSTATE")
 	for _, row := range rows {
-		if row.Group {
-			row.Name = "group " + row.Name
-		}
 		if row.Error != "" {
 			writeCells(table, row.Name, "", "", "", "", "unreadable: "+row.Error)
 		}

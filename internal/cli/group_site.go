@@ -19,6 +19,7 @@ import (
 
 	zaribav1 "github.com/zariba-sandbox/zariba/api/zariba/v1"
 	"github.com/zariba-sandbox/zariba/client"
+	"github.com/zariba-sandbox/zariba/internal/budget"
 	"github.com/zariba-sandbox/zariba/internal/event"
 	"github.com/zariba-sandbox/zariba/internal/group"
 	"github.com/zariba-sandbox/zariba/internal/image"
@@ -120,6 +121,13 @@ func (l *localStart) Start(ctx context.Context, s *group.Service) (group.Member,
 	if m.id = string(id); ctx.Err() != nil {
 		return nil, ctx.Err()
 	} else if m.id == "" {
+		select {
+		case <-m.gone:
+			if kind, spent := budget.KindOfStatus(cmd.ProcessState.ExitCode()); spent {
+				return nil, &budget.Refusal{Kind: kind, Reason: wardensError(said.String()).Error()}
+			}
+		case <-ctx.Done():
+		}
 		return nil, wardensError(said.String())
 	}
 	for line := range strings.Lines(said.String()) {

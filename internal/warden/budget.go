@@ -15,6 +15,7 @@ import (
 	zaribav1 "github.com/zariba-sandbox/zariba/api/zariba/v1"
 	"github.com/zariba-sandbox/zariba/internal/budget"
 	"github.com/zariba-sandbox/zariba/internal/event"
+	"github.com/zariba-sandbox/zariba/internal/gateway"
 )
 
 // budgets is what the sandbox shares with others.
@@ -176,6 +177,21 @@ func (w *warden) followFamily() {
 	if err = cmp.Or(err, b.purse.Refresh(func(key string) bool { return key == b.family.Dir })); err != nil {
 		b.purse.Fail(fmt.Errorf("its descendants cannot be held to its new limits: %w", err))
 	}
+}
+
+// countFamily adds what descendants have used to a snapshot, so that a restore does not get that back.
+func (w *warden) countFamily(lineage *gateway.Lineage) error {
+	b := &w.budgets
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if b.family == nil {
+		return nil
+	}
+	l, err := b.family.Read()
+	if err == nil {
+		lineage.Sent, lineage.Tokens = max(lineage.Sent, l.Used[budget.Egress]), max(lineage.Tokens, uint64(l.Used[budget.Tokens]))
+	}
+	return err
 }
 
 // followClock has the budgets count the time in which the sandbox can act.

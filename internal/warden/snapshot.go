@@ -148,6 +148,9 @@ func (s *supervision) save(ctx context.Context, draft *snapshot.Snapshot, copier
 	if state.Gateway, err = s.gateway.Lineage(); err != nil {
 		return err
 	}
+	if err := s.countFamily(&state.Gateway); err != nil {
+		return err
+	}
 	s.mu.Lock()
 	state.Labels = s.loop.Labels // which a pool may have changed
 	state.Policy, state.Loop, draft.Restrictions, draft.Seq = s.rules.Load().Policy.Origin, s.loop.Save(), s.loop.State().Words, s.lastSeq

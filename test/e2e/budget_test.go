@@ -270,3 +270,30 @@ func TestHubSharesABudgetBetweenNodes(t *testing.T) {
 	far.reaches(w, limit+7)
 	w.zariba("audit").exits(0).says("BudgetService/SetBudget", "BudgetService/RemoveBudget").neverSays("DrawBudget")
 }
+
+func TestAGroupSharesItsBudget(t *testing.T) {
+	t.Parallel()
+	w := newWorld(t)
+	far, policy := w.sink()
+	service := fmt.Sprintf("{command: [sleep, infinity], x-zariba: {extends: [%q]}}", strings.TrimPrefix(policy, "--policy="))
+	file := w.write(w.dir+"/compose.yaml", fmt.Sprintf("x-zariba: {budget: {egress: 100kB}}\nservices:\n  a: %s\n  b: %[1]s\n", service))
+	for _, name := range []string{"g", "twin"} {
+		w.zariba("group", "up", file, "--name", name).exits(0)
+		w.Cleanup(func() { w.zariba("group", "down", name, "--timeout=0") })
+	}
+	w.zariba("exec", "g/a", "--", "sh", "-c", sending(60_000)).exits(0)
+	w.zariba("exec", "twin/a", "--", "sh", "-c", sending(60_000)).exits(0)
+	far.reaches(w, 120_000)
+	w.zariba("exec", "g/b", "--", "sh", "-c", sending(60_000))
+	w.endsBy("g/a", "egress", "group:g", 121)
+	w.endsBy("g/b", "egress", "group:g", 121)
+	if far.reaches(w, 160_000); !w.budget("group:g").Group || w.budget("group:g").Used["egress"] != 100_000 || w.budget("group:twin").Spent != nil {
+		w.Fatalf("got %v", w.zariba("budget", "ls"))
+	}
+	w.zariba("group", "reset", "g").exits(0)
+	w.zariba("exec", "g/b", "--", "sh", "-c", sending(1000)).exits(0)
+	far.reaches(w, 161_000)
+
+	w.setBudget("job=7", "--sandboxes=1")
+	w.zariba("group", "up", file, "--name=third", "--label=job=7").exits(120).says("the budget job=7 has started all of its sandboxes")
+}

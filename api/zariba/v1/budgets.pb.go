@@ -222,7 +222,7 @@ func (x *BudgetAmounts) GetTime() *durationpb.Duration {
 
 type Budget struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// KEY=VALUE, or the name of a group.
+	// KEY=VALUE, or group:NAME.
 	Name  string `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
 	Group bool   `protobuf:"varint,2,opt,name=group,proto3" json:"group,omitempty"`
 	// Only those that are set.

@@ -2,7 +2,6 @@ package peer
 
 import (
 	"bufio"
-	"encoding/binary"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -15,15 +14,15 @@ import (
 )
 
 // Each flow has a connection of its own, on which both ends send frames: a kind, 1 if the sender
-// has the sensitive mark and else 0, two bytes of length, and the payload. The first is a greeting.
+// has the sensitive mark and else 0, three bytes of length, and the payload. The first is a greeting.
 const (
 	kindGreeting = iota + 1
 	kindData     // for UDP and ICMP, one datagram
 	kindFinish   // the sandbox will send no more
 	kindReset
 
-	headerSize = 4
-	maxPayload = 1<<16 - 1
+	headerSize = 5
+	maxPayload = 1 << 16
 	version    = 1
 )
 
@@ -32,6 +31,8 @@ var (
 	ErrReset = errors.New("the peer has closed the flow")
 	ErrGone  = errors.New("the peer is gone")
 )
+
+var errMalformed = errors.New("the peer has sent a malformed frame")
 
 // Greeting opens a flow, and answers that.
 type Greeting struct {
@@ -124,7 +125,9 @@ func (c *Conn) header() (kind byte, marked bool, size int, _ error) {
 	if err != nil {
 		return 0, false, 0, gone(err)
 	}
-	kind, marked, size = h[0], h[1] != 0, int(binary.BigEndian.Uint16(h[2:]))
+	if kind, marked, size = h[0], h[1] != 0, int(h[2])<<16|int(h[3])<<8|int(h[4]); size > maxPayload {
+		return 0, false, 0, errMalformed
+	}
 	_, err = c.in.Discard(headerSize)
 	return kind, marked, size, err
 }
@@ -147,7 +150,7 @@ func (c *Conn) Read(p []byte) (n int, err error) {
 		case kind == kindFinish && size == 0:
 			c.finished = true
 		case kind != kindData || c.datagrams && size > len(p):
-			return 0, errors.New("the peer has sent a malformed frame")
+			return 0, errMalformed
 		case c.datagrams:
 			if _, err := io.ReadFull(c.in, p[:size]); err != nil {
 				return 0, gone(err)
@@ -157,7 +160,7 @@ func (c *Conn) Read(p []byte) (n int, err error) {
 			c.left = size
 		}
 	}
-	n, err = c.in.Read(p[:min(len(p), c.left)])
+	n, err = io.ReadFull(c.in, p[:min(len(p), c.left)]) // the rest of a frame is on its way
 	if c.left -= n; err != nil {
 		err = gone(err)
 	}
@@ -180,7 +183,7 @@ func (c *Conn) Write(p []byte) (n int, _ error) {
 func (c *Conn) CloseWrite() error { return c.send(kindFinish, nil) }
 
 func frameHeader(kind byte, marked bool, size int) []byte {
-	h := []byte{kind, 0, byte(size >> 8), byte(size)}
+	h := []byte{kind, 0, byte(size >> 16), byte(size >> 8), byte(size)}
 	if marked {
 		h[1] = 1
 	}

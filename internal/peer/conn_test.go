@@ -139,8 +139,8 @@ type replayed struct {
 func (r replayed) Read(p []byte) (int, error) { return r.from.Read(p) }
 
 func FuzzFrames(f *testing.F) {
-	f.Add([]byte("\x01\x00\x00\x19{\"Version\":1,\"Group\":\"1\"}\x02\x01\x00\x02hi\x03\x00\x00\x00"))
-	f.Add([]byte("\x01\x00\x00\x19{\"Version\":1,\"Group\":\"1\"}\x02\x00\xff\xffhi"))
+	f.Add([]byte("\x01\x00\x00\x00\x19{\"Version\":1,\"Group\":\"1\"}\x02\x01\x00\x00\x02hi\x03\x00\x00\x00\x00"))
+	f.Add([]byte("\x01\x00\x00\x00\x19{\"Version\":1,\"Group\":\"1\"}\x02\x00\x00\xff\xffhi"))
 	f.Fuzz(func(t *testing.T, raw []byte) {
 		read := func(from io.Reader) (string, bool, bool) {
 			m := new(mark)

@@ -93,7 +93,9 @@ func TestPeersReachWhatIsAllowedAndNothingElse(t *testing.T) {
 		[2]string{"b", "networks: [one]"},
 		[2]string{"c", "networks: [two]"},
 		[2]string{"d", "networks: [three], x-zariba: {network: {deny: [{peer: a, protocol: tcp}]}}"})
-	address := func(service string) string { return strings.TrimSpace(w.inMember(service, "hostname -i").exits(0).stdout) }
+	address := func(service string) string {
+		return strings.TrimSpace(w.inMember(service, "hostname -i").exits(0).stdout)
+	}
 	a, b := address("a"), address("b")
 
 	for _, protocol := range []string{"tcp", "udp"} {
@@ -159,7 +161,7 @@ func TestTheSensitiveMarkTravelsBetweenPeers(t *testing.T) {
 
 	// The flow is open, and has carried plain data, before the server reads the file. The answer is sent on at once.
 	w.inMember("asker", `exec 3<>/dev/tcp/holder/7000; echo plain >&3; read line <&3; `+post+` && echo sent; echo `+list+` >&3; read line <&3; echo $line; `+post).
-		exits(22).prints("sent\n198.18.1.1 " + classified + "\n")
+		exits(22).prints("sent\n198.18.1.2 " + classified + "\n")
 	api.got("POST /")
 	mark, flow := w.memberLogged("asker", `policy.restrict == "sensitive"`), w.memberLogged("asker", `net.member.sandbox != ""`)
 	if mark.Policy.Cause != flow.Seq || mark.Policy.Target != flow.Net.Member.Sandbox {

@@ -193,7 +193,7 @@ func (d *denials) advise(e *event.Event) string {
 	case e.Rule == policy.SensitiveRule:
 		return "the sandbox has sensitive data; to allow: trusted: true on the rule"
 	case strings.HasPrefix(e.Rule, "response:"), strings.HasPrefix(e.Rule, "fleet:"), strings.HasPrefix(e.Rule, policy.DetectionPrefix), strings.HasPrefix(e.Rule, "approvals:"),
-		strings.HasPrefix(e.Rule, "rego"), strings.Contains(e.Rule, "network.ask["):
+		strings.HasPrefix(e.Rule, "rego"), strings.HasPrefix(e.Rule, "budget:"), strings.Contains(e.Rule, "network.ask["):
 		text = clip(e.Rule, shownRunes)
 	case e.Rule == "models.provider_tools" || e.Rule == "models.allow" || e.Rule == "mcp.allow":
 		text = "to allow: add it to " + e.Rule

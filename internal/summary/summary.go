@@ -193,6 +193,8 @@ func (s *Summary) Write(w io.Writer) error {
 	line("limit hit", s.limits.list(shownNames, func(c *count) string {
 		if c.name == "expiry" {
 			return "expiry (set through the hub)"
+		} else if strings.HasPrefix(c.name, "budget-") {
+			return c.name + " (see zariba budget ls)"
 		}
 		return c.name + " (limits." + c.name + " in the policy)"
 	}))

@@ -82,7 +82,7 @@ func (w *warden) finish(end ending) (Result, error) {
 	}
 	end = end.spoiledBy(w.emit(last), w.record.Finish(end.how, end.status))
 	result := Result{Status: end.status, KernelFailed: errors.Is(end.err, errNoStart)}
-	if end.started || end.how != event.EndFailed {
+	if end.started || end.how != event.EndFailed && end.rule == "" { // a budget's refusal says all
 		result.Summary = w.writeSummary
 	}
 	return result, end.err

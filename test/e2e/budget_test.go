@@ -150,7 +150,7 @@ func TestABudgetOfTokensEndsItsSandboxesAfterTheirAnswers(t *testing.T) {
 	w.detach("--name=slow", label, policy, "--", "sh", "-c", chatting("/slow")+"; "+chatting("")+"; sleep infinity")
 	w.eventually("the slow call is in flight", func() bool { return len(model.take()) == 1 })
 	w.sh(strings.Repeat(chatting("")+"; ", 4)+"true", label, policy).exits(122).
-		says("an answer", "budget:job=7", "was ended by a shared budget with status 122", "the budget job=7 has used up its 250 tokens")
+		says("an answer", "budget:job=7", "was ended by a shared budget with status 122", "the budget job=7 has used up its 250 tokens").neverSays("limits.")
 	w.endsBy("last", "tokens", "job=7", 122)
 	w.endsBy("idle", "tokens", "job=7", 122)
 	release()
@@ -296,4 +296,42 @@ func TestAGroupSharesItsBudget(t *testing.T) {
 
 	w.setBudget("job=7", "--sandboxes=1")
 	w.zariba("group", "up", file, "--name=third", "--label=job=7").exits(120).says("the budget job=7 has started all of its sandboxes")
+}
+
+func TestHubLeasesTokensAndTimeAndNoMoreOnceItIsGone(t *testing.T) {
+	t.Parallel()
+	w := newWorld(t)
+	w.needs("curl")
+	h, n := w.hub(), w.internet()
+	model, _ := chatModel(n)
+	policy := n.policy(allowModels)
+	w.setBudget("job=7", "--tokens=150")
+	w.detach("--name=idle", "--label=job=7", "--", "sleep", "infinity")
+	w.sh(chatting(""), "--label=job=7", policy).exits(0)
+	w.sh(chatting("")+"; "+chatting(""), "--label=job=7", policy).exits(122).says("an answer", "budget:job=7")
+	model.got("POST /v1/chat/completions", "POST /v1/chat/completions")
+	h.inState("idle", "budget-tokens")
+
+	w.setBudget("job=8", "--time=1h")
+	id := w.detach("--label=job=8", "--", "sleep", "infinity")
+	w.setBudget("job=8", "--time=12s") // of which it may keep a quarter
+	h.kill()
+	w.local(w.state, "events", id, "--follow", "--where", `kind == "sandbox.end"`).exits(0).says("budget-time", "the budget job=8 cannot be reached")
+}
+
+func TestASuspendedWardenHoldsNothingOfABudget(t *testing.T) {
+	t.Parallel()
+	w := newWorld(t)
+	far, policy := w.sink()
+	w.setBudget("job=7", "--egress=100kB")
+	suspended := w.startLive(sending(10)+"; echo ready; exec sleep infinity", "--label=job=7", policy)
+	far.reaches(w, 10)
+	w.check(suspended.Process.Signal(syscall.SIGTSTP))
+	w.eventually("the warden has stopped", func() bool {
+		return strings.Contains(w.read(fmt.Sprintf("/proc/%d/stat", suspended.Process.Pid)), ") T ")
+	})
+	w.sh(sending(200_000), "--label=job=7", policy).exits(121)
+	far.reaches(w, 100_000)
+	w.check(suspended.Process.Signal(syscall.SIGCONT))
+	suspended.wait().exits(121)
 }

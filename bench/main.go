@@ -33,7 +33,7 @@ type measurement struct {
 type baseline struct {
 	name string
 	run  func() (float64, error)
-	// The target for Zariba's median over the baseline's; one of them is set.
+	// The target for Zariba's median over the baseline's; at most one is set.
 	atMost, atLeast float64
 }
 
@@ -158,6 +158,9 @@ func (m *measurement) describe(values []float64) string {
 }
 
 func (b *baseline) judge(ratio float64) string {
+	if b.atMost == 0 && b.atLeast == 0 {
+		return "none"
+	}
 	target, met := fmt.Sprintf("at least %g×", b.atLeast), ratio >= b.atLeast
 	if b.atMost > 0 {
 		target, met = fmt.Sprintf("at most %g×", b.atMost), ratio <= b.atMost

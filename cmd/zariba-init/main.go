@@ -8,6 +8,9 @@ import (
 )
 
 func main() {
+	if len(os.Args) > 1 && os.Args[1] == guestinit.RunArg {
+		os.Exit(guestinit.RunChild(os.Args[2:]))
+	}
 	if err := guestinit.Main(os.Args[1:]); err != nil {
 		println("zariba-init:", err.Error())
 		os.Exit(guestinit.StatusOf(err))

@@ -25,7 +25,7 @@ func topicOf(e *event.Event, d policy.Decision) topic {
 	switch {
 	case e.HTTP != nil:
 		t.subject = origin(e.HTTP)
-	case e.Net != nil:
+	case e.Net != nil, e.Child != nil:
 		t.subject = describe(e)
 	case e.Tool != nil:
 		t.subject = e.Tool.Source + " " + e.Tool.Host + " " + e.Tool.Name
@@ -67,6 +67,15 @@ func describe(e *event.Event) string {
 		}
 	case e.Net != nil:
 		words = e.Net.Protocol + " to " + plain.Word(hostPort(cmp.Or(e.Net.Host, e.Net.Addr), e.Net.Port))
+	case e.Child != nil: // the command comes last, so that it cannot push the rights out of sight
+		if words = "a child sandbox"; e.Child.Inherit {
+			words += ", with all that its parent has"
+		}
+		list("with the secrets", e.Child.Secrets)
+		list("reaching", e.Child.Hosts)
+		list("writing", e.Child.Write)
+		list("reading", e.Child.Read)
+		list("running", e.Child.Command)
 	case e.Tool != nil:
 		words = "the tool " + plain.Word(e.Tool.Name) + " (" + e.Tool.Source + ", " + e.Tool.Host + ")"
 		if e.Tool.Command != "" {

@@ -19,16 +19,17 @@ const (
 	connection kinds = 1 << iota
 	httpRequest
 	toolCall
+	childRequest
 	finding
-	actions = connection | httpRequest | toolCall
+	actions = connection | httpRequest | toolCall | childRequest
 )
 
 var (
-	kindNamed = map[event.Kind]kinds{event.NetConnect: connection, event.HTTPRequest: httpRequest, event.ToolCall: toolCall, event.FindingRaised: finding}
-	kindWith  = map[string]kinds{"net": connection, "http": httpRequest, "tool": toolCall, "finding": finding}
+	kindNamed = map[event.Kind]kinds{event.NetConnect: connection, event.HTTPRequest: httpRequest, event.ToolCall: toolCall, event.ChildRequest: childRequest, event.FindingRaised: finding}
+	kindWith  = map[string]kinds{"net": connection, "http": httpRequest, "tool": toolCall, "child": childRequest, "finding": finding}
 )
 
-const whatRegoSees = "deny and ask see one of net.connect (input.net), http.request (input.http) and tool.call (input.tool) at a time, " +
+const whatRegoSees = "deny and ask see one of net.connect (input.net), http.request (input.http), tool.call (input.tool) and child.request (input.child) at a time, " +
 	"and respond sees finding (input.finding); for the rest use processes, files or network in the policy, or a detection"
 
 // reach is the kinds for which something may hold, or else why there are none.

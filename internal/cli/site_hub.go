@@ -165,7 +165,7 @@ func (t *hubTarget) hasEnded() bool { return t.info.GetOutcome() != "" }
 func (t *hubTarget) row() listing {
 	i := t.info
 	r := &state.Record{
-		Version: 1, ID: t.id, Name: i.GetName(), Labels: i.GetLabels(), Command: i.GetCommand(),
+		Version: 1, ID: t.id, Name: i.GetName(), Labels: i.GetLabels(), Command: i.GetCommand(), ChildOf: i.GetChildOf(),
 		Start: i.GetStarted().AsTime(), Outcome: event.End(i.GetOutcome()), Restrictions: i.GetRestrictions(),
 	}
 	if i.GetEnded() != nil {

@@ -22,6 +22,7 @@ func whyCommand() *cobra.Command {
 		Short: "Explain an event, back to the tool call that caused it",
 		Long: "Print what led to the event SEQ: its connection, its process and that one's ancestors, the tool call,\n" +
 			"the model's response, and the task. A link that no id supports is marked as inferred.\n" +
+			"For a child it goes on to the process and the tool call that asked for it.\n" +
 			"Without SEQ, explain the last denial, question or finding of medium severity or more.\n" +
 			"NAME is an id, a name, 'last' or a bundle. On a damaged log, what is intact is used and the status is 1.",
 		Example: "  zariba why last\n  zariba why build 412 --format json",
@@ -48,6 +49,9 @@ func whyCommand() *cobra.Command {
 				return damage
 			}
 			chain, err := survey.Why(l.again, seq)
+			if err == nil {
+				survey.Ascend(chain, otherLogs(cmd, *key))
+			}
 			switch {
 			case err != nil:
 			case *format == formatJSON:
@@ -59,6 +63,19 @@ func whyCommand() *cobra.Command {
 		})
 	}
 	return cmd
+}
+
+// otherLogs opens the logs of a sandbox's ancestors. One that is damaged is not followed.
+func otherLogs(cmd *cobra.Command, key string) story.Opener {
+	return func(sandbox string, use func(*story.Survey, story.Log) error) error {
+		return readLog(cmd, sandbox, key, func(l *sandboxLog) error {
+			survey := story.NewSurvey()
+			if _, err := l.each(survey.Add); err != nil {
+				return err
+			}
+			return use(survey, l.again)
+		})
+	}
 }
 
 func isDamage(err error) bool {

@@ -96,6 +96,7 @@ type Event struct {
 	Response *Response `json:"response,omitempty"`
 	Approval *Approval `json:"approval,omitempty"`
 	Exec     *Exec     `json:"exec,omitempty"`
+	Child    *Child    `json:"child,omitempty"`
 }
 
 // Process is one program running under one pid: each fork and each exec gets a new ID.
@@ -143,6 +144,8 @@ type Run struct {
 	// Snapshot is the one that was taken, in sandbox.snapshot. Parent is the one that it starts from, in sandbox.start.
 	Snapshot *Snapshot `json:"snapshot,omitempty"`
 	Parent   *Snapshot `json:"parent,omitempty"`
+	// Delegator is set in the sandbox.start of a child.
+	Delegator *Delegator `json:"delegator,omitempty"`
 	// Limit is cpu, memory, disk, processes, time, egress, tokens, expiry or the End of a budget, in sandbox.limit
 	// and in a sandbox.end that it caused.
 	Limit  string `json:"limit,omitempty"`

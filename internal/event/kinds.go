@@ -8,4 +8,5 @@ var Kinds = []Kind{
 	DNSQuery, NetConnect, NetListen, NetAccept, NetSend, NetClose, HTTPRequest,
 	SecretUse, SecretRefresh, SecretSeen, ModelCall, ToolCall, ToolResult,
 	FindingRaised, ResponseMade, ApprovalStep, PolicyChange, Gap,
+	ChildRequest, ChildStart, ChildEnd,
 }

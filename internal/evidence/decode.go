@@ -78,6 +78,8 @@ func (d *decoder) eventFields() *event.Event {
 			e.Approval = readListed(d, approvalFields)
 		case 22:
 			e.Exec = readListed(d, execFields)
+		case 28:
+			e.Child = readListed(d, childFields)
 		case 23:
 			e.Session = d.text()
 		case 24:
@@ -185,6 +187,8 @@ func (d *decoder) run() *event.Run {
 			r.Snapshot = readListed(d, snapshotFields)
 		case 12:
 			r.Parent = readListed(d, snapshotFields)
+		case 20:
+			r.Delegator = readListed(d, delegatorFields)
 		case 13:
 			r.Identity = d.text()
 		case 14:

@@ -83,7 +83,7 @@ func (c *encoder) add(e *event.Event) {
 	b = c.word(b, 23, e.Session)
 	b = c.word(b, 24, e.Owner)
 	b = appendFlag(b, 25, e.InScope)
-	if e.Secret != nil || e.Gap != nil || e.Policy != nil || e.Model != nil || e.Tool != nil || e.Finding != nil || e.Response != nil || e.Approval != nil || e.Exec != nil {
+	if e.Secret != nil || e.Gap != nil || e.Policy != nil || e.Model != nil || e.Tool != nil || e.Finding != nil || e.Response != nil || e.Approval != nil || e.Exec != nil || e.Child != nil {
 		b = appendRare(b, e)
 	}
 	c.buf, c.time = append(b, 0), now
@@ -171,6 +171,7 @@ func appendRun(b []byte, r *event.Run) []byte {
 	b = appendListed(b, 11, r.Snapshot, snapshotFields)
 	b = appendListed(b, 12, r.Parent, snapshotFields)
 	b = appendText(b, 13, r.Identity)
+	b = appendListed(b, 20, r.Delegator, delegatorFields)
 	b = appendText(b, 14, r.Group)
 	b = appendText(b, 15, r.Service)
 	return append(b, 0)
@@ -225,5 +226,6 @@ func appendRare(b []byte, e *event.Event) []byte {
 	b = appendListed(b, 19, e.Finding, findingFields)
 	b = appendListed(b, 20, e.Response, responseFields)
 	b = appendListed(b, 21, e.Approval, approvalFields)
+	b = appendListed(b, 28, e.Child, childFields)
 	return appendListed(b, 22, e.Exec, execFields)
 }

@@ -45,6 +45,14 @@ func execFields(e *event.Exec) []any {
 	return []any{&e.ID, &e.Command, &e.Dir, &e.User, &e.Copy, &e.By, &e.Status}
 }
 
+func childFields(c *event.Child) []any {
+	return []any{&c.Request, &c.Sandbox, &c.Name, &c.Command, &c.Depth, &c.Inherit, &c.Hosts, &c.Secrets, &c.Read, &c.Write, (*string)(&c.End), &c.Status}
+}
+
+func delegatorFields(d *event.Delegator) []any {
+	return []any{&d.Sandbox, &d.Seq, &d.Process, &d.Depth}
+}
+
 // appendListed appends object as field, unless it is nil.
 func appendListed[T any](b []byte, field uint64, object *T, list func(*T) []any) []byte {
 	if object == nil {

@@ -16,7 +16,10 @@ import (
 //
 // Seal adds only to a log that still has its head and is intact up to there. Any other
 // it leaves untouched, and returns a *Damage.
-func Seal(l Log) (*event.Event, error) {
+func Seal(l Log) (*event.Event, error) { return SealAs(l, event.EndWardenLost) }
+
+// SealAs is Seal with another end.
+func SealAs(l Log, how event.End) (*event.Event, error) {
 	key, err := readPrivateKey(l.Keys)
 	if err != nil {
 		return nil, err
@@ -62,7 +65,7 @@ func Seal(l Log) (*event.Event, error) {
 			return nil, err
 		}
 	}
-	end, err := c.writeLoss(Sealed, event.EndWardenLost, event.GapInfo{Source: "warden"}, reason)
+	end, err := c.writeLoss(Sealed, how, event.GapInfo{Source: "warden"}, reason)
 	if err != nil {
 		return nil, err
 	}

@@ -49,6 +49,10 @@ type Config struct {
 	Group   *Group   // nil outside a group
 	Lineage *Lineage // that of a snapshot, or nil
 
+	// Parent, unless it is nil, is the gateway of the sandbox that has asked for this one. The two share their CA and their rates.
+	Parent *Gateway
+	Local  Local
+
 	Capture *capture.Capture // nil for none
 	Record  *tape.Recorder   // nil for none
 	Replay  *tape.Player     // if set, it answers HTTP, and nothing is resolved or dialled
@@ -102,7 +106,7 @@ func New(config Config) (*Gateway, error) {
 	if config.Reviewer == nil {
 		config.Reviewer = review.Nobody{}
 	}
-	authority, err := config.Lineage.authority(config.Now)
+	authority, err := config.authority()
 	if err != nil {
 		return nil, err
 	}
@@ -127,6 +131,9 @@ func New(config Config) (*Gateway, error) {
 			return nil
 		},
 	})
+	if config.Parent != nil {
+		client.ShareRates(config.Parent.upstream)
+	}
 	config.Secrets.Start(refreshing(client, recorder, config.Replay != nil))
 	ctx, cancel := context.WithCancel(context.Background())
 	watch := agent.New(config.Models)
@@ -148,6 +155,7 @@ func New(config Config) (*Gateway, error) {
 			relay:     relay.New(),
 			upstream:  client,
 			replaying: config.Replay != nil,
+			local:     config.Local,
 			ctx:       ctx,
 			dns:       &dns.Server{Rules: rules, Names: new(dns.Names), Recorder: recorder},
 			proxy: proxy.New(proxy.Config{

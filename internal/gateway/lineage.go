@@ -1,8 +1,6 @@
 package gateway
 
 import (
-	"time"
-
 	"github.com/zariba-sandbox/zariba/internal/gateway/ca"
 )
 
@@ -24,11 +22,14 @@ func (g *Gateway) Lineage() (l Lineage, err error) {
 	return l, err
 }
 
-func (l *Lineage) authority(now func() time.Time) (*ca.Authority, error) {
-	if l == nil {
-		return ca.New(now)
+func (c *Config) authority() (*ca.Authority, error) {
+	switch {
+	case c.Parent != nil:
+		return c.Parent.authority, nil
+	case c.Lineage != nil:
+		return ca.Import(c.Now, c.Lineage.CA, c.Lineage.CAKey)
 	}
-	return ca.Import(now, l.CA, l.CAKey)
+	return ca.New(c.Now)
 }
 
 func (g *Gateway) inherit(l *Lineage) {

@@ -32,6 +32,7 @@ type router struct {
 	relay     *relay.Relay
 	upstream  *upstream.Client
 	replaying bool
+	local     Local
 	lastConn  atomic.Uint64
 	sending   atomic.Int32 // the flows that Drain waits for
 

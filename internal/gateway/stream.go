@@ -45,6 +45,9 @@ type stream struct {
 
 // Stream implements wire.Handler.
 func (r *router) Stream(req *wire.Request) {
+	if r.serveLocal(req) {
+		return
+	}
 	f, reachable := r.describe(req.Flow, r.owner(req.Flow))
 	s, rules := &stream{Flow: f, router: r, request: req, sent: func() {}}, r.rules.Current()
 	// Within a group every port is the member's own, so that a scan finds what is there and nothing else.

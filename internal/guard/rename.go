@@ -68,6 +68,9 @@ func (c call) move(fromPath, toPath *lookup, flags uint32) (*ring.Record, *denia
 	if d != nil || err != nil {
 		return record, d, err
 	}
+	if isDir && c.misleadsFamily(from.place, to.path) {
+		return nil, nil, linuxerr.EXDEV
+	}
 	if err := c.disk.copyUp(c.t, o); err != nil {
 		return nil, nil, err
 	}
@@ -80,6 +83,16 @@ func (c call) move(fromPath, toPath *lookup, flags uint32) (*ring.Record, *denia
 		return c.tree.RenameAt(c.t, c.t.Credentials(), &from.PathOperation, &to.PathOperation, &vfs.RenameOptions{Flags: flags})
 	}
 	return record, nil, c.disk.replaceEntry(c, to, idOf(&o.stat), act)
+}
+
+// misleadsFamily reports whether other rules hold below a folder's new name than below its old one. A parent or a
+// child that has the folder open goes on judging by the old one. Programs such as mv copy when they are told EXDEV.
+func (c call) misleadsFamily(from place, to string) bool {
+	if !c.plan.Guard.Family || from.kind != hostWritable {
+		return false
+	}
+	return !c.files.Folder(from.path).SameBelow(c.files.Folder(to)) ||
+		c.sensitive != nil && !c.sensitive.Folder(from.path).SameBelow(c.sensitive.Folder(to))
 }
 
 // judgeMountsBelow keeps a read-only share from being moved aside on the host, and replaced.

@@ -46,6 +46,15 @@ func Enrol(ctx context.Context, hub *client.Hub, r *zaribav1.EnrolRequest) (*Lin
 	return New(hub.Config(), enrolment)
 }
 
+// EnrolChild has the hub admit a child of the sandbox. The call's own error is not wrapped.
+func (l *Link) EnrolChild(ctx context.Context, name, program string) (*Link, error) {
+	r, err := l.hub.Link.EnrolChild(ctx, &zaribav1.EnrolChildRequest{Name: name, Command: []string{program}})
+	if err != nil {
+		return nil, err
+	}
+	return New(l.hub.Config(), r.GetEnrolment())
+}
+
 // New returns the link of a sandbox that has been admitted. Of hub it takes the address, unless the enrolment names a socket.
 func New(hub client.Config, enrolment *zaribav1.EnrolResponse) (l *Link, err error) {
 	if !state.IsID(enrolment.GetSandbox()) || len(enrolment.GetHubKey()) != ed25519.PublicKeySize {

@@ -20,7 +20,7 @@ func (r *record) classify() {
 		r.finding()
 	case r.Response != nil:
 		r.response()
-	case r.Model != nil, r.Tool != nil, r.Secret != nil, r.Exec != nil, r.Approval != nil:
+	case r.Model != nil, r.Tool != nil, r.Secret != nil, r.Exec != nil, r.Child != nil, r.Approval != nil:
 		r.call()
 	case r.HTTP != nil:
 		r.request()
@@ -180,6 +180,9 @@ func (r *record) call() {
 	case r.Secret != nil:
 		host, request = r.Secret.Host, r.Secret.Request
 		resource("secret", r.Secret.Name, "")
+	case r.Child != nil:
+		resource("sandbox", cmp.Or(r.Child.Name, plain.Command(r.Child.Command)), r.Child.Sandbox)
+		r.exited(r.Child.Status)
 	case r.Exec != nil:
 		resource("command", plain.Command(r.Exec.Command), uidOf(r.Sandbox+":exec", r.Exec.ID))
 		r.exited(r.Exec.Status)

@@ -110,6 +110,9 @@ func (p *Policy) FixedChanges(next *Policy) (names []string) {
 			}
 		}
 	}
+	if next.Delegation.On && !p.Delegation.On { // the guard must know from the start
+		names = append(names, delegationOn)
+	}
 	// The mode only ever tightens, and the kernel keeps the one that it was given for programs.
 	if next.Learning() && !p.Learning() {
 		names = append(names, modeToLearn)

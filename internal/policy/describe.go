@@ -37,6 +37,7 @@ func (p *Policy) Describe() []Statement {
 	d.capture()
 	d.evidence()
 	d.hub()
+	d.delegation()
 	d.environment()
 	return d.statements
 }

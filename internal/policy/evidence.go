@@ -56,6 +56,9 @@ func (p *Policy) Texts() (texts []Text) {
 	if pkg := p.Origin.Package; pkg != nil {
 		pkg.texts("", addPart)
 	}
+	for i, text := range p.narrowings {
+		addPart(fmt.Sprintf("child-%d.yaml", i+1), text)
+	}
 	for _, layer := range p.Origin.Central.Layers {
 		layer.Package.texts(layer.ID+"/", addPart)
 		for _, b := range layer.Bundles {

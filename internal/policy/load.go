@@ -228,6 +228,7 @@ func loadLayers(opts Options, workspace string, read func(*loader)) (*loader, er
 	}
 	l.readFlags(above)
 	l.readService()
+	l.finishDelegation()
 	l.checkReach()
 	l.checkShares(l.policy.shareCeilings)
 	own := *l.policy.Network
@@ -323,6 +324,7 @@ func (l *loader) readDocument(doc *document, data []byte) {
 		"decoys":     each(l.readDecoy),
 		"scope":      each(l.readScope),
 		"ceiling":    l.readCeiling,
+		"delegation": l.readDelegation,
 		"require":    nil,
 	})
 }

@@ -23,13 +23,14 @@ const (
 	lockSearchPath  = "env.PATH"
 	lockHostEnv     = "env"
 	lockSecrets     = "secrets"
+	lockDelegation  = "delegation"
 	lockDev         = "dev"
 	lockScope       = "scope"
 )
 
 var lockNames = []string{
 	lockLearn, lockExcept, lockWaivers, lockCritical, lockCapture, lockGrace, lockHosts, lockResolvers, lockTrust, lockProxy,
-	lockUninspected, lockTrusted, lockPublish, lockSearchPath, lockHostEnv, lockSecrets, lockDev, lockScope,
+	lockUninspected, lockTrusted, lockPublish, lockSearchPath, lockHostEnv, lockSecrets, lockDev, lockScope, lockDelegation,
 }
 
 func unlockHint(name string) string {

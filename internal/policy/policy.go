@@ -26,6 +26,7 @@ type Policy struct {
 	Approvals  Approvals
 	Hub        Hub
 	Decoys     []Decoy
+	Delegation Delegation
 	Scope      Scope
 	// Sources lists the policy files that were read, which the workload must not see.
 	Sources []string
@@ -38,6 +39,7 @@ type Policy struct {
 
 	locks         map[string]string // by name, the layer that has locked it
 	shareCeilings []shareCeiling
+	narrowings    [][]byte // the policies that a child and its ancestors were asked for with
 	ownNetwork    *Network // without the central layers
 
 	origins map[string]string   // where each setting that is not a rule came from, for Describe

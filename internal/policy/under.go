@@ -34,6 +34,7 @@ func (l *loader) under(above *loader) {
 	m.routes()
 	m.models()
 	m.watching()
+	m.delegation()
 	m.scope()
 
 	for key, origin := range m.up.origins {

@@ -1,7 +1,6 @@
 package respond
 
 import (
-	"errors"
 	"slices"
 
 	"github.com/zariba-sandbox/zariba/internal/event"
@@ -68,18 +67,11 @@ func (l *Loop) SetFleetLists(lists []policy.FleetList) error {
 	return l.changeFleet(changes)
 }
 
-// changeFleet puts all changes in force at once, so the first event has the whole step from one digest to the next.
 func (l *Loop) changeFleet(changes []*event.Event) error {
-	if len(changes) == 0 {
-		return nil
+	if len(changes) > 0 {
+		l.joinFleet()
 	}
-	l.fleet.rules = policy.NewFleet(l.fleet.blocks, l.fleet.lists)
-	err := l.change(changes[0])
-	for _, e := range changes[1:] {
-		e.Kind, e.Verdict, e.Policy.Previous, e.Policy.Digest = event.PolicyChange, event.Allow, l.state.Digest, l.state.Digest
-		err = errors.Join(err, l.Log(e))
-	}
-	return err
+	return l.changeAll(changes)
 }
 
 // Restrain isolates or freezes the sandbox because its hub says so. Release lifts that, like any response.

@@ -21,6 +21,8 @@ const (
 type Config struct {
 	Rules  *Rules
 	Labels map[string]string
+	// Parent is the Loop of the sandbox that has asked for this one, or nil. One lock must guard both.
+	Parent *Loop
 	// Stamp fills in an event's sandbox, task and trace id. It may be nil.
 	Stamp func(*event.Event)
 	// Log appends an event and sets its Seq. It must not show the event to the Loop.
@@ -38,6 +40,7 @@ type Loop struct {
 	mark   *restriction // nil until the sandbox has opened a sensitive file
 	active []restriction
 	fleet  fleet
+	above  above
 	state  State
 }
 
@@ -60,7 +63,7 @@ func (l *Loop) SetRules(rules *Rules) {
 
 // Context returns what Rego knows of the run. It stays valid.
 func (l *Loop) Context() authorize.Context {
-	return authorize.Context{Findings: slices.Clip(l.findings), Sensitive: l.mark != nil, Labels: l.Labels}
+	return authorize.Context{Findings: slices.Clip(l.eldest().findings), Sensitive: l.mark != nil, Labels: l.eldest().Labels}
 }
 
 // Observe judges an event that has been logged. When it returns, all that follows from it is in force.
@@ -116,14 +119,14 @@ type verdict struct {
 }
 
 func (l *Loop) weigh(cause *event.Event, hits []detect.Hit) []verdict {
-	weighed := make([]verdict, len(hits))
+	weighed, first := make([]verdict, len(hits)), l.eldest()
 	for i, hit := range hits {
 		f := hit.Finding
 		if f.Cause == 0 {
 			f.Cause = cause.Seq
 		}
-		if n := l.kept[f.Rule]; !f.Expected && n < maxKeptPerRule && (n > 0 || len(l.kept) < maxKeptRules) {
-			l.findings, l.kept[f.Rule] = append(l.findings, f), n+1
+		if n := first.kept[f.Rule]; !f.Expected && n < maxKeptPerRule && (n > 0 || len(first.kept) < maxKeptRules) {
+			first.findings, first.kept[f.Rule] = append(first.findings, f), n+1
 		}
 		w := &weighed[i]
 		w.event = &event.Event{Time: cause.Time, Kind: event.FindingRaised, Rule: f.Rule, Reason: f.Message, Process: cause.Process, Finding: &f}

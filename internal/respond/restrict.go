@@ -79,7 +79,7 @@ func (l *Loop) derive() State {
 			}
 		}
 	}
-	if l.fleet.alone != "" {
+	if l.above.layOver(&r, &s); l.fleet.alone != "" {
 		r.Isolated = cmp.Or(r.Isolated, "the sandbox is isolated "+l.fleet.alone)
 	}
 	if s.Restrictions = r; len(r.Blocks) > 0 {

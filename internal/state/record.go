@@ -30,6 +30,7 @@ type Record struct {
 	Labels    map[string]string `json:"labels,omitempty"`
 	Command   []string          `json:"command,omitempty"`
 	Workspace string            `json:"workspace,omitempty"`
+	ChildOf   string            `json:"child_of,omitempty"` // the id of the sandbox that has asked for it
 	Start     time.Time         `json:"start"`
 	// End, Outcome and Status are zero until the sandbox ends. A lost warden leaves no Status.
 	End     time.Time `json:"end,omitzero"`

@@ -66,6 +66,9 @@ func (s *Store) Running(id string) (bool, error) {
 	return false, err
 }
 
+// ErrNameInUse means that a running sandbox has the name.
+var ErrNameInUse = errors.New("in use")
+
 // checkNameFree refuses a name that a running sandbox has. The caller holds the lock.
 func (s *Store) checkNameFree(name string) error {
 	ids, err := s.ids(runningDir)
@@ -84,7 +87,7 @@ func (s *Store) checkNameFree(name string) error {
 			return err
 		} else if running {
 			return hinted{
-				fmt.Errorf("the name %q is in use by the running sandbox %s", name, id),
+				fmt.Errorf("the name %q is %w by the running sandbox %s", name, ErrNameInUse, id),
 				"choose another name, or wait for that sandbox to end",
 			}
 		}

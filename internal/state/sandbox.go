@@ -39,7 +39,7 @@ func (s *Store) Create(r Record) (*Sandbox, error) {
 		return nil, fmt.Errorf("create the sandbox: %w", err)
 	}
 	box := &Sandbox{Dir: s.Dir(id), store: s, marker: marker, Record: Record{
-		ID: id, Name: r.Name, Labels: r.Labels, Command: r.Command, Workspace: r.Workspace, Start: time.Now().UTC(),
+		ID: id, Name: r.Name, Labels: r.Labels, Command: r.Command, Workspace: r.Workspace, ChildOf: r.ChildOf, Start: time.Now().UTC(),
 	}}
 	// The record comes last, so that whoever finds it finds a log too.
 	if box.Log, err = evidence.Create(s.Log(id)); err == nil {

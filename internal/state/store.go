@@ -34,6 +34,8 @@ type hinted struct {
 // Hint returns the next thing to try.
 func (h hinted) Hint() string { return h.hint }
 
+func (h hinted) Unwrap() error { return h.error }
+
 // Home returns the absolute path of the state folder, which may not exist yet.
 func Home() (string, error) {
 	if home := os.Getenv("ZARIBA_HOME"); home != "" {

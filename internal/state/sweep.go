@@ -60,9 +60,13 @@ func (s *Store) sweep(id string, cleanUp func(*Record) error) error {
 	if cleanErr == nil {
 		r.Cgroups = nil
 	}
-	last, sealErr := evidence.Seal(s.Log(id))
+	how := event.EndWardenLost
+	if r.ChildOf != "" { // its warden was its parent's process
+		how = event.EndParent
+	}
+	last, sealErr := evidence.SealAs(s.Log(id), how)
 	if r.Outcome == "" {
-		r.End, r.Outcome = time.Now().UTC(), event.EndWardenLost
+		r.End, r.Outcome = time.Now().UTC(), how
 		if last != nil && last.Kind == event.SandboxEnd && last.Run != nil && last.Run.End != "" {
 			r.End, r.Outcome, r.Status = last.Time.UTC(), last.Run.End, last.Run.Status
 		}

@@ -55,6 +55,10 @@ type Chain struct {
 	Effects  []Step   `json:"effects,omitempty"` // later events that name it
 	Causes   []*Chain `json:"causes,omitempty"`
 	Notes    []string `json:"notes,omitempty"` // what is unknown or left out
+	// Parent explains the request for this sandbox, in the log of the one that made it. There, Sandbox is that one, and Child this.
+	Parent  *Chain `json:"parent,omitempty"`
+	Sandbox string `json:"sandbox,omitempty"`
+	Child   string `json:"child,omitempty"`
 }
 
 func verdictOf(e *event.Event) string { return name(string(e.Verdict)) }

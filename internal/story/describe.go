@@ -81,6 +81,10 @@ func object(e *event.Event) string {
 	case e.Exec != nil:
 		x := e.Exec
 		return join(counted("exec", x.ID), plain.Command(x.Command), labelled("copy", x.Copy), labelled("user", x.User), labelled("by", x.By), statusText(x.Status))
+	case e.Child != nil:
+		c := e.Child
+		return join(word(c.Sandbox), labelled("name", c.Name), counted("request", c.Request), marked("inherit", c.Inherit), listed("hosts", c.Hosts), listed("secrets", c.Secrets),
+			listed("read", c.Read), listed("write", c.Write), plain.Command(c.Command), word(string(c.End)), statusText(c.Status))
 	case e.Gap != nil:
 		return join(labelled("source", e.Gap.Source), counted("lost", e.Gap.Lost))
 	case e.Run != nil:

@@ -79,6 +79,8 @@ func (g *gatherer) see(e *event.Event, p *process, told *subject) {
 	case e.Tool != nil:
 		g.count(laneAgent, e)
 		g.seeTool(e)
+	case e.Child != nil:
+		g.seeChild(e)
 	case e.Approval != nil:
 		g.seeApproval(e)
 	case e.Response != nil:
@@ -130,6 +132,9 @@ func (g *gatherer) seeRun(e *event.Event) {
 	case event.SandboxStart:
 		run.Name, run.Command, run.Workspace = name(r.Name), commandText(r.Command), text(r.Workspace)
 		run.Policy, run.Zariba, run.Task, run.TraceID, run.Labels = name(r.Policy), name(r.Version), name(e.Task), name(e.TraceID), nil
+		if by := r.Delegator; by != nil {
+			run.ChildOf = fmt.Sprintf("sandbox %s, by its event %d", name(by.Sandbox), by.Seq)
+		}
 		if from := r.Parent; from != nil {
 			run.Parent = fmt.Sprintf("snapshot %s of sandbox %s, after its event %d", name(from.Name), name(from.Sandbox), from.Seq)
 		}
@@ -218,6 +223,7 @@ func (g *gatherer) finish() {
 		return cmp.Or(cmp.Compare(min(b.Denied, 1), min(a.Denied, 1)), cmp.Compare(b.Sent, a.Sent))
 	})
 	t := &g.Totals
+	g.leftOut(t.Children-uint64(len(g.Children)), "children")
 	g.leftOut(t.Approvals-uint64(len(g.Approvals)), "approvals")
 	g.leftOut(g.lostHosts, "events of further destinations")
 	g.leftOut(t.ModelCalls-uint64(len(g.ModelCalls)), "model calls")

@@ -138,6 +138,8 @@ func (r *reading) see(e *event.Event) *process {
 		if r.tell(e.Policy.Cause, e); e.Policy.Lift != "" {
 			r.tell(e.Policy.Finding, e)
 		}
+	case e.Child != nil:
+		r.tell(e.Child.Request, e)
 	case e.Model != nil && request != nil:
 		request.answer(e.Model.Call).step = new(stepOf(e))
 	case e.Tool != nil:

@@ -23,6 +23,7 @@ type Report struct {
 	Models       []*ModelUse    `json:"models"`
 	ModelCalls   []*ModelCall   `json:"model_calls"`
 	ToolCalls    []*ToolCall    `json:"tool_calls"`
+	Children     []*Child       `json:"children,omitempty"`
 	Files        []*File        `json:"files"`
 	Processes    []*Node        `json:"processes"`
 	Timeline     []Step         `json:"timeline"`
@@ -37,7 +38,8 @@ type Run struct {
 	Name      string    `json:"name,omitempty"`
 	Command   string    `json:"command"`
 	Workspace string    `json:"workspace,omitempty"`
-	Parent    string    `json:"parent,omitempty"` // the snapshot that it starts from, in words
+	Parent    string    `json:"parent,omitempty"`   // the snapshot that it starts from, in words
+	ChildOf   string    `json:"child_of,omitempty"` // the sandbox that has asked for it, and the event there
 	Labels    []string  `json:"labels,omitempty"`
 	Policy    string    `json:"policy,omitempty"`
 	Zariba    string    `json:"zariba,omitempty"`
@@ -79,6 +81,7 @@ type Totals struct {
 	ToolCalls    uint64            `json:"tool_calls"`
 	InputTokens  uint64            `json:"input_tokens"`
 	OutputTokens uint64            `json:"output_tokens"`
+	Children     uint64            `json:"children,omitempty"`
 	Gaps         uint64            `json:"gaps"`
 }
 

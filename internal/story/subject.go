@@ -55,6 +55,8 @@ func (r *reading) subjectOf(e *event.Event, p *process, request, conn *flow) *su
 	case e.Policy != nil:
 		s.because(e.Policy.Finding, "in answer to")
 		s.because(e.Policy.Cause, "set by")
+	case e.Child != nil && e.Kind != event.ChildRequest:
+		s.because(e.Child.Request, "asked for by")
 	case e.Run != nil && e.Run.End == event.EndDetection:
 		s.because(r.lastResponse, "ended by")
 	}

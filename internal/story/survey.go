@@ -27,6 +27,9 @@ type Survey struct {
 	telling, fallback uint64
 	fallbackRank      int
 
+	id        string
+	delegator *event.Delegator // nil unless the sandbox is a child
+
 	findings findingGroups
 	denials  denialGroups
 }
@@ -37,7 +40,10 @@ func NewSurvey() *Survey { return new(Survey) }
 // Add takes the next event. It never fails; its form is that of a Log's visitor.
 func (s *Survey) Add(e *event.Event) error {
 	if s.events++; s.events == 1 {
-		s.first = e.Time
+		if s.first, s.id = e.Time, e.Sandbox; e.Run != nil && e.Run.Delegator != nil {
+			s.delegator = new(*e.Run.Delegator)
+			s.delegator.Sandbox = name(s.delegator.Sandbox)
+		}
 	}
 	if e.Time.After(s.last) {
 		s.last = e.Time

@@ -53,6 +53,10 @@ func (c *Chain) write(w io.Writer, indent string) {
 		fmt.Fprintf(w, "\n%sEvent %d is %s:\n", indent, c.Steps[0].Seq, cause.Relation)
 		cause.write(w, next)
 	}
+	if p := c.Parent; p != nil {
+		fmt.Fprintf(w, "\n%sSandbox %s is a child of %s, which asked for it:\n", indent, p.Child, p.Sandbox)
+		p.write(w, indent)
+	}
 }
 
 func (s Step) line() string { return join(s.Verdict, s.Actor(), s.Short()) }
@@ -81,7 +85,7 @@ func (r *Report) WriteText(out io.Writer) error {
 	run := r.Run
 	fmt.Fprintf(w, "Sandbox %s\n%s.\n\n", join(run.ID, run.Name), r.Headline())
 	for _, row := range [][2]string{
-		{"command", run.Command}, {"workspace", run.Workspace}, {"from", run.Parent}, {"task", run.Task}, {"trace", run.TraceID}, {"labels", join(run.Labels...)},
+		{"command", run.Command}, {"workspace", run.Workspace}, {"from", run.Parent}, {"child of", run.ChildOf}, {"task", run.Task}, {"trace", run.TraceID}, {"labels", join(run.Labels...)},
 		{"started", fmt.Sprintf("%s, for %s", run.Started.Local().Format("2006-01-02 15:04:05 MST"), run.Duration())}, {"outcome", r.Outcome()},
 		{"log", fmt.Sprintf("%s: %s; %s", r.Integrity.State, r.Integrity.Detail, plural(r.Integrity.Events, "event"))},
 	} {
@@ -104,6 +108,9 @@ func (r *Report) WriteText(out io.Writer) error {
 	})
 	table(w, "Tool calls", "EVENT\tTOOL\tSOURCE\tCOMMAND", r.ToolCalls, func(c *ToolCall) []any {
 		return []any{c.Seq, join(c.Name, marked("(denied)", c.Verdict == "deny"), marked("("+c.Hints+")", c.Hints != "")), c.Source, c.Command}
+	})
+	table(w, "Children", "EVENT\tSANDBOX\tNAME\tASKED BY\tOUTCOME\tCOMMAND", r.Children, func(c *Child) []any {
+		return []any{c.Seq, c.Sandbox, c.Name, c.Process, c.Outcome(), c.Command}
 	})
 	table(w, "Changes to shared folders", "EVENT\tBY\tPATH\tCHANGE", r.Files, func(f *File) []any { return []any{f.Seq, f.By, f.Path, f.Change} })
 	if len(r.Processes) > 0 {

@@ -59,7 +59,7 @@ func (r *Report) Outcome() string {
 	run := r.Run
 	words := map[event.End]string{
 		event.EndExited: "exited", event.EndLimit: "ended by a limit", event.EndDetection: "ended by a detection",
-		event.EndStopped: "stopped", event.EndFailed: "Zariba failed", event.EndWardenLost: "its warden was lost",
+		event.EndParent: "ended with its parent", event.EndStopped: "stopped", event.EndFailed: "Zariba failed", event.EndWardenLost: "its warden was lost",
 		event.EndBudgetTokens: "ended by a budget of tokens", event.EndBudgetEgress: "ended by a budget of egress",
 		event.EndBudgetTime: "ended by a budget of time", event.EndBudgetSandboxes: "refused by a budget of sandboxes",
 	}[event.End(run.End)]

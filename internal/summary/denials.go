@@ -141,6 +141,8 @@ func (d *denials) describe(e *event.Event) string {
 		return "call the model " + plain.Word(e.Model.Name)
 	case e.Tool != nil:
 		return "call the tool " + plain.Word(e.Tool.Name)
+	case e.Child != nil:
+		return "start a child"
 	case e.Secret != nil:
 		return "secret " + e.Secret.Name + " for " + e.Secret.Host
 	case e.Kind == event.ProcessExec && e.Process != nil:
@@ -168,6 +170,8 @@ func netHost(n *event.Net) string { return cmp.Or(n.Host, n.Addr) }
 // only where it means itself and nothing more: no wildcard, no shell or YAML syntax.
 func (d *denials) advise(e *event.Event) string {
 	switch host, port, unlisted := d.unlisted(e); {
+	case e.Child != nil:
+		return clip(e.Reason, 2*shownRunes)
 	case unlisted && e.Net != nil:
 		return adviseConnection(e.Net)
 	case unlisted:

@@ -39,6 +39,7 @@ type Summary struct {
 	programs, hosts, secrets, limits, gaps, refreshes tally
 	replayed                                          bool
 
+	children tally // by how they have ended
 	findings findings
 	tokens   uint64
 	models   tally
@@ -85,6 +86,8 @@ func (s *Summary) observe(e *event.Event) {
 		if e.File.Shared {
 			s.files.observe(e.Kind, e.File)
 		}
+	case e.Kind == event.ChildEnd && e.Child != nil && e.Child.Status != nil:
+		s.children.add(fmt.Sprintf("%s with status %d", e.Child.End, *e.Child.Status), 1)
 	case e.Run != nil:
 		s.observeRun(e)
 	case e.Kind == event.ProcessExec && e.Process != nil:
@@ -186,6 +189,9 @@ func (s *Summary) Write(w io.Writer) error {
 	line("served", s.inbound.list(shownNames, counted))
 	if s.models.total() > 0 {
 		line("models", s.models.list(shownNames, counted)+"; "+plural(s.tokens, "token"))
+	}
+	if n := s.children.total(); n > 0 {
+		line("children", fmt.Sprintf("%d: %s; 'zariba ls' names them", n, s.children.list(shownNames, counted)))
 	}
 	line("secrets", s.secrets.list(shownNames, counted))
 	line("refresh", s.refreshes.list(2, func(c *count) string { return c.name + ": " + c.reason }))

@@ -3,4 +3,4 @@
 package warden
 
 // barrier is what the gateway calls before anything leaves.
-func (w *warden) barrier() error { return w.kernel.Barrier() }
+func (w *warden) barrier() error { return w.barriers() }

@@ -19,17 +19,21 @@ import (
 	"github.com/zariba-sandbox/zariba/internal/view"
 )
 
+const defaultHostname = "zariba"
+
 // hostAndAddress returns what the sandbox is called, and its address if that is its own.
 func (w *warden) hostAndAddress() (string, netip.Addr) {
 	if w.Member != nil {
 		return w.Member.Service, w.Member.Addr()
 	}
-	return "zariba", netip.Addr{}
+	return defaultHostname, netip.Addr{}
 }
 
 func (w *warden) buildView() (*view.View, error) {
 	if w.From != nil {
 		return w.restoredView()
+	} else if w.child != nil {
+		return w.child.view, nil
 	}
 	hostname, address := w.hostAndAddress()
 	return view.Build(&view.Request{
@@ -65,7 +69,7 @@ func (w *warden) boot() error {
 	if address.IsValid() {
 		p.Prefix = peer.Subnet.Bits()
 	}
-	p.Guard.CopySince = w.copySince()
+	p.Guard.CopySince, p.Guard.Family = w.copySince(), w.family() != nil
 	defer w.keepShares() // while the kernel boots
 	if w.From != nil {
 		p.Guard.DiskUsed = w.From.state.DiskUsed

@@ -18,6 +18,9 @@ var errUnchanged = errors.New("the policy is in force already")
 // obeyPolicy loads the sandbox's own policy again, under the layers of an order. If that fails, the sandbox
 // keeps its rules and loses its network: to run on as it was would be to ignore the order.
 func (w *warden) obeyPolicy(order *zaribav1.CentralPolicy) (*zaribav1.ObeyResponse, error) {
+	if w.child != nil {
+		return w.awaitLayers(order)
+	}
 	layers := central.Read(order)
 	var short policy.Shortfall
 	details := &event.Policy{File: "hub:" + strings.Join(layers.Versions(), ","), By: hubCaller("").String()}

@@ -88,6 +88,9 @@ type derivation func(now *policy.Policy) (next *policy.Policy, warnings []string
 
 // change logs a change of policy, and then puts it in force, or logs why it is refused.
 func (w *warden) change(details *event.Policy, derive derivation) (change *zaribav1.PolicyChange, _ error) {
+	if err := w.ownPolicy(); err != nil {
+		derive = func(*policy.Policy) (*policy.Policy, []string, error) { return nil, nil, err }
+	}
 	err := w.whileRunning(func() (err error) {
 		change, err = w.changeHeld(details, derive)
 		return err
@@ -123,6 +126,7 @@ func (w *warden) changeHeld(details *event.Policy, derive derivation) (*zaribav1
 	}
 	w.gateway.SetEgress(next.Limits.Egress)
 	w.followFamily()
+	w.awaitDescendants()
 	if change.Digest = details.Digest; len(w.state().Words) > 0 {
 		change.Warnings = append(change.Warnings, "the sandbox is still "+strings.Join(w.state().Words, " and ")+"; zariba release lifts that")
 	}

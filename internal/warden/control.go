@@ -59,12 +59,17 @@ func (s *supervision) catchUp() ending {
 	default:
 		s.custody.ofFreeze = false
 	}
+	s.holdDescendants(s.held)
+	held := s.held || s.heldAbove()
+	if held && !s.paused && s.overtime == 0 && !s.pause("its parent is paused") {
+		return failure(errors.New("the sandbox would not pause with its parent"))
+	}
 	switch {
-	case frozen && (!s.Detached || s.stopping != ""): // nobody would come to thaw it
+	case frozen && (!s.eldest().Detached || s.stopping != ""): // nobody would come to thaw it
 		return detected(state.Frozen, false)
 	case s.stopping != "" && (s.paused || s.stopGrace <= 0):
 		return s.stoppedWith(statusKilled, !s.paused)
-	case s.paused && !frozen && !s.held:
+	case s.paused && !frozen && !held:
 		s.unpause()
 	}
 	restrictions := slices.Clone(state.Words)

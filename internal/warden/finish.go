@@ -26,6 +26,7 @@ func (w *warden) finish(end ending) (Result, error) {
 		w.kernel.Kill()
 		errs = append(errs, w.kernel.Barrier())
 	}
+	w.kin.children.Wait() // over has ended them
 	if w.api != nil {
 		errs = append(errs, w.api.close())
 	}
@@ -35,6 +36,8 @@ func (w *warden) finish(end ending) (Result, error) {
 		w.storeFreeze(frozen, nil)
 	}
 	w.notifier.Close()
+	w.leaveFamily()
+	end = w.orphaned(end)
 	// From here on events are only logged: there is nothing left to restrict.
 	state := w.state()
 	if reason := cmp.Or(state.Killed, state.Frozen); reason != "" && end.how != event.EndFailed && end.how != event.EndDetection {
@@ -81,7 +84,7 @@ func (w *warden) finish(end ending) (Result, error) {
 		last.Reason = end.err.Error()
 	}
 	end = end.spoiledBy(w.emit(last), w.record.Finish(end.how, end.status))
-	result := Result{Status: end.status, KernelFailed: errors.Is(end.err, errNoStart)}
+	result := Result{end: end, Status: end.status, KernelFailed: errors.Is(end.err, errNoStart)}
 	if end.started || end.how != event.EndFailed && end.rule == "" { // a budget's refusal says all
 		result.Summary = w.writeSummary
 	}

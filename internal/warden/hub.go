@@ -53,6 +53,9 @@ func (r *Run) Enrol() (err error) {
 // create makes the sandbox's folder and log, and under a hub its entry in the outbox.
 func (w *warden) create() (err error) {
 	record := state.Record{Name: w.Name, Labels: w.Labels, Command: w.Command, Workspace: w.Workspace}
+	if w.child != nil {
+		record.ChildOf = w.child.delegator.Sandbox
+	}
 	if w.Hub != nil {
 		record.ID = w.Hub.ID()
 	}

@@ -14,7 +14,10 @@ import (
 // startLoop makes emit usable.
 func (w *warden) startLoop(rules *respond.Rules) {
 	w.rules.Store(rules)
-	w.loop = respond.New(respond.Config{Rules: rules, Labels: w.Labels, Stamp: w.stamp, Log: w.log, Apply: w.apply})
+	w.loop = respond.New(respond.Config{Rules: rules, Labels: w.Labels, Stamp: w.stampForRego, Log: w.log, Apply: w.apply})
+	if w.child != nil {
+		w.loop.Parent = w.child.parent.loop
+	}
 	w.approvals = approval.New(w.record.ID, w.emit, w.announceQuestion)
 	w.notifier = notify.New(w.Notices)
 }
@@ -59,6 +62,7 @@ func (w *warden) log(e *event.Event) error {
 	err := w.record.Log.Append(e)
 	w.summary.Observe(e)
 	w.lastSeq = e.Seq
+	w.noteResponse(e)
 	if f := e.Finding; f != nil && err == nil {
 		w.capture.Keep(e.Seq, f.Severity.Rank() >= event.High.Rank())
 		w.announceFinding(e)
@@ -72,6 +76,7 @@ func (w *warden) log(e *event.Event) error {
 
 // apply runs under mu, often within the barrier, so it leaves all that could wait to others.
 func (w *warden) apply(s respond.State) {
+	w.family().touch()
 	w.gateway.SetNetwork(s.Network)
 	w.kernel.SetBlocked(s.Binaries, s.MayBlock)
 	w.kernel.SetHashAll(s.Profiled)
@@ -116,7 +121,7 @@ func (w *warden) sweep() {
 // settle makes a call to the loop, and returns when all that this denies is closed, and how much that was.
 func (w *warden) settle(call func() error) (closed uint32, _ error) {
 	// Whatever the sandbox has done so far comes before this in the log.
-	if err := w.kernel.Barrier(); err != nil {
+	if err := w.barriers(); err != nil {
 		return 0, err
 	}
 	w.sweeping.Lock()

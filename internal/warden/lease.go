@@ -66,8 +66,8 @@ func (l *lease) wake() {
 
 // limits are the policy's, within those of the lease.
 func (w *warden) limits() policy.Limits {
-	limits := w.Policy.Limits
-	limits.CPU, limits.Memory = policy.Tighter(limits.CPU, w.lease.first.GetCpu()), policy.Tighter(limits.Memory, w.lease.first.GetMemory())
+	limits, lease := w.Policy.Limits, w.eldest().lease.first
+	limits.CPU, limits.Memory = policy.Tighter(limits.CPU, lease.GetCpu()), policy.Tighter(limits.Memory, lease.GetMemory())
 	return limits
 }
 

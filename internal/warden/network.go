@@ -130,12 +130,14 @@ func (w *warden) gatewayConfig() (config gateway.Config, err error) {
 	if w.From != nil {
 		config.Lineage = &w.From.state.Gateway
 	}
-	return gateway.Config{
+	config = gateway.Config{
 		Lineage: config.Lineage, Network: w.Policy.Network, Secrets: w.secrets, Egress: w.Policy.Limits.Egress,
 		Models: w.Policy.Models, Capture: w.capture, Record: w.recorder, Replay: w.player,
 		Purse: w.budgets.purse, Decoys: w.decoys.Names, Reviewer: reviewer{w}, Emit: w.emit, Barrier: w.barrier,
 		Owner: func(f gateway.Flow) []*event.Process { return w.kernel.Owner(f.Protocol, f.SrcPort, f.Dst) },
-	}, err
+	}
+	w.joinGateway(&config)
+	return config, err
 }
 
 // stopGateway ends every flow, and then what was keeping them.

@@ -41,7 +41,7 @@ func (r reviewer) Screen(e *event.Event) bool {
 }
 
 func (r reviewer) Review(ctx context.Context, a *review.Action) policy.Decision {
-	r.stamp(a.Event)
+	r.stampForRego(a.Event)
 	r.noteScope(a.Event)
 	d := r.authorize(ctx, a)
 	if !d.Allowed || !d.Ask {
@@ -70,7 +70,7 @@ func (r reviewer) authorize(ctx context.Context, a *review.Action) policy.Decisi
 	if rego == nil {
 		return a.Decision
 	}
-	if err := r.kernel.Barrier(); err != nil {
+	if err := r.barriers(); err != nil {
 		return policy.Decision{Rule: record.RuleBarrier, Reason: "earlier events could not be judged"}
 	}
 	r.mu.Lock()

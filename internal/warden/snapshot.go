@@ -35,6 +35,9 @@ var errNoPause = connect.NewError(connect.CodeAborted, errors.New("the sandbox d
 func (a *api) Snapshot(ctx context.Context, r *zaribav1.SnapshotRequest) (*zaribav1.SnapshotResponse, error) {
 	a.snapshotting.Lock()
 	defer a.snapshotting.Unlock()
+	if err := a.childless(); err != nil {
+		return nil, refusal(err)
+	}
 	store, err := snapshot.OpenStore(a.Store)
 	if err == nil && r.GetReplace() {
 		err = a.mayReplace(ctx, store, r.GetName())
@@ -121,6 +124,9 @@ func (s *supervision) save(ctx context.Context, draft *snapshot.Snapshot, copier
 			return errNoPause
 		}
 		s.resumedBy = "after the snapshot " + draft.Name
+	}
+	if err := s.childless(); err != nil { // none can start from here on, as that takes an order
+		return err
 	}
 	resume, err := s.resumption()
 	if err != nil {

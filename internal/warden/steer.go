@@ -74,6 +74,7 @@ func (a *api) steer(call func() error) (closed uint32, err error) {
 	})
 	if err == nil {
 		_, _ = a.order(func(*supervision) error { return nil }) // it catches up first; if it has ended, nothing runs
+		a.awaitDescendants()
 	}
 	return closed, err
 }
@@ -89,6 +90,9 @@ func (a *api) Isolate(ctx context.Context, r *zaribav1.IsolateRequest) (*zaribav
 }
 
 func (a *api) Release(ctx context.Context, r *zaribav1.ReleaseRequest) (*zaribav1.ReleaseResponse, error) {
+	if r.GetSensitive() && a.child != nil {
+		return nil, refusal(hinted{errors.New("the mark is that of the child's whole family"), "release sandbox " + a.eldest().record.ID})
+	}
 	response := new(zaribav1.ReleaseResponse)
 	_, err := a.steer(func() (err error) {
 		response.Lifted, err = a.loop.Release(respond.Release{Finding: r.GetFinding(), Sensitive: r.GetSensitive(), By: callerOf(ctx)})
@@ -100,11 +104,13 @@ func (a *api) Release(ctx context.Context, r *zaribav1.ReleaseRequest) (*zaribav
 
 func (a *api) Pause(ctx context.Context, _ *zaribav1.PauseRequest) (*zaribav1.PauseResponse, error) {
 	_, err := a.order(func(s *supervision) error { return s.pauseFor(callerOf(ctx)) })
+	a.awaitDescendants()
 	return new(zaribav1.PauseResponse), err
 }
 
 func (a *api) Resume(ctx context.Context, _ *zaribav1.ResumeRequest) (*zaribav1.ResumeResponse, error) {
 	restrictions, err := a.order(func(s *supervision) error { return s.resumeFor(callerOf(ctx)) })
+	a.awaitDescendants()
 	return &zaribav1.ResumeResponse{Restrictions: restrictions}, err
 }
 

@@ -76,8 +76,9 @@ type supervision struct {
 	stopping  string        // why, if it is being stopped
 	stopGrace time.Duration
 
-	allowance time.Duration // limits.time, until a pool hands it out
-	expired   bool          // that is why it is being stopped
+	allowance   time.Duration // limits.time, until a pool hands it out
+	unwantedNow bool          // it is a child, and is being ended for its parent
+	expired     bool          // that is why it is being stopped
 }
 
 // supervise waits for the sandbox's end, or for a reason to end it.
@@ -91,7 +92,15 @@ func (w *warden) supervise(signals caughtSignals) (end ending) {
 		if s.started {
 			orders, stateDue, leaseDue = w.orders, w.stateDue, w.lease.due
 		}
+		gone, killed := w.unwanted()
+		if s.unwantedNow {
+			gone, killed = nil, nil
+		}
 		select {
+		case <-gone:
+			end = s.onUnwanted(askerGone)
+		case <-killed:
+			end = s.onUnwanted("by SIGKILL from its parent")
 		case o := <-orders:
 			end = s.onOrder(o)
 		case <-stateDue:
@@ -128,6 +137,7 @@ func (s *supervision) drain(signals caughtSignals) {
 	ctx, cancel := context.WithCancel(context.Background())
 	defer cancel()
 	drained := make(chan struct{})
+	gone, _ := s.unwanted()
 	go func() {
 		s.gateway.Drain(ctx)
 		close(drained)
@@ -139,6 +149,7 @@ func (s *supervision) drain(signals caughtSignals) {
 				continue
 			}
 		case <-drained:
+		case <-gone:
 		case <-s.timer.C:
 		case <-s.group.OOM():
 		case <-s.record.Log.Failed():
@@ -179,7 +190,7 @@ func (s *supervision) onReport(report guestinit.Message) ending {
 		if s.stopped = true; !s.paused && (s.suspending || s.console.Interactive()) {
 			s.suspending = false
 			if s.kernel.Pause() {
-				s.suspend()
+				s.suspendFamily()
 			}
 			s.kernel.Resume()
 			s.resume()

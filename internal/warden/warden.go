@@ -92,6 +92,9 @@ type Run struct {
 	// Started is then called once the command has.
 	Detached bool
 	Started  func(id string)
+
+	child   *child // nil unless another sandbox has asked for this one
+	leftHub bool
 }
 
 // Result says how a sandbox ended.
@@ -101,6 +104,8 @@ type Result struct {
 	KernelFailed bool
 	// Summary prints the summary. It is nil if Zariba failed before there was a sandbox.
 	Summary func(io.Writer) error
+
+	end ending
 }
 
 type warden struct {
@@ -144,6 +149,7 @@ type warden struct {
 
 	downloads downloads
 	lease     lease
+	kin       kin
 	budgets   budgets
 
 	// changing lets one API call act at a time. It comes before every other lock.
@@ -154,7 +160,7 @@ type warden struct {
 	sweeping sync.Mutex
 
 	// mu puts events in one order for the log, the loop and the summary. It comes after the ring's lock.
-	mu       sync.Mutex
+	mu       eventLock
 	summary  *summary.Summary
 	loop     *respond.Loop
 	fleet    fleetOrders
@@ -169,50 +175,18 @@ func (r *Run) Execute() (Result, error) {
 		w.summary.Learning()
 	}
 	w.orders, w.over, w.sweepDue, w.stateDue = make(chan order), make(chan struct{}), make(chan struct{}, 1), make(chan struct{}, 1)
-	w.umask = uint16(unix.Umask(0)) // nothing is creating files yet
-	unix.Umask(int(w.umask))
+	w.foundFamily()
 	rules, err := respond.Compile(r.Policy)
 	if err == nil {
 		err = r.checkCentral()
 	}
-	if err != nil {
-		return Result{Status: StatusFailed}, err
-	}
-	if w.secrets, err = w.loadSecrets(); err != nil {
-		return Result{Status: StatusFailed}, err
-	}
-	if r.From != nil {
-		w.secrets.Inherit(r.From.state.Gateway.Placeholders)
-		w.decoys = r.From.state.Decoys
-	}
-	w.lease.open(r)
-	w.openBudgets()
-	if err := cmp.Or(w.checkEnv(), w.checkMember(), w.identify()); err != nil {
-		return Result{Status: StatusFailed}, err
-	}
-	w.account = image.Account{UID: uint32(os.Geteuid()), GID: uint32(os.Getegid()), Groups: groups()}
-	if r.From != nil {
-		w.account = r.From.state.Account
-	} else if r.Image != nil {
-		if w.account, err = r.Image.Account(cmp.Or(r.User, r.Image.Config.User)); err != nil {
-			return Result{Status: StatusFailed}, err
-		}
-	} else if r.User != "" {
-		if w.account, err = image.HostAccount(r.User); err != nil {
-			return Result{Status: StatusFailed}, err
-		}
-	}
-	w.maskArguments()
-	for _, warning := range loopbackWarnings(r.Options.Allow) {
-		w.Warn(warning)
-	}
-	if w.programs, err = sandbox.FindPrograms(); err == nil {
-		w.build, err = w.programs.Build()
+	if err == nil {
+		err = w.prepare()
 	}
 	if err != nil {
 		return Result{Status: StatusFailed}, err
 	}
-	signals := catchSignals()
+	signals := w.signals()
 	defer signals.release()
 	if err = w.create(); err != nil {
 		return Result{Status: StatusFailed}, err
@@ -234,18 +208,66 @@ func (r *Run) Execute() (Result, error) {
 	if r.From != nil {
 		first.Run.Parent = describeSnapshot(r.From.Snapshot)
 	}
+	if c := r.child; c != nil {
+		first.Run.Delegator = &c.delegator
+		c.born(w.record.ID)
+	}
 	if err = w.log(first); err == nil {
 		err = w.start(first)
 	}
 	end := failure(err)
 	if err == nil {
-		defer runtime.KeepAlive(tune()) // only now, while the kernel boots
+		if r.child == nil {
+			defer runtime.KeepAlive(tune()) // only now, while the kernel boots
+		}
 		end = w.supervise(signals)
 	}
 	// A second Ctrl-C must not cut the log short, but if the user's output is blocked,
 	// a signal must be able to end the wait for it.
 	defer time.AfterFunc(grace, signals.release).Stop()
 	return w.finish(end)
+}
+
+// prepare takes from the host what the sandbox needs, before anything is made.
+func (w *warden) prepare() (err error) {
+	if w.child != nil {
+		w.inheritHost()
+		return nil
+	}
+	w.umask = uint16(unix.Umask(0)) // nothing is creating files yet
+	unix.Umask(int(w.umask))
+	if w.secrets, err = w.loadSecrets(); err != nil {
+		return err
+	}
+	if w.From != nil {
+		w.secrets.Inherit(w.From.state.Gateway.Placeholders)
+		w.decoys = w.From.state.Decoys
+	}
+	w.lease.open(w.Run)
+	w.openBudgets()
+	if err := cmp.Or(w.checkEnv(), w.checkMember(), w.identify()); err != nil {
+		return err
+	}
+	w.account = image.Account{UID: uint32(os.Geteuid()), GID: uint32(os.Getegid()), Groups: groups()}
+	if w.From != nil {
+		w.account = w.From.state.Account
+	} else if w.Image != nil {
+		if w.account, err = w.Image.Account(cmp.Or(w.User, w.Image.Config.User)); err != nil {
+			return err
+		}
+	} else if w.User != "" {
+		if w.account, err = image.HostAccount(w.User); err != nil {
+			return err
+		}
+	}
+	w.maskArguments()
+	for _, warning := range loopbackWarnings(w.Options.Allow) {
+		w.Warn(warning)
+	}
+	if w.programs, err = sandbox.FindPrograms(); err == nil {
+		w.build, err = w.programs.Build()
+	}
+	return err
 }
 
 // start acquires what finish releases. The kernel is launched as early as it can be,
@@ -260,6 +282,9 @@ func (w *warden) start(first *event.Event) (err error) {
 		}
 	}
 	limits := w.limits()
+	if w.child != nil { // it lives in the first sandbox's cgroups
+		limits.CPU, limits.Memory = 0, 0
+	}
 	if w.group, err = cgroup.New(w.record.ID, cgroup.Limits{CPU: limits.CPU, Memory: limits.Memory}); err != nil {
 		return err
 	}
@@ -295,7 +320,7 @@ func (w *warden) start(first *event.Event) (err error) {
 	w.kernel, err = sandbox.Launch(&sandbox.Config{
 		Kernel: w.programs.Kernel, Wire: theirs, Stdio: w.console.Pipes, Terminal: w.console.Terminal,
 		UID: uid, GID: gid,
-		Confine: w.group.Add, Emit: w.emit, Lookup: w.trace.Lookup, Copied: w.copies.Receive, TerminalWanted: w.console.WantKeys,
+		Confine: w.eldest().group.Add, Emit: w.emit, Lookup: w.trace.Lookup, Copied: w.copies.Receive, TerminalWanted: w.console.WantKeys,
 	})
 	if theirs.Close(); err != nil {
 		ours.Close()
@@ -310,7 +335,7 @@ func (w *warden) start(first *event.Event) (err error) {
 	w.mu.Lock()
 	err = w.loop.Observe(first)
 	w.mu.Unlock()
-	if err == nil && w.From != nil {
+	if w.joinFamily(); err == nil && w.From != nil {
 		err = w.inherit()
 	}
 	if err == nil && w.Hub != nil {

@@ -158,6 +158,7 @@ var routeCases = []routeCase{
 	// These come last, since every order would wait for a sandbox that has enrolled and never starts.
 	{"LinkService/Enrol", "operator", keepsApart, `{"parent": "$hosted", "log_key": "AAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAA="}`, "/parent/$hosted/", ""},
 	{"LinkService/Report", "sandbox", wardens, `{}`, "{}", ""},
+	{"LinkService/EnrolChild", "sandbox", wardens, `{"name": "helper"}`, "/parent/", ""},
 	{"LinkService/IssueToken", "sandbox", wardens, `{"audience": "api.example.test"}`, "token", ""},
 	{"BudgetService/DrawBudget", "sandbox", wardens, `{"id": "none", "seq": 1}`, "removed", ""},
 	{"LinkService/Withdraw", "sandbox", wardens, `{}`, "{}", ""},

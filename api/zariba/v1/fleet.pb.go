@@ -70,6 +70,8 @@ type Sandbox struct {
 	Cpu    float64 `protobuf:"fixed64,34,opt,name=cpu,proto3" json:"cpu,omitempty"`
 	Memory int64   `protobuf:"varint,35,opt,name=memory,proto3" json:"memory,omitempty"`
 	Task   string  `protobuf:"bytes,36,opt,name=task,proto3" json:"task,omitempty"`
+	// The id of the sandbox that has asked for this one.
+	ChildOf string `protobuf:"bytes,45,opt,name=child_of,json=childOf,proto3" json:"child_of,omitempty"`
 	// The start of a group that it is a member of, or a member's descendant in.
 	GroupId string `protobuf:"bytes,50,opt,name=group_id,json=groupId,proto3" json:"group_id,omitempty"`
 	// Findings about targets in its scope. They count in neither findings nor gravest.
@@ -328,6 +330,13 @@ func (x *Sandbox) GetMemory() int64 {
 func (x *Sandbox) GetTask() string {
 	if x != nil {
 		return x.Task
+	}
+	return ""
+}
+
+func (x *Sandbox) GetChildOf() string {
+	if x != nil {
+		return x.ChildOf
 	}
 	return ""
 }
@@ -988,7 +997,7 @@ var File_zariba_v1_fleet_proto protoreflect.FileDescriptor
 
 const file_zariba_v1_fleet_proto_rawDesc = "" +
 	"\n" +
-	"\x15zariba/v1/fleet.proto\x12\tzariba.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x16zariba/v1/access.proto\"\xd7\b\n" +
+	"\x15zariba/v1/fleet.proto\x12\tzariba.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x16zariba/v1/access.proto\"\xf2\b\n" +
 	"\aSandbox\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x16\n" +
 	"\x06tenant\x18\x02 \x01(\tR\x06tenant\x12\x12\n" +
@@ -1024,6 +1033,7 @@ const file_zariba_v1_fleet_proto_rawDesc = "" +
 	"\x03cpu\x18\" \x01(\x01R\x03cpu\x12\x16\n" +
 	"\x06memory\x18# \x01(\x03R\x06memory\x12\x12\n" +
 	"\x04task\x18$ \x01(\tR\x04task\x12\x19\n" +
+	"\bchild_of\x18- \x01(\tR\achildOf\x12\x19\n" +
 	"\bgroup_id\x182 \x01(\tR\agroupId\x12+\n" +
 	"\x11expected_findings\x183 \x01(\x04R\x10expectedFindings\x1a9\n" +
 	"\vLabelsEntry\x12\x10\n" +

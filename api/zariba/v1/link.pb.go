@@ -215,6 +215,103 @@ func (x *EnrolResponse) GetSocket() string {
 	return ""
 }
 
+type EnrolChildRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// What follows its parent's name and a slash.
+	Name          string   `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	Command       []string `protobuf:"bytes,2,rep,name=command,proto3" json:"command,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *EnrolChildRequest) Reset() {
+	*x = EnrolChildRequest{}
+	mi := &file_zariba_v1_link_proto_msgTypes[2]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *EnrolChildRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*EnrolChildRequest) ProtoMessage() {}
+
+func (x *EnrolChildRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_zariba_v1_link_proto_msgTypes[2]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use EnrolChildRequest.ProtoReflect.Descriptor instead.
+func (*EnrolChildRequest) Descriptor() ([]byte, []int) {
+	return file_zariba_v1_link_proto_rawDescGZIP(), []int{2}
+}
+
+func (x *EnrolChildRequest) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *EnrolChildRequest) GetCommand() []string {
+	if x != nil {
+		return x.Command
+	}
+	return nil
+}
+
+type EnrolChildResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Enrolment     *EnrolResponse         `protobuf:"bytes,1,opt,name=enrolment,proto3" json:"enrolment,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *EnrolChildResponse) Reset() {
+	*x = EnrolChildResponse{}
+	mi := &file_zariba_v1_link_proto_msgTypes[3]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *EnrolChildResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*EnrolChildResponse) ProtoMessage() {}
+
+func (x *EnrolChildResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_zariba_v1_link_proto_msgTypes[3]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use EnrolChildResponse.ProtoReflect.Descriptor instead.
+func (*EnrolChildResponse) Descriptor() ([]byte, []int) {
+	return file_zariba_v1_link_proto_rawDescGZIP(), []int{3}
+}
+
+func (x *EnrolChildResponse) GetEnrolment() *EnrolResponse {
+	if x != nil {
+		return x.Enrolment
+	}
+	return nil
+}
+
 // Transport says how a warden reaches the NATS subjects of its own sandbox.
 type Transport struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -232,7 +329,7 @@ type Transport struct {
 
 func (x *Transport) Reset() {
 	*x = Transport{}
-	mi := &file_zariba_v1_link_proto_msgTypes[2]
+	mi := &file_zariba_v1_link_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -244,7 +341,7 @@ func (x *Transport) String() string {
 func (*Transport) ProtoMessage() {}
 
 func (x *Transport) ProtoReflect() protoreflect.Message {
-	mi := &file_zariba_v1_link_proto_msgTypes[2]
+	mi := &file_zariba_v1_link_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -257,7 +354,7 @@ func (x *Transport) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Transport.ProtoReflect.Descriptor instead.
 func (*Transport) Descriptor() ([]byte, []int) {
-	return file_zariba_v1_link_proto_rawDescGZIP(), []int{2}
+	return file_zariba_v1_link_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *Transport) GetUrls() []string {
@@ -309,7 +406,7 @@ type ReportRequest struct {
 
 func (x *ReportRequest) Reset() {
 	*x = ReportRequest{}
-	mi := &file_zariba_v1_link_proto_msgTypes[3]
+	mi := &file_zariba_v1_link_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -321,7 +418,7 @@ func (x *ReportRequest) String() string {
 func (*ReportRequest) ProtoMessage() {}
 
 func (x *ReportRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_zariba_v1_link_proto_msgTypes[3]
+	mi := &file_zariba_v1_link_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -334,7 +431,7 @@ func (x *ReportRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReportRequest.ProtoReflect.Descriptor instead.
 func (*ReportRequest) Descriptor() ([]byte, []int) {
-	return file_zariba_v1_link_proto_rawDescGZIP(), []int{3}
+	return file_zariba_v1_link_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *ReportRequest) GetSize() uint64 {
@@ -383,7 +480,7 @@ type ReportResponse struct {
 
 func (x *ReportResponse) Reset() {
 	*x = ReportResponse{}
-	mi := &file_zariba_v1_link_proto_msgTypes[4]
+	mi := &file_zariba_v1_link_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -395,7 +492,7 @@ func (x *ReportResponse) String() string {
 func (*ReportResponse) ProtoMessage() {}
 
 func (x *ReportResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_zariba_v1_link_proto_msgTypes[4]
+	mi := &file_zariba_v1_link_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -408,7 +505,7 @@ func (x *ReportResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReportResponse.ProtoReflect.Descriptor instead.
 func (*ReportResponse) Descriptor() ([]byte, []int) {
-	return file_zariba_v1_link_proto_rawDescGZIP(), []int{4}
+	return file_zariba_v1_link_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *ReportResponse) GetReceipt() *Receipt {
@@ -454,7 +551,7 @@ type WithdrawRequest struct {
 
 func (x *WithdrawRequest) Reset() {
 	*x = WithdrawRequest{}
-	mi := &file_zariba_v1_link_proto_msgTypes[5]
+	mi := &file_zariba_v1_link_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -466,7 +563,7 @@ func (x *WithdrawRequest) String() string {
 func (*WithdrawRequest) ProtoMessage() {}
 
 func (x *WithdrawRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_zariba_v1_link_proto_msgTypes[5]
+	mi := &file_zariba_v1_link_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -479,7 +576,7 @@ func (x *WithdrawRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WithdrawRequest.ProtoReflect.Descriptor instead.
 func (*WithdrawRequest) Descriptor() ([]byte, []int) {
-	return file_zariba_v1_link_proto_rawDescGZIP(), []int{5}
+	return file_zariba_v1_link_proto_rawDescGZIP(), []int{7}
 }
 
 type WithdrawResponse struct {
@@ -490,7 +587,7 @@ type WithdrawResponse struct {
 
 func (x *WithdrawResponse) Reset() {
 	*x = WithdrawResponse{}
-	mi := &file_zariba_v1_link_proto_msgTypes[6]
+	mi := &file_zariba_v1_link_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -502,7 +599,7 @@ func (x *WithdrawResponse) String() string {
 func (*WithdrawResponse) ProtoMessage() {}
 
 func (x *WithdrawResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_zariba_v1_link_proto_msgTypes[6]
+	mi := &file_zariba_v1_link_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -515,7 +612,7 @@ func (x *WithdrawResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WithdrawResponse.ProtoReflect.Descriptor instead.
 func (*WithdrawResponse) Descriptor() ([]byte, []int) {
-	return file_zariba_v1_link_proto_rawDescGZIP(), []int{6}
+	return file_zariba_v1_link_proto_rawDescGZIP(), []int{8}
 }
 
 type IssueTokenRequest struct {
@@ -527,7 +624,7 @@ type IssueTokenRequest struct {
 
 func (x *IssueTokenRequest) Reset() {
 	*x = IssueTokenRequest{}
-	mi := &file_zariba_v1_link_proto_msgTypes[7]
+	mi := &file_zariba_v1_link_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -539,7 +636,7 @@ func (x *IssueTokenRequest) String() string {
 func (*IssueTokenRequest) ProtoMessage() {}
 
 func (x *IssueTokenRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_zariba_v1_link_proto_msgTypes[7]
+	mi := &file_zariba_v1_link_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -552,7 +649,7 @@ func (x *IssueTokenRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use IssueTokenRequest.ProtoReflect.Descriptor instead.
 func (*IssueTokenRequest) Descriptor() ([]byte, []int) {
-	return file_zariba_v1_link_proto_rawDescGZIP(), []int{7}
+	return file_zariba_v1_link_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *IssueTokenRequest) GetAudience() string {
@@ -572,7 +669,7 @@ type IssueTokenResponse struct {
 
 func (x *IssueTokenResponse) Reset() {
 	*x = IssueTokenResponse{}
-	mi := &file_zariba_v1_link_proto_msgTypes[8]
+	mi := &file_zariba_v1_link_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -584,7 +681,7 @@ func (x *IssueTokenResponse) String() string {
 func (*IssueTokenResponse) ProtoMessage() {}
 
 func (x *IssueTokenResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_zariba_v1_link_proto_msgTypes[8]
+	mi := &file_zariba_v1_link_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -597,7 +694,7 @@ func (x *IssueTokenResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use IssueTokenResponse.ProtoReflect.Descriptor instead.
 func (*IssueTokenResponse) Descriptor() ([]byte, []int) {
-	return file_zariba_v1_link_proto_rawDescGZIP(), []int{8}
+	return file_zariba_v1_link_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *IssueTokenResponse) GetToken() string {
@@ -632,7 +729,7 @@ type Order struct {
 
 func (x *Order) Reset() {
 	*x = Order{}
-	mi := &file_zariba_v1_link_proto_msgTypes[9]
+	mi := &file_zariba_v1_link_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -644,7 +741,7 @@ func (x *Order) String() string {
 func (*Order) ProtoMessage() {}
 
 func (x *Order) ProtoReflect() protoreflect.Message {
-	mi := &file_zariba_v1_link_proto_msgTypes[9]
+	mi := &file_zariba_v1_link_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -657,7 +754,7 @@ func (x *Order) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Order.ProtoReflect.Descriptor instead.
 func (*Order) Descriptor() ([]byte, []int) {
-	return file_zariba_v1_link_proto_rawDescGZIP(), []int{9}
+	return file_zariba_v1_link_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *Order) GetOrder() isOrder_Order {
@@ -788,7 +885,7 @@ type Assignment struct {
 
 func (x *Assignment) Reset() {
 	*x = Assignment{}
-	mi := &file_zariba_v1_link_proto_msgTypes[10]
+	mi := &file_zariba_v1_link_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -800,7 +897,7 @@ func (x *Assignment) String() string {
 func (*Assignment) ProtoMessage() {}
 
 func (x *Assignment) ProtoReflect() protoreflect.Message {
-	mi := &file_zariba_v1_link_proto_msgTypes[10]
+	mi := &file_zariba_v1_link_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -813,7 +910,7 @@ func (x *Assignment) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Assignment.ProtoReflect.Descriptor instead.
 func (*Assignment) Descriptor() ([]byte, []int) {
-	return file_zariba_v1_link_proto_rawDescGZIP(), []int{10}
+	return file_zariba_v1_link_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *Assignment) GetIdentity() *Identity {
@@ -856,7 +953,7 @@ type Lease struct {
 
 func (x *Lease) Reset() {
 	*x = Lease{}
-	mi := &file_zariba_v1_link_proto_msgTypes[11]
+	mi := &file_zariba_v1_link_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -868,7 +965,7 @@ func (x *Lease) String() string {
 func (*Lease) ProtoMessage() {}
 
 func (x *Lease) ProtoReflect() protoreflect.Message {
-	mi := &file_zariba_v1_link_proto_msgTypes[11]
+	mi := &file_zariba_v1_link_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -881,7 +978,7 @@ func (x *Lease) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Lease.ProtoReflect.Descriptor instead.
 func (*Lease) Descriptor() ([]byte, []int) {
-	return file_zariba_v1_link_proto_rawDescGZIP(), []int{11}
+	return file_zariba_v1_link_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *Lease) GetExpires() *timestamppb.Timestamp {
@@ -935,7 +1032,7 @@ type ObeyRequest struct {
 
 func (x *ObeyRequest) Reset() {
 	*x = ObeyRequest{}
-	mi := &file_zariba_v1_link_proto_msgTypes[12]
+	mi := &file_zariba_v1_link_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -947,7 +1044,7 @@ func (x *ObeyRequest) String() string {
 func (*ObeyRequest) ProtoMessage() {}
 
 func (x *ObeyRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_zariba_v1_link_proto_msgTypes[12]
+	mi := &file_zariba_v1_link_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -960,7 +1057,7 @@ func (x *ObeyRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ObeyRequest.ProtoReflect.Descriptor instead.
 func (*ObeyRequest) Descriptor() ([]byte, []int) {
-	return file_zariba_v1_link_proto_rawDescGZIP(), []int{12}
+	return file_zariba_v1_link_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *ObeyRequest) GetOrder() *Order {
@@ -982,7 +1079,7 @@ type ObeyResponse struct {
 
 func (x *ObeyResponse) Reset() {
 	*x = ObeyResponse{}
-	mi := &file_zariba_v1_link_proto_msgTypes[13]
+	mi := &file_zariba_v1_link_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -994,7 +1091,7 @@ func (x *ObeyResponse) String() string {
 func (*ObeyResponse) ProtoMessage() {}
 
 func (x *ObeyResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_zariba_v1_link_proto_msgTypes[13]
+	mi := &file_zariba_v1_link_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1007,7 +1104,7 @@ func (x *ObeyResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ObeyResponse.ProtoReflect.Descriptor instead.
 func (*ObeyResponse) Descriptor() ([]byte, []int) {
-	return file_zariba_v1_link_proto_rawDescGZIP(), []int{13}
+	return file_zariba_v1_link_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *ObeyResponse) GetRefused() string {
@@ -1049,7 +1146,12 @@ const file_zariba_v1_link_proto_rawDesc = "" +
 	"\ahub_key\x18\x03 \x01(\fR\x06hubKey\x122\n" +
 	"\ttransport\x18\x04 \x01(\v2\x14.zariba.v1.TransportR\ttransport\x12(\n" +
 	"\x06orders\x18\x05 \x03(\v2\x10.zariba.v1.OrderR\x06orders\x12\x16\n" +
-	"\x06socket\x18\x06 \x01(\tR\x06socket\"\x8a\x01\n" +
+	"\x06socket\x18\x06 \x01(\tR\x06socket\"A\n" +
+	"\x11EnrolChildRequest\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\x12\x18\n" +
+	"\acommand\x18\x02 \x03(\tR\acommand\"L\n" +
+	"\x12EnrolChildResponse\x126\n" +
+	"\tenrolment\x18\x01 \x01(\v2\x18.zariba.v1.EnrolResponseR\tenrolment\"\x8a\x01\n" +
 	"\tTransport\x12\x12\n" +
 	"\x04urls\x18\x01 \x03(\tR\x04urls\x12\x19\n" +
 	"\buser_jwt\x18\x02 \x01(\tR\auserJwt\x12\x1b\n" +
@@ -1110,9 +1212,11 @@ const file_zariba_v1_link_proto_rawDesc = "" +
 	"\x05order\x18\x01 \x01(\v2\x10.zariba.v1.OrderR\x05order\"D\n" +
 	"\fObeyResponse\x12\x18\n" +
 	"\arefused\x18\x01 \x01(\tR\arefused\x12\x1a\n" +
-	"\bisolated\x18\x02 \x01(\bR\bisolated2\xb0\x02\n" +
+	"\bisolated\x18\x02 \x01(\bR\bisolated2\x81\x03\n" +
 	"\vLinkService\x12@\n" +
-	"\x05Enrol\x12\x17.zariba.v1.EnrolRequest\x1a\x18.zariba.v1.EnrolResponse\"\x04\x88\x99\x19\x02\x12C\n" +
+	"\x05Enrol\x12\x17.zariba.v1.EnrolRequest\x1a\x18.zariba.v1.EnrolResponse\"\x04\x88\x99\x19\x02\x12O\n" +
+	"\n" +
+	"EnrolChild\x12\x1c.zariba.v1.EnrolChildRequest\x1a\x1d.zariba.v1.EnrolChildResponse\"\x04\x88\x99\x19\x04\x12C\n" +
 	"\x06Report\x12\x18.zariba.v1.ReportRequest\x1a\x19.zariba.v1.ReportResponse\"\x04\x88\x99\x19\x04\x12I\n" +
 	"\bWithdraw\x12\x1a.zariba.v1.WithdrawRequest\x1a\x1b.zariba.v1.WithdrawResponse\"\x04\x88\x99\x19\x04\x12O\n" +
 	"\n" +
@@ -1132,67 +1236,72 @@ func file_zariba_v1_link_proto_rawDescGZIP() []byte {
 	return file_zariba_v1_link_proto_rawDescData
 }
 
-var file_zariba_v1_link_proto_msgTypes = make([]protoimpl.MessageInfo, 16)
+var file_zariba_v1_link_proto_msgTypes = make([]protoimpl.MessageInfo, 18)
 var file_zariba_v1_link_proto_goTypes = []any{
 	(*EnrolRequest)(nil),          // 0: zariba.v1.EnrolRequest
 	(*EnrolResponse)(nil),         // 1: zariba.v1.EnrolResponse
-	(*Transport)(nil),             // 2: zariba.v1.Transport
-	(*ReportRequest)(nil),         // 3: zariba.v1.ReportRequest
-	(*ReportResponse)(nil),        // 4: zariba.v1.ReportResponse
-	(*WithdrawRequest)(nil),       // 5: zariba.v1.WithdrawRequest
-	(*WithdrawResponse)(nil),      // 6: zariba.v1.WithdrawResponse
-	(*IssueTokenRequest)(nil),     // 7: zariba.v1.IssueTokenRequest
-	(*IssueTokenResponse)(nil),    // 8: zariba.v1.IssueTokenResponse
-	(*Order)(nil),                 // 9: zariba.v1.Order
-	(*Assignment)(nil),            // 10: zariba.v1.Assignment
-	(*Lease)(nil),                 // 11: zariba.v1.Lease
-	(*ObeyRequest)(nil),           // 12: zariba.v1.ObeyRequest
-	(*ObeyResponse)(nil),          // 13: zariba.v1.ObeyResponse
-	nil,                           // 14: zariba.v1.EnrolRequest.LabelsEntry
-	nil,                           // 15: zariba.v1.Assignment.LabelsEntry
-	(*Receipt)(nil),               // 16: zariba.v1.Receipt
-	(*durationpb.Duration)(nil),   // 17: google.protobuf.Duration
-	(*CentralPolicy)(nil),         // 18: zariba.v1.CentralPolicy
-	(*Blocks)(nil),                // 19: zariba.v1.Blocks
-	(*Blocklists)(nil),            // 20: zariba.v1.Blocklists
-	(*Restraints)(nil),            // 21: zariba.v1.Restraints
-	(*Budgets)(nil),               // 22: zariba.v1.Budgets
-	(*Identity)(nil),              // 23: zariba.v1.Identity
-	(*timestamppb.Timestamp)(nil), // 24: google.protobuf.Timestamp
+	(*EnrolChildRequest)(nil),     // 2: zariba.v1.EnrolChildRequest
+	(*EnrolChildResponse)(nil),    // 3: zariba.v1.EnrolChildResponse
+	(*Transport)(nil),             // 4: zariba.v1.Transport
+	(*ReportRequest)(nil),         // 5: zariba.v1.ReportRequest
+	(*ReportResponse)(nil),        // 6: zariba.v1.ReportResponse
+	(*WithdrawRequest)(nil),       // 7: zariba.v1.WithdrawRequest
+	(*WithdrawResponse)(nil),      // 8: zariba.v1.WithdrawResponse
+	(*IssueTokenRequest)(nil),     // 9: zariba.v1.IssueTokenRequest
+	(*IssueTokenResponse)(nil),    // 10: zariba.v1.IssueTokenResponse
+	(*Order)(nil),                 // 11: zariba.v1.Order
+	(*Assignment)(nil),            // 12: zariba.v1.Assignment
+	(*Lease)(nil),                 // 13: zariba.v1.Lease
+	(*ObeyRequest)(nil),           // 14: zariba.v1.ObeyRequest
+	(*ObeyResponse)(nil),          // 15: zariba.v1.ObeyResponse
+	nil,                           // 16: zariba.v1.EnrolRequest.LabelsEntry
+	nil,                           // 17: zariba.v1.Assignment.LabelsEntry
+	(*Receipt)(nil),               // 18: zariba.v1.Receipt
+	(*durationpb.Duration)(nil),   // 19: google.protobuf.Duration
+	(*CentralPolicy)(nil),         // 20: zariba.v1.CentralPolicy
+	(*Blocks)(nil),                // 21: zariba.v1.Blocks
+	(*Blocklists)(nil),            // 22: zariba.v1.Blocklists
+	(*Restraints)(nil),            // 23: zariba.v1.Restraints
+	(*Budgets)(nil),               // 24: zariba.v1.Budgets
+	(*Identity)(nil),              // 25: zariba.v1.Identity
+	(*timestamppb.Timestamp)(nil), // 26: google.protobuf.Timestamp
 }
 var file_zariba_v1_link_proto_depIdxs = []int32{
-	14, // 0: zariba.v1.EnrolRequest.labels:type_name -> zariba.v1.EnrolRequest.LabelsEntry
-	2,  // 1: zariba.v1.EnrolResponse.transport:type_name -> zariba.v1.Transport
-	9,  // 2: zariba.v1.EnrolResponse.orders:type_name -> zariba.v1.Order
-	16, // 3: zariba.v1.ReportResponse.receipt:type_name -> zariba.v1.Receipt
-	2,  // 4: zariba.v1.ReportResponse.servers:type_name -> zariba.v1.Transport
-	17, // 5: zariba.v1.IssueTokenResponse.life:type_name -> google.protobuf.Duration
-	10, // 6: zariba.v1.Order.assignment:type_name -> zariba.v1.Assignment
-	18, // 7: zariba.v1.Order.policy:type_name -> zariba.v1.CentralPolicy
-	19, // 8: zariba.v1.Order.blocks:type_name -> zariba.v1.Blocks
-	20, // 9: zariba.v1.Order.blocklists:type_name -> zariba.v1.Blocklists
-	21, // 10: zariba.v1.Order.restraints:type_name -> zariba.v1.Restraints
-	11, // 11: zariba.v1.Order.lease:type_name -> zariba.v1.Lease
-	22, // 12: zariba.v1.Order.budgets:type_name -> zariba.v1.Budgets
-	23, // 13: zariba.v1.Assignment.identity:type_name -> zariba.v1.Identity
-	15, // 14: zariba.v1.Assignment.labels:type_name -> zariba.v1.Assignment.LabelsEntry
-	24, // 15: zariba.v1.Lease.expires:type_name -> google.protobuf.Timestamp
-	9,  // 16: zariba.v1.ObeyRequest.order:type_name -> zariba.v1.Order
-	0,  // 17: zariba.v1.LinkService.Enrol:input_type -> zariba.v1.EnrolRequest
-	3,  // 18: zariba.v1.LinkService.Report:input_type -> zariba.v1.ReportRequest
-	5,  // 19: zariba.v1.LinkService.Withdraw:input_type -> zariba.v1.WithdrawRequest
-	7,  // 20: zariba.v1.LinkService.IssueToken:input_type -> zariba.v1.IssueTokenRequest
-	12, // 21: zariba.v1.OrderService.Obey:input_type -> zariba.v1.ObeyRequest
-	1,  // 22: zariba.v1.LinkService.Enrol:output_type -> zariba.v1.EnrolResponse
-	4,  // 23: zariba.v1.LinkService.Report:output_type -> zariba.v1.ReportResponse
-	6,  // 24: zariba.v1.LinkService.Withdraw:output_type -> zariba.v1.WithdrawResponse
-	8,  // 25: zariba.v1.LinkService.IssueToken:output_type -> zariba.v1.IssueTokenResponse
-	13, // 26: zariba.v1.OrderService.Obey:output_type -> zariba.v1.ObeyResponse
-	22, // [22:27] is the sub-list for method output_type
-	17, // [17:22] is the sub-list for method input_type
-	17, // [17:17] is the sub-list for extension type_name
-	17, // [17:17] is the sub-list for extension extendee
-	0,  // [0:17] is the sub-list for field type_name
+	16, // 0: zariba.v1.EnrolRequest.labels:type_name -> zariba.v1.EnrolRequest.LabelsEntry
+	4,  // 1: zariba.v1.EnrolResponse.transport:type_name -> zariba.v1.Transport
+	11, // 2: zariba.v1.EnrolResponse.orders:type_name -> zariba.v1.Order
+	1,  // 3: zariba.v1.EnrolChildResponse.enrolment:type_name -> zariba.v1.EnrolResponse
+	18, // 4: zariba.v1.ReportResponse.receipt:type_name -> zariba.v1.Receipt
+	4,  // 5: zariba.v1.ReportResponse.servers:type_name -> zariba.v1.Transport
+	19, // 6: zariba.v1.IssueTokenResponse.life:type_name -> google.protobuf.Duration
+	12, // 7: zariba.v1.Order.assignment:type_name -> zariba.v1.Assignment
+	20, // 8: zariba.v1.Order.policy:type_name -> zariba.v1.CentralPolicy
+	21, // 9: zariba.v1.Order.blocks:type_name -> zariba.v1.Blocks
+	22, // 10: zariba.v1.Order.blocklists:type_name -> zariba.v1.Blocklists
+	23, // 11: zariba.v1.Order.restraints:type_name -> zariba.v1.Restraints
+	13, // 12: zariba.v1.Order.lease:type_name -> zariba.v1.Lease
+	24, // 13: zariba.v1.Order.budgets:type_name -> zariba.v1.Budgets
+	25, // 14: zariba.v1.Assignment.identity:type_name -> zariba.v1.Identity
+	17, // 15: zariba.v1.Assignment.labels:type_name -> zariba.v1.Assignment.LabelsEntry
+	26, // 16: zariba.v1.Lease.expires:type_name -> google.protobuf.Timestamp
+	11, // 17: zariba.v1.ObeyRequest.order:type_name -> zariba.v1.Order
+	0,  // 18: zariba.v1.LinkService.Enrol:input_type -> zariba.v1.EnrolRequest
+	2,  // 19: zariba.v1.LinkService.EnrolChild:input_type -> zariba.v1.EnrolChildRequest
+	5,  // 20: zariba.v1.LinkService.Report:input_type -> zariba.v1.ReportRequest
+	7,  // 21: zariba.v1.LinkService.Withdraw:input_type -> zariba.v1.WithdrawRequest
+	9,  // 22: zariba.v1.LinkService.IssueToken:input_type -> zariba.v1.IssueTokenRequest
+	14, // 23: zariba.v1.OrderService.Obey:input_type -> zariba.v1.ObeyRequest
+	1,  // 24: zariba.v1.LinkService.Enrol:output_type -> zariba.v1.EnrolResponse
+	3,  // 25: zariba.v1.LinkService.EnrolChild:output_type -> zariba.v1.EnrolChildResponse
+	6,  // 26: zariba.v1.LinkService.Report:output_type -> zariba.v1.ReportResponse
+	8,  // 27: zariba.v1.LinkService.Withdraw:output_type -> zariba.v1.WithdrawResponse
+	10, // 28: zariba.v1.LinkService.IssueToken:output_type -> zariba.v1.IssueTokenResponse
+	15, // 29: zariba.v1.OrderService.Obey:output_type -> zariba.v1.ObeyResponse
+	24, // [24:30] is the sub-list for method output_type
+	18, // [18:24] is the sub-list for method input_type
+	18, // [18:18] is the sub-list for extension type_name
+	18, // [18:18] is the sub-list for extension extendee
+	0,  // [0:18] is the sub-list for field type_name
 }
 
 func init() { file_zariba_v1_link_proto_init() }
@@ -1205,8 +1314,8 @@ func file_zariba_v1_link_proto_init() {
 	file_zariba_v1_fleet_proto_init()
 	file_zariba_v1_policies_proto_init()
 	file_zariba_v1_loop_orders_proto_init()
-	file_zariba_v1_link_proto_msgTypes[4].OneofWrappers = []any{}
-	file_zariba_v1_link_proto_msgTypes[9].OneofWrappers = []any{
+	file_zariba_v1_link_proto_msgTypes[6].OneofWrappers = []any{}
+	file_zariba_v1_link_proto_msgTypes[11].OneofWrappers = []any{
 		(*Order_Assignment)(nil),
 		(*Order_Policy)(nil),
 		(*Order_Blocks)(nil),
@@ -1221,7 +1330,7 @@ func file_zariba_v1_link_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_zariba_v1_link_proto_rawDesc), len(file_zariba_v1_link_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   16,
+			NumMessages:   18,
 			NumExtensions: 0,
 			NumServices:   2,
 		},

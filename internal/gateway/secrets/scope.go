@@ -11,6 +11,7 @@ import (
 // Scope is a Set as it applies to one host. It follows the Set's changes.
 type Scope struct {
 	set       *Set
+	borrower  *Set // nil unless it is a child's
 	host      string
 	logins    []*login // whose token endpoint is on the host
 	entrusted bool
@@ -29,6 +30,9 @@ var noSecrets Scope
 
 // For returns the scope of a normalised host.
 func (s *Set) For(host string) *Scope {
+	if s != nil && s.lender != nil {
+		return s.borrowedFor(host)
+	}
 	if s == nil || len(s.now().all) == 0 && len(s.logins) == 0 {
 		return &noSecrets
 	}

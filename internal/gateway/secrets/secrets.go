@@ -46,6 +46,10 @@ type secret struct {
 
 // Set is the secrets of one sandbox. The nil Set is empty.
 type Set struct {
+	// These are set by Lend, and then no other field is.
+	lender *Set
+	lent   []policy.Secret
+
 	logins     []*login
 	renewers   []*renewer
 	identities []*identity
@@ -210,7 +214,7 @@ func (s *Set) Format(f fmt.State, _ rune) { _, _ = fmt.Fprint(f, s.Placeholders(
 func (s *Set) Placeholders() map[string]string {
 	placeholders := make(map[string]string)
 	for _, h := range s.now().all {
-		if h.variable != "" {
+		if h.variable != "" && s.lends(h.name, "") {
 			placeholders[h.variable] = h.placeholder
 		}
 	}

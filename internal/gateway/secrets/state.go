@@ -67,6 +67,8 @@ var empty state
 func (s *Set) now() *state {
 	if s == nil {
 		return &empty
+	} else if s.lender != nil {
+		return s.lender.now()
 	}
 	return s.state.Load()
 }

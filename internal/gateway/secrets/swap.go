@@ -65,6 +65,9 @@ func (s *Scope) swap(header http.Header, query string, valueOf func(held) (strin
 	swap := func(text, where string, encode func(string) string) string {
 		for _, sec := range own {
 			n := strings.Count(text, sec.placeholder)
+			if n > 0 && !s.borrower.lends(sec.name, s.host) {
+				continue
+			}
 			if swaps += n; n == 0 || swaps > maxSwaps || failure != nil {
 				continue
 			}

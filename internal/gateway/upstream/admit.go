@@ -22,13 +22,16 @@ type buckets struct {
 	byRule map[string]*rate.Limiter
 }
 
+// ShareRates has c count against the rates of other. Call it before the first Admit.
+func (c *Client) ShareRates(other *Client) { c.buckets = other.buckets }
+
 // Admit counts one request or raw flow against the rate of the rule that allowed it.
 // A refusal is not counted, and says in RetryAfter when there will be room.
 func (c *Client) Admit(d policy.Decision) *Error {
 	if d.Rate.Count == 0 {
 		return nil
 	}
-	b := &c.buckets
+	b := c.buckets
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	now, key := c.config.Now(), cmp.Or(d.Bucket, d.Rule)

@@ -85,7 +85,7 @@ type Client struct {
 	config         Config
 	interfaceAddrs func() ([]net.Addr, error)
 	budget         budget
-	buckets        buckets
+	buckets        *buckets
 	pools          atomic.Pointer[pools] // replaced under mu
 	following      *live.Hold
 	cut            atomic.Int64    // see TakeCut
@@ -108,7 +108,7 @@ func New(config Config) *Client {
 	c := &Client{config: config, conns: make(map[*conn]struct{}), interfaceAddrs: net.InterfaceAddrs}
 	c.ctx, c.cancel = context.WithCancel(context.Background())
 	c.budget.limit, c.budget.onLimit, c.budget.purse = config.Egress, config.OnLimit, config.Purse
-	c.buckets.byRule = map[string]*rate.Limiter{}
+	c.buckets = &buckets{byRule: map[string]*rate.Limiter{}}
 	c.pools.Store(c.newPools(config.Rules.Current()))
 	_, c.following = config.Rules.Hold(c.follow, func(policy.Decision) {})
 	return c

@@ -46,9 +46,31 @@ func (s *Service) GetChain(ctx context.Context, r *zaribav1.GetChainRequest) (*z
 		}
 		chain, err := t.survey.Why(t.again, r.GetSeq())
 		if err == nil {
+			t.survey.Ascend(chain, s.otherLogs(ctx))
 			response.Json, err = asJSON(chain)
 		}
 		return err
+	})
+}
+
+// otherLogs opens the logs of the caller's other sandboxes, within the turn that tell has taken.
+func (s *Service) otherLogs(ctx context.Context) story.Opener {
+	return func(sandbox string, use func(*story.Survey, story.Log) error) error {
+		b, err := s.fleet.Lookup(ctx, sandbox)
+		if err != nil {
+			return err
+		}
+		return survey(ctx, b, func(t *telling) error { return use(t.survey, t.again) })
+	}
+}
+
+func survey(ctx context.Context, b *fleet.Box, use func(*telling) error) error {
+	return withLog(b, func(log *io.SectionReader, at evidence.Position) error {
+		t := &telling{ctx: ctx, box: b, key: b.Info().GetLogKey(), log: log, survey: story.NewSurvey()}
+		if err := t.read(at); err != nil {
+			return err
+		}
+		return use(t)
 	})
 }
 
@@ -80,13 +102,7 @@ func (s *Service) tell(ctx context.Context, name string, use func(*telling) erro
 		case <-ctx.Done():
 			return ctx.Err()
 		}
-		return withLog(b, func(log *io.SectionReader, at evidence.Position) error {
-			t := &telling{ctx: ctx, box: b, key: b.Info().GetLogKey(), log: log, survey: story.NewSurvey()}
-			if err := t.read(at); err != nil {
-				return err
-			}
-			return use(t)
-		})
+		return survey(ctx, b, use)
 	})
 }
 

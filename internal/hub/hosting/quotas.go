@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 
+	"connectrpc.com/connect"
 	"google.golang.org/protobuf/proto"
 
 	zaribav1 "github.com/zariba-sandbox/zariba/api/zariba/v1"
@@ -89,7 +90,16 @@ func (h *Host) admit(ctx context.Context, caller access.Caller, r *zaribav1.Enro
 	if ctx.Value(ticketed{}) != nil {
 		return nil, nil
 	}
-	ticket, err := h.takeQuota(ctx, caller.Tenant, quota.Sandbox(0, 0), true)
+	// A child lives within its parent's CPU and memory, and must not wait for the place that its parent holds.
+	parent := fleet.Delegator(ctx)
+	hosted := parent != nil && parent.Info().GetHosted()
+	h.mu.Lock()
+	full := hosted && h.hosted >= h.MaxSandboxes
+	h.mu.Unlock()
+	if full {
+		return nil, fault(connect.CodeResourceExhausted, "the hub hosts %d sandboxes, which is all that it may", h.MaxSandboxes)
+	}
+	ticket, err := h.takeQuota(ctx, caller.Tenant, quota.Sandbox(0, 0), parent == nil)
 	if err != nil {
 		return nil, err
 	}

@@ -164,6 +164,8 @@ type Guard struct {
 	SearchPath []string // where the names in Programs are looked up
 	Processes  int      // 0 for the guard's own ceiling
 	Disk       int64    // bytes; 0 for no limit
+	// Family means that other sandboxes of the same workload may have the shares at the same time.
+	Family bool
 	// DiskUsed counts against Disk from the start: what an earlier sandbox had added to the shares.
 	DiskUsed int64
 	// CopySince, unless it is zero, has the guard send a copy of each program that has changed since then.

@@ -37,6 +37,8 @@ const (
 const (
 	// LinkServiceEnrolProcedure is the fully-qualified name of the LinkService's Enrol RPC.
 	LinkServiceEnrolProcedure = "/zariba.v1.LinkService/Enrol"
+	// LinkServiceEnrolChildProcedure is the fully-qualified name of the LinkService's EnrolChild RPC.
+	LinkServiceEnrolChildProcedure = "/zariba.v1.LinkService/EnrolChild"
 	// LinkServiceReportProcedure is the fully-qualified name of the LinkService's Report RPC.
 	LinkServiceReportProcedure = "/zariba.v1.LinkService/Report"
 	// LinkServiceWithdrawProcedure is the fully-qualified name of the LinkService's Withdraw RPC.
@@ -51,6 +53,8 @@ const (
 type LinkServiceClient interface {
 	// Enrol admits a sandbox that is about to start.
 	Enrol(context.Context, *v1.EnrolRequest) (*v1.EnrolResponse, error)
+	// EnrolChild admits a child of the calling sandbox, under its tenant, owner, session and labels. It does not wait for the quota.
+	EnrolChild(context.Context, *v1.EnrolChildRequest) (*v1.EnrolChildResponse, error)
 	// Report tells how far the log has come, and returns how far the hub has it.
 	Report(context.Context, *v1.ReportRequest) (*v1.ReportResponse, error)
 	// Withdraw takes back the enrolment of a sandbox that never began its log.
@@ -74,6 +78,12 @@ func NewLinkServiceClient(httpClient connect.HTTPClient, baseURL string, opts ..
 			httpClient,
 			baseURL+LinkServiceEnrolProcedure,
 			connect.WithSchema(linkServiceMethods.ByName("Enrol")),
+			connect.WithClientOptions(opts...),
+		),
+		enrolChild: connect.NewClient[v1.EnrolChildRequest, v1.EnrolChildResponse](
+			httpClient,
+			baseURL+LinkServiceEnrolChildProcedure,
+			connect.WithSchema(linkServiceMethods.ByName("EnrolChild")),
 			connect.WithClientOptions(opts...),
 		),
 		report: connect.NewClient[v1.ReportRequest, v1.ReportResponse](
@@ -100,6 +110,7 @@ func NewLinkServiceClient(httpClient connect.HTTPClient, baseURL string, opts ..
 // linkServiceClient implements LinkServiceClient.
 type linkServiceClient struct {
 	enrol      *connect.Client[v1.EnrolRequest, v1.EnrolResponse]
+	enrolChild *connect.Client[v1.EnrolChildRequest, v1.EnrolChildResponse]
 	report     *connect.Client[v1.ReportRequest, v1.ReportResponse]
 	withdraw   *connect.Client[v1.WithdrawRequest, v1.WithdrawResponse]
 	issueToken *connect.Client[v1.IssueTokenRequest, v1.IssueTokenResponse]
@@ -108,6 +119,15 @@ type linkServiceClient struct {
 // Enrol calls zariba.v1.LinkService.Enrol.
 func (c *linkServiceClient) Enrol(ctx context.Context, req *v1.EnrolRequest) (*v1.EnrolResponse, error) {
 	response, err := c.enrol.CallUnary(ctx, connect.NewRequest(req))
+	if response != nil {
+		return response.Msg, err
+	}
+	return nil, err
+}
+
+// EnrolChild calls zariba.v1.LinkService.EnrolChild.
+func (c *linkServiceClient) EnrolChild(ctx context.Context, req *v1.EnrolChildRequest) (*v1.EnrolChildResponse, error) {
+	response, err := c.enrolChild.CallUnary(ctx, connect.NewRequest(req))
 	if response != nil {
 		return response.Msg, err
 	}
@@ -145,6 +165,8 @@ func (c *linkServiceClient) IssueToken(ctx context.Context, req *v1.IssueTokenRe
 type LinkServiceHandler interface {
 	// Enrol admits a sandbox that is about to start.
 	Enrol(context.Context, *v1.EnrolRequest) (*v1.EnrolResponse, error)
+	// EnrolChild admits a child of the calling sandbox, under its tenant, owner, session and labels. It does not wait for the quota.
+	EnrolChild(context.Context, *v1.EnrolChildRequest) (*v1.EnrolChildResponse, error)
 	// Report tells how far the log has come, and returns how far the hub has it.
 	Report(context.Context, *v1.ReportRequest) (*v1.ReportResponse, error)
 	// Withdraw takes back the enrolment of a sandbox that never began its log.
@@ -164,6 +186,12 @@ func NewLinkServiceHandler(svc LinkServiceHandler, opts ...connect.HandlerOption
 		LinkServiceEnrolProcedure,
 		svc.Enrol,
 		connect.WithSchema(linkServiceMethods.ByName("Enrol")),
+		connect.WithHandlerOptions(opts...),
+	)
+	linkServiceEnrolChildHandler := connect.NewUnaryHandlerSimple(
+		LinkServiceEnrolChildProcedure,
+		svc.EnrolChild,
+		connect.WithSchema(linkServiceMethods.ByName("EnrolChild")),
 		connect.WithHandlerOptions(opts...),
 	)
 	linkServiceReportHandler := connect.NewUnaryHandlerSimple(
@@ -188,6 +216,8 @@ func NewLinkServiceHandler(svc LinkServiceHandler, opts ...connect.HandlerOption
 		switch r.URL.Path {
 		case LinkServiceEnrolProcedure:
 			linkServiceEnrolHandler.ServeHTTP(w, r)
+		case LinkServiceEnrolChildProcedure:
+			linkServiceEnrolChildHandler.ServeHTTP(w, r)
 		case LinkServiceReportProcedure:
 			linkServiceReportHandler.ServeHTTP(w, r)
 		case LinkServiceWithdrawProcedure:
@@ -205,6 +235,10 @@ type UnimplementedLinkServiceHandler struct{}
 
 func (UnimplementedLinkServiceHandler) Enrol(context.Context, *v1.EnrolRequest) (*v1.EnrolResponse, error) {
 	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("zariba.v1.LinkService.Enrol is not implemented"))
+}
+
+func (UnimplementedLinkServiceHandler) EnrolChild(context.Context, *v1.EnrolChildRequest) (*v1.EnrolChildResponse, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("zariba.v1.LinkService.EnrolChild is not implemented"))
 }
 
 func (UnimplementedLinkServiceHandler) Report(context.Context, *v1.ReportRequest) (*v1.ReportResponse, error) {

@@ -18,7 +18,7 @@ import { verdict } from "./parts.js";
  * @property {{basis: string, grounds: string, candidates?: Step[]}} [inferred]
  */
 
-/** @typedef {{relation?: string, steps: Step[], related?: number[], effects?: Step[], causes?: Chain[], notes?: string[]}} Chain */
+/** @typedef {{relation?: string, steps: Step[], related?: number[], effects?: Step[], causes?: Chain[], notes?: string[], parent?: Chain, sandbox?: string}} Chain */
 
 /** @param {string} basis how far an inferred link can be trusted */
 export const inference = (basis) => ({ command: "inferred", order: "inferred, weakly" })[basis] ?? "ambiguous";
@@ -32,6 +32,7 @@ export function chainView(chain, refer) {
     chain.notes?.map((note) => h("p.note", note)),
     chain.causes?.map((cause) => [h("h3.relation", `#${first} is ${cause.relation}`), chainView(cause, refer)]),
     chain.effects && [h("h3.relation", `#${first} led to`), h("ol.chain.effects", chain.effects.map((step) => stepView(step, refer)))],
+    chain.parent && [h("h3.relation", `Its parent ${chain.parent.sandbox} asked for this sandbox`), chainView(chain.parent, (seq) => `#${seq}`)],
   ];
 }
 

@@ -48,7 +48,7 @@ const COLUMNS = [
 ];
 
 const SHOWN = [["", "All states"], ["live", "Not ended"], ["restricted", "Restricted"], ["ended", "Ended"],
-  ...["starting", "running", "paused", "frozen", "unreachable", "exited", "stopped", "detection", "limit", "budget-tokens", "budget-egress", "budget-time", "budget-sandboxes", "failed", "warden-lost"]
+  ...["starting", "running", "paused", "frozen", "unreachable", "exited", "stopped", "detection", "limit", "budget-tokens", "budget-egress", "budget-time", "budget-sandboxes", "failed", "parent-ended", "warden-lost"]
     .map((state) => [state, (OUTCOMES.get(state) ?? state).replace(/^./, (letter) => letter.toUpperCase())])];
 
 /** @param {Page} page @param {string} [title] */

@@ -10,6 +10,7 @@ import (
 	"path/filepath"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"syscall"
 	"testing"
 
@@ -55,10 +56,20 @@ func (w *world) endsBy(name, kind, budget string, status int) {
 	}
 }
 
-// sink returns a server that takes all that it is sent, and the policy that allows it.
-func (w *world) sink() (*farSide, string) {
+// egressSink is a server that takes all that it is sent.
+type egressSink struct {
+	*farSide
+	drained atomic.Int64 // connections
+}
+
+// sink also returns the policy that allows it.
+func (w *world) sink() (*egressSink, string) {
 	w.needs("bash")
-	far := w.farSide(func(in io.Reader, _ net.Conn) { _, _ = io.Copy(io.Discard, in) })
+	far := new(egressSink)
+	far.farSide = w.farSide(func(in io.Reader, _ net.Conn) {
+		_, _ = io.Copy(io.Discard, in)
+		far.drained.Add(1)
+	})
 	return far, w.oneRule(far.addr, "port: 443, protocol: tcp")
 }
 
@@ -66,7 +77,17 @@ func sending(bytes int) string {
 	return fmt.Sprintf("bash -c 'head -c %d /dev/zero >/dev/tcp/far.test/443'", bytes)
 }
 
-func (f *farSide) reaches(w *world, bytes int64) {
+// settlesWithin is for large flows that are cut, of which the host drops what it has not sent yet.
+func (f *egressSink) settlesWithin(w *world, least, most int64) (bytes int64) {
+	w.Helper()
+	w.eventually("the flows have ended", func() bool { return f.bytes.Load() >= least && f.drained.Load() == f.connections.Load() })
+	if bytes = f.bytes.Load(); bytes > most {
+		w.Fatalf("%d bytes have arrived, want at most %d", bytes, most)
+	}
+	return bytes
+}
+
+func (f *egressSink) reaches(w *world, bytes int64) {
 	w.Helper()
 	w.eventually(fmt.Sprint(bytes, " bytes have arrived"), func() bool { return f.bytes.Load() >= bytes })
 	if got := f.bytes.Load(); got != bytes {
@@ -96,14 +117,14 @@ func TestABudgetOfEgressIsNeverOverdrawn(t *testing.T) {
 		w.endsBy(name, "egress", "team=red", 121)
 	}
 	b := w.budget("team=red")
-	if far.reaches(w, int64(b.Used["egress"])); b.Used["egress"] > limit || b.Used["egress"] < limit-256<<10 || fmt.Sprint(b.Spent) != "[egress]" {
+	sent := far.settlesWithin(w, 130_000, int64(b.Used["egress"]))
+	if b.Used["egress"] > limit || b.Used["egress"] < limit-256<<10 || fmt.Sprint(b.Spent) != "[egress]" {
 		w.Fatalf("got %+v", b)
 	}
 	w.zariba("ls").exits(0).says("budget-egress")
 	w.zariba("report", "idle").exits(0).says("ended by a budget of egress", "team=red")
 	w.zariba("budget", "ls").exits(0).says("team=red", "3.0 MiB", "spent")
 
-	sent := far.bytes.Load()
 	w.sh(sending(1), label, policy).exits(121).says("the budget team=red has used up its 3145728 bytes of egress")
 	w.zariba("run", "--from=early", "--", "sh", "-c", sending(1)).exits(121)
 	w.endsBy("last", "egress", "team=red", 121)
@@ -260,14 +281,14 @@ func TestHubSharesABudgetBetweenNodes(t *testing.T) {
 			w.Fatalf("got %v", box)
 		}
 	}
-	far.reaches(w, limit)
+	sent := far.settlesWithin(w, 30_000, limit)
 	if b := w.budget("team=red"); b.Used["egress"] != limit || b.Used["sandboxes"] != 4 || b.Used["at_once"] != 0 || b.Used["time"] == 0 {
 		w.Fatalf("got %+v", b)
 	}
 	w.with("ZARIBA_TOKEN="+h.token("other", "operator")).sh(sending(3), label, policy).exits(0)
 	w.zariba("budget", "rm", "team=red").exits(0)
 	node.sh(sending(4), label, policy).exits(0)
-	far.reaches(w, limit+7)
+	far.reaches(w, sent+7)
 	w.zariba("audit").exits(0).says("BudgetService/SetBudget", "BudgetService/RemoveBudget").neverSays("DrawBudget")
 }
 
@@ -323,7 +344,7 @@ func TestASuspendedWardenHoldsNothingOfABudget(t *testing.T) {
 	t.Parallel()
 	w := newWorld(t)
 	far, policy := w.sink()
-	w.setBudget("job=7", "--egress=100kB")
+	w.setBudget("job=7", "--egress=30kB")
 	suspended := w.startLive(sending(10)+"; echo ready; exec sleep infinity", "--label=job=7", policy)
 	far.reaches(w, 10)
 	w.check(suspended.Process.Signal(syscall.SIGTSTP))
@@ -331,7 +352,7 @@ func TestASuspendedWardenHoldsNothingOfABudget(t *testing.T) {
 		return strings.Contains(w.read(fmt.Sprintf("/proc/%d/stat", suspended.Process.Pid)), ") T ")
 	})
 	w.sh(sending(200_000), "--label=job=7", policy).exits(121)
-	far.reaches(w, 100_000)
+	far.reaches(w, 30_000)
 	w.check(suspended.Process.Signal(syscall.SIGCONT))
 	suspended.wait().exits(121)
 }

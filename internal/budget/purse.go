@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 )
 
@@ -25,8 +26,10 @@ type Joiner func(ring func()) (Source, error)
 //
 // The lock order is: asking or calling, an account's drawing, mu.
 type Purse struct {
-	// OnDenied, unless it is nil, is told when a family's pool first denies something after it has run out. It is set before any use.
+	// OnDenied, unless it is nil, is told when a family's pool first denies something after it has run out.
 	OnDenied func(*Refusal)
+	// Parent is that of the sandbox whose end is this one's too, or nil. Both are set before any use.
+	Parent *Purse
 
 	ctx     context.Context // ends with Stop
 	stop    context.CancelFunc
@@ -43,9 +46,11 @@ type Purse struct {
 	used     Amounts   // its time is that up to since
 	since    time.Time // zero while the clock stands still
 	reserved int64
-	calls    int       // in flight
-	answered time.Time // when the last one was
 	err      error
+
+	// These count the calls of its descendants too: those in flight, and when the last was answered.
+	calls    atomic.Int64
+	answered atomic.Pointer[time.Time]
 }
 
 // NewPurse returns the purse of a sandbox that has used this much before a snapshot.
@@ -149,10 +154,8 @@ func (p *Purse) Aside(stop func()) {
 	p.SetRunning(false)
 	defer p.SetRunning(true)
 	_ = p.Refresh(func(string) bool { return true }) // then it keeps what it has
-	for _, a := range p.all() {
-		a.drawing.Lock()
-		defer a.drawing.Unlock()
-	}
+	stopping.Lock()
+	defer stopping.Unlock()
 	stop()
 }
 
@@ -193,11 +196,10 @@ func (p *Purse) Err() error {
 func (p *Purse) AwaitAnswers() {
 	const toRead, poll = 2 * time.Second, 50 * time.Millisecond
 	for began := time.Now(); time.Since(began) < callPatience; {
-		p.mu.Lock()
-		quiet := p.calls == 0 && time.Since(p.answered) >= toRead
-		p.mu.Unlock()
-		if quiet {
-			return
+		if p.calls.Load() == 0 {
+			if last := p.answered.Load(); last == nil || time.Since(*last) >= toRead {
+				return
+			}
 		}
 		select {
 		case <-time.After(poll):

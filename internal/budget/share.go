@@ -12,6 +12,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"sync"
 	"syscall"
 	"time"
 
@@ -171,8 +172,13 @@ func (s Share) open() (*folder, error) {
 	return &folder{s, lock}, nil
 }
 
+// stopping keeps this process from stopping itself while any of its sandboxes has a ledger locked.
+var stopping sync.RWMutex
+
 // locked does not wait in the kernel, as the lock may be that of a process which somebody has stopped.
 func (f *folder) locked(ctx context.Context, do func() error) error {
+	stopping.RLock()
+	defer stopping.RUnlock()
 	fd := int(f.lock.Fd())
 	for pause := 100 * time.Microsecond; ; pause = min(2*pause, 5*time.Millisecond) {
 		if err := syscall.Flock(fd, syscall.LOCK_EX|syscall.LOCK_NB); err == nil {

@@ -212,7 +212,9 @@ func (p *Purse) reserveIn(ctx context.Context, accounts []*account, n int64) (wa
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.reserved += n
-	p.calls++
+	for kin := p; kin != nil; kin = kin.Parent {
+		kin.calls.Add(1)
+	}
 	return false, false, nil
 }
 
@@ -221,7 +223,10 @@ func (p *Purse) Settle(reserved, used uint64) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.reserved, p.used[Tokens] = p.reserved-callSize(reserved), bounded(p.used[Tokens]+int64(min(used, maxAmount)))
-	p.calls, p.answered = p.calls-1, time.Now()
+	for kin, now := p, time.Now(); kin != nil; kin = kin.Parent {
+		kin.answered.Store(&now)
+		kin.calls.Add(-1)
+	}
 	for _, a := range p.accounts {
 		wake(a.due)
 	}

@@ -37,7 +37,9 @@ func (w *warden) openBudgets() {
 		tokens, bytes = int64(min(w.From.state.Gateway.Tokens, 1<<61)), w.From.state.Gateway.Sent
 	}
 	w.budgets.purse = budget.NewPurse(tokens, bytes)
-	w.budgets.purse.OnDenied = w.emitSpent
+	if w.budgets.purse.OnDenied = w.emitSpent; w.child != nil {
+		w.budgets.purse.Parent = w.child.parent.budgets.purse
+	}
 }
 
 // joinBudgets comes before anything of the sandbox runs, and after its record is there, by which a budget that is set later finds it.
@@ -239,7 +241,9 @@ func (w *warden) closeBudgets(end ending) ending {
 		w.Warn(err.Error())
 	}
 	cause := end.err // of a start that was refused
-	if end.started && (end.how == event.EndExited || end.how == event.EndStopped && b.stopping.Load()) {
+	// A child's parent may have been quicker to end.
+	stopped := end.how == event.EndParent || end.how == event.EndStopped && (b.stopping.Load() || end.reason == askerGone)
+	if end.started && (end.how == event.EndExited || stopped) {
 		cause = b.purse.Err()
 		if _, ok := errors.AsType[*budget.Refusal](cause); !ok {
 			return end.spoiledBy(cause)

@@ -356,3 +356,40 @@ func TestASuspendedWardenHoldsNothingOfABudget(t *testing.T) {
 	w.check(suspended.Process.Signal(syscall.SIGCONT))
 	suspended.wait().exits(121)
 }
+
+func TestChildrenDrawOnTheirParentsLimitsAndBudgets(t *testing.T) {
+	t.Parallel()
+	w := newWorld(t)
+	w.needs("curl")
+	n := w.internet()
+	model, release := chatModel(n)
+	const call = "POST /v1/chat/completions"
+	tokens := func(limit int) string {
+		return n.policy(allowModels + delegates + fmt.Sprintf("limits: {tokens: %d}", limit))
+	}
+	w.write("chat", chatting(""))
+	w.write("slow", chatting("/slow")+" >answer; sleep infinity")
+	w.setBudget("job=7", "--tokens=350", "--at-once=3")
+	w.detach("--name=box", "--label=job=7", tokens(200), "--", "sleep", "infinity")
+	inChild := child + "-n --inherit -- sh chat"
+	w.exec("sh chat; " + inChild).exits(0).neverSays("denied")
+	w.exec(inChild).exits(0).says("limits.tokens", "and its descendants have used up their 200 tokens")
+	w.exec("sh chat").exits(0).says("and its descendants have used up their 200 tokens")
+	model.got(call, call)
+	w.snapshot("used")
+	w.zariba("run", "--from=used", "--label=job=8", "--", "sh", "chat").exits(0).says("the sandbox has used 200 tokens")
+
+	w.zariba("policy", "set", "box", strings.TrimPrefix(tokens(1000), "--policy=")).exits(0)
+	w.exec(child + "-n --inherit --name slow -- sh slow >/dev/null 2>&1 &").exits(0)
+	w.eventually("the slow call is in flight", func() bool { return len(model.take()) == 1 })
+	w.detach("--name=other", "--label=job=7", tokens(1000), "--", "sleep", "infinity")
+	w.exec(child + "-n true").says("as it allows at once, 3")
+	w.zariba("exec", "other", "--", "sh", "-c", "sh chat; sh chat").says("an answer")
+	w.endsBy("other", "tokens", "job=7", 122)
+	release()
+	w.endsBy("box/slow", "tokens", "job=7", 122)
+	w.zariba("events", "box", "--follow", "--where", `kind == "sandbox.end"`).exits(0).says("budget-tokens")
+	if model.got(call, call); !strings.Contains(w.read("answer"), "an answer") {
+		w.Fatalf("the child got %q", w.read("answer"))
+	}
+}

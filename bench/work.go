@@ -21,6 +21,7 @@ func (r *rig) measurements() []measurement {
 		r.execRoundTrip(),
 		r.restore(),
 		r.peers(),
+		r.groupUp(),
 		r.fleet(),
 		r.pool(),
 	})

@@ -38,6 +38,8 @@ type Manifest struct {
 	Reason  string    `json:"reason"`
 	Host    string    `json:"host,omitempty"`
 	Log     Log       `json:"log"`
+	// Group means that Sandbox is the id of a group's start, and that there is no log: each member is a sandbox's bundle.
+	Group   bool      `json:"group,omitempty"`
 	Missing []Missing `json:"missing"`
 	Members []Member  `json:"members"`
 	// Framing is the SHA-256 of all bytes before the manifest's header that are no member's data.

@@ -1,6 +1,7 @@
 package cli
 
 import (
+	"context"
 	"fmt"
 	"io"
 	"math"
@@ -55,6 +56,9 @@ func (f *evidenceFlags) run(cmd *cobra.Command, args []string) error {
 	write := func(t target, path string, notes io.Writer) error { return f.write(cmd, t, path, notes) }
 	if len(f.many) > 0 {
 		return f.many.intoFolder(cmd, f.output, ".tar", write)
+	}
+	if meansGroup(cmd, args[0]) {
+		return interruptible(cmd, func(ctx context.Context) error { return f.writeGroup(ctx, cmd, args[0]) })
 	}
 	t, err := findTarget(cmd.Context(), args[0])
 	if err != nil {

@@ -20,6 +20,9 @@ import (
 
 func init() { commands = append(commands, groupCommand) }
 
+// maxGroupRounds is how often a command looks for sandboxes that a group has started meanwhile.
+const maxGroupRounds = 16
+
 // hintedError is an error with the next thing to try.
 type hintedError struct {
 	error
@@ -36,7 +39,7 @@ func groupCommand() *cobra.Command {
 			"that name, and --selector " + peer.GroupLabel + "=GROUP stands for all sandboxes that the group has had.",
 	}
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error { return cmd.Help() }
-	cmd.AddCommand(groupUpCommand(), groupResetCommand(), groupDownCommand(), groupLsCommand(), groupSnapshotCommand(), groupFreezeCommand())
+	cmd.AddCommand(groupUpCommand(), groupResetCommand(), groupDownCommand(), groupLsCommand(), groupSnapshotCommand(), groupEvidenceCommand(), groupFreezeCommand())
 	// These do to each member what they do to one sandbox.
 	for _, plain := range []*cobra.Command{pauseCommand(), resumeCommand(), isolateCommand(), releaseCommand()} {
 		plain.Use, plain.Short = plain.Name()+" GROUP", strings.Replace(plain.Short, " a ", " each ", 1)+" in a group"
@@ -138,9 +141,8 @@ func stillRunning(targets []target) []target {
 
 // eachInGroup calls do once for each running sandbox that list gives. It asks again until no new one turns up, since a member may start a child meanwhile.
 func eachInGroup(list func() ([]target, error), do func(target) error) (count int, err error) {
-	const maxRounds = 16
 	done := map[string]bool{}
-	for range maxRounds {
+	for range maxGroupRounds {
 		targets, failed := list()
 		targets = slices.DeleteFunc(stillRunning(targets), func(t target) bool { return done[t.row().ID] })
 		if failed != nil || len(targets) == 0 {

@@ -111,6 +111,9 @@ func (b *openedBundle) read(cmd *cobra.Command, trusted ed25519.PublicKey, read 
 	default:
 		b.signer = b.knownToHub(cmd.Context())
 	}
+	if b.Group {
+		return b.readGroup(cmd)
+	}
 	if b.signer == "" && cmd.Name() != "verify" { // which says so itself
 		printError(cmd.ErrOrStderr(), fmt.Errorf("who signed %s is not proved: %s", plain.Word(b.path), unproved))
 	}

@@ -189,6 +189,11 @@ func stopCommand() *cobra.Command {
 		if (len(names) == 0) == (len(many) == 0) || *grace < 0 {
 			return usageError(cmd, "stop takes sandboxes (an id, a name or 'last') or --selector, and a timeout of zero or more")
 		}
+		for _, name := range names { // an ended sandbox of that name must not pass for the group
+			if meansGroup(cmd, name) {
+				return groupHint(name, fmt.Errorf("group %s is starting; end the command that starts it", name))
+			}
+		}
 		var targets []target
 		var err error
 		if len(many) > 0 {

@@ -47,10 +47,10 @@ func (n Node) Policy(opts Options) (*Policy, *Embedded) {
 		}
 		return p, &Embedded{File: p.Origin.File, Text: text, Parts: p.Origin.Parts}
 	}
-	service, pkg := opts.Service, &Package{Text: text, Files: opts.Package.Files, Reach: opts.Package.Reach}
+	pkg := &Package{Text: text, Files: opts.Package.Files, Reach: opts.Package.Reach}
 	opts.Package = pkg
 	opts = offline(opts)
-	opts.Service, opts.root, opts.used = service, root, map[string][]byte{}
+	opts.root, opts.used = root, map[string][]byte{}
 	p, err := Load(opts)
 	if n.adopt(err) {
 		return nil, nil
@@ -64,8 +64,8 @@ func (n Node) Pack(service *Service, dir, home string, files map[string][]byte) 
 	if root == nil {
 		return nil
 	}
-	opts := offline(Options{Package: &Package{Text: text, Files: files}})
-	opts.Service, opts.root, opts.packer = service, root, &packer{name: root.pos.file, home: home, dirs: map[string]string{"": path.Clean(dir)}}
+	opts := offline(Options{Package: &Package{Text: text, Files: files}, Service: service})
+	opts.root, opts.packer = root, &packer{name: root.pos.file, home: home, dirs: map[string]string{"": path.Clean(dir)}}
 	p, err := Load(opts)
 	if n.adopt(cmp.Or(err, opts.Package.checkSize())) {
 		return nil

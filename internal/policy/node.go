@@ -3,6 +3,8 @@ package policy
 import (
 	"cmp"
 	"errors"
+	"fmt"
+	"math"
 	"slices"
 	"strings"
 	"time"
@@ -30,8 +32,17 @@ func ReadFile(name string) ([]byte, error) {
 	return data, nil
 }
 
-// Err joins the faults of the whole file.
-func (n Node) Err() error { return errors.Join(n.f.doc.loader.errs...) }
+// Err joins the faults of the whole file by their lines, and then those of the files that it names.
+func (n Node) Err() error {
+	lineOf := func(err error) int {
+		line := math.MaxInt
+		if rest, own := strings.CutPrefix(err.Error(), n.f.pos.file+":"); own {
+			_, _ = fmt.Sscanf(rest, "%d:", &line) // it may have none
+		}
+		return line
+	}
+	return errors.Join(slices.SortedStableFunc(slices.Values(n.f.doc.loader.errs), func(a, b error) int { return cmp.Compare(lineOf(a), lineOf(b)) })...)
+}
 
 // Failf reports a fault at the node's place.
 func (n Node) Failf(hint, format string, args ...any) { n.f.failf(hint, format, args...) }

@@ -92,7 +92,7 @@ func Check(opts Options) (*Policy, error) {
 
 func offline(opts Options) Options {
 	return Options{
-		Package: opts.Package, Central: opts.Central, Allow: opts.Allow, Secrets: opts.Secrets,
+		Package: opts.Package, Central: opts.Central, Allow: opts.Allow, Secrets: opts.Secrets, Service: opts.Service,
 		Workspace: "/WORKSPACE", Home: "/HOME", Getenv: func(string) string { return "" }, Running: new(Policy), offline: true,
 	}
 }

@@ -31,6 +31,14 @@ func Sandbox(cpu float64, memory int64) Use { return Use{1, millicores(cpu), mem
 
 func millicores(cpu float64) int64 { return int64(math.Round(cpu * 1000)) }
 
+// Plus returns both together.
+func (u Use) Plus(v Use) Use { return u.plus(v, 1) }
+
+// Beyond returns what u has more of than v.
+func (u Use) Beyond(v Use) Use {
+	return Use{max(0, u.Sandboxes-v.Sandboxes), max(0, u.Millicores-v.Millicores), max(0, u.Memory-v.Memory)}
+}
+
 func (u Use) plus(v Use, times int64) Use {
 	return Use{u.Sandboxes + times*v.Sandboxes, u.Millicores + times*v.Millicores, u.Memory + times*v.Memory}
 }
@@ -122,7 +130,9 @@ func exhausted(format string, args ...any) error {
 }
 
 func (l *Ledger) neverFits(a *account, use Use) error {
-	if bound := lack(l.quota(a), Use{}, use); bound != "" {
+	if bound := lack(l.quota(a), Use{}, use); bound != "" && use.Sandboxes > 1 {
+		return exhausted("the %d sandboxes together would exceed the tenant's %s", use.Sandboxes, bound)
+	} else if bound != "" {
 		return exhausted("the sandbox alone would exceed the tenant's %s", bound)
 	}
 	return nil
@@ -191,6 +201,27 @@ func (l *Ledger) serve(a *account) {
 		a.queue[0].answer <- nil
 		a.queue = slices.Delete(a.queue, 0, 1)
 	}
+}
+
+// Renew returns a ticket for use, at once or not at all. It is for what takes the place of sandboxes that hold had,
+// and so needs room only for the rest. Both count until those have ended.
+func (l *Ledger) Renew(tenant string, had, use Use) (*Ticket, error) {
+	if more := use.Beyond(had); more != (Use{}) {
+		room, _, err := l.enter(tenant, more, false)
+		if err != nil {
+			return nil, err
+		}
+		defer room.Release()
+	}
+	return l.Grant(tenant, use), nil
+}
+
+// Split moves use to a ticket of its own. T must be held, and have that much.
+func (t *Ticket) Split(use Use) *Ticket {
+	t.ledger.mu.Lock()
+	defer t.ledger.mu.Unlock()
+	t.use = t.use.plus(use, -1)
+	return &Ticket{ledger: t.ledger, account: t.account, use: use, held: true}
 }
 
 // Release gives the share back. It may be called again.

@@ -16,7 +16,7 @@ func (h *hub) addCases() error {
 		}
 		return h.store, nil
 	})
-	if err == nil {
+	if h.cases = service; err == nil {
 		h.serve(zaribav1connect.NewCaseServiceHandler(service, h.gate.Options()))
 	}
 	return err

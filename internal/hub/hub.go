@@ -60,6 +60,7 @@ type hub struct {
 	policies *policies.Service
 	budgets  *budgets.Service
 	host     *hosting.Host
+	cases *cases.Service
 
 	// handler is what the port serves: mux, or something around it.
 	handler http.Handler

@@ -130,9 +130,12 @@ func (s *supervision) pauseFor(by string) error {
 	return nil
 }
 
-func (s *supervision) resumeFor(by string) error {
+func (s *supervision) resumeFor(by string, keepFrozen bool) error {
 	if s.held = false; s.paused {
 		s.resumedBy = "asked for by " + by
+	}
+	if keepFrozen {
+		return nil
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()

@@ -103,13 +103,17 @@ func (a *api) Release(ctx context.Context, r *zaribav1.ReleaseRequest) (*zaribav
 }
 
 func (a *api) Pause(ctx context.Context, _ *zaribav1.PauseRequest) (*zaribav1.PauseResponse, error) {
-	_, err := a.order(func(s *supervision) error { return s.pauseFor(callerOf(ctx)) })
+	response := new(zaribav1.PauseResponse)
+	_, err := a.order(func(s *supervision) error {
+		response.Already = s.held
+		return s.pauseFor(callerOf(ctx))
+	})
 	a.awaitDescendants()
-	return new(zaribav1.PauseResponse), err
+	return response, err
 }
 
-func (a *api) Resume(ctx context.Context, _ *zaribav1.ResumeRequest) (*zaribav1.ResumeResponse, error) {
-	restrictions, err := a.order(func(s *supervision) error { return s.resumeFor(callerOf(ctx)) })
+func (a *api) Resume(ctx context.Context, r *zaribav1.ResumeRequest) (*zaribav1.ResumeResponse, error) {
+	restrictions, err := a.order(func(s *supervision) error { return s.resumeFor(callerOf(ctx), r.GetKeepFrozen()) })
 	a.awaitDescendants()
 	return &zaribav1.ResumeResponse{Restrictions: restrictions}, err
 }

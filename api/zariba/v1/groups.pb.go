@@ -9,6 +9,7 @@ package zaribav1
 import (
 	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
 	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
+	durationpb "google.golang.org/protobuf/types/known/durationpb"
 	timestamppb "google.golang.org/protobuf/types/known/timestamppb"
 	reflect "reflect"
 	sync "sync"
@@ -37,7 +38,7 @@ type Group struct {
 	Node    string                 `protobuf:"bytes,7,opt,name=node,proto3" json:"node,omitempty"`
 	Owner   string                 `protobuf:"bytes,8,opt,name=owner,proto3" json:"owner,omitempty"`
 	Started *timestamppb.Timestamp `protobuf:"bytes,9,opt,name=started,proto3" json:"started,omitempty"`
-	// When its first member will expire, if ever.
+	// When a group that is kept will expire.
 	Expires *timestamppb.Timestamp `protobuf:"bytes,10,opt,name=expires,proto3" json:"expires,omitempty"`
 	// These four add up those of its sandboxes.
 	Denials          uint64 `protobuf:"varint,11,opt,name=denials,proto3" json:"denials,omitempty"`
@@ -47,7 +48,9 @@ type Group struct {
 	// How many of those that run are isolated, or have a block of their own.
 	Restricted uint32 `protobuf:"varint,15,opt,name=restricted,proto3" json:"restricted,omitempty"`
 	// The id of the newest start with this name, if that is another.
-	Newer         string `protobuf:"bytes,16,opt,name=newer,proto3" json:"newer,omitempty"`
+	Newer string `protobuf:"bytes,16,opt,name=newer,proto3" json:"newer,omitempty"`
+	// It is the latest start of a group that the hub hosts, and that has neither been removed nor expired.
+	Kept          bool `protobuf:"varint,17,opt,name=kept,proto3" json:"kept,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -194,11 +197,20 @@ func (x *Group) GetNewer() string {
 	return ""
 }
 
+func (x *Group) GetKept() bool {
+	if x != nil {
+		return x.Kept
+	}
+	return false
+}
+
 type GroupMember struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// For a child, its name below the group's, as in agent/helper.
-	Service       string   `protobuf:"bytes,1,opt,name=service,proto3" json:"service,omitempty"`
-	Sandbox       *Sandbox `protobuf:"bytes,2,opt,name=sandbox,proto3" json:"sandbox,omitempty"`
+	Service string   `protobuf:"bytes,1,opt,name=service,proto3" json:"service,omitempty"`
+	Sandbox *Sandbox `protobuf:"bytes,2,opt,name=sandbox,proto3" json:"sandbox,omitempty"`
+	// Its address in the group, if that is kept.
+	Address       string `protobuf:"bytes,3,opt,name=address,proto3" json:"address,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -245,6 +257,13 @@ func (x *GroupMember) GetSandbox() *Sandbox {
 		return x.Sandbox
 	}
 	return nil
+}
+
+func (x *GroupMember) GetAddress() string {
+	if x != nil {
+		return x.Address
+	}
+	return ""
 }
 
 // GroupEdge sums up the flows from one member to one destination that have the same protocol, verdict and scope.
@@ -454,8 +473,10 @@ type ListGroupsRequest struct {
 	// Only those whose name, id, services, owner or node hold each of these words, in any case. Up to 500 bytes.
 	Contains string `protobuf:"bytes,3,opt,name=contains,proto3" json:"contains,omitempty"`
 	// 200 by default, and at most.
-	Limit         uint32 `protobuf:"varint,4,opt,name=limit,proto3" json:"limit,omitempty"`
-	Offset        uint32 `protobuf:"varint,5,opt,name=offset,proto3" json:"offset,omitempty"`
+	Limit  uint32 `protobuf:"varint,4,opt,name=limit,proto3" json:"limit,omitempty"`
+	Offset uint32 `protobuf:"varint,5,opt,name=offset,proto3" json:"offset,omitempty"`
+	// Only those that are kept.
+	Kept          bool `protobuf:"varint,6,opt,name=kept,proto3" json:"kept,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -523,6 +544,13 @@ func (x *ListGroupsRequest) GetOffset() uint32 {
 		return x.Offset
 	}
 	return 0
+}
+
+func (x *ListGroupsRequest) GetKept() bool {
+	if x != nil {
+		return x.Kept
+	}
+	return false
 }
 
 type ListGroupsResponse struct {
@@ -772,11 +800,882 @@ func (x *GetGroupTrafficResponse) GetLeftOut() uint64 {
 	return 0
 }
 
+type CreateGroupRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// By default the file's name key, or the snapshot's group.
+	Name string `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	// The text of a Compose file.
+	Compose string `protobuf:"bytes,2,opt,name=compose,proto3" json:"compose,omitempty"`
+	// The files that its policies name, by their paths from its folder.
+	Files map[string][]byte `protobuf:"bytes,3,rep,name=files,proto3" json:"files,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	// All that it can interpolate or pass on. The hub's own variables are not among them.
+	Variables map[string]string `protobuf:"bytes,4,rep,name=variables,proto3" json:"variables,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	// In place of those three: a snapshot of a group, whose members run on.
+	Snapshot string `protobuf:"bytes,5,opt,name=snapshot,proto3" json:"snapshot,omitempty"`
+	// For every member. The session is by default the id of the first start.
+	Labels  map[string]string `protobuf:"bytes,6,rep,name=labels,proto3" json:"labels,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	Session string            `protobuf:"bytes,7,opt,name=session,proto3" json:"session,omitempty"`
+	Task    string            `protobuf:"bytes,8,opt,name=task,proto3" json:"task,omitempty"`
+	// It counts from when the group is up. The default is the hub's.
+	ExpiresIn *durationpb.Duration `protobuf:"bytes,9,opt,name=expires_in,json=expiresIn,proto3" json:"expires_in,omitempty"`
+	// Fail at once if the quota has no room for all members.
+	NoWait        bool `protobuf:"varint,10,opt,name=no_wait,json=noWait,proto3" json:"no_wait,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *CreateGroupRequest) Reset() {
+	*x = CreateGroupRequest{}
+	mi := &file_zariba_v1_groups_proto_msgTypes[9]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *CreateGroupRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*CreateGroupRequest) ProtoMessage() {}
+
+func (x *CreateGroupRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_zariba_v1_groups_proto_msgTypes[9]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use CreateGroupRequest.ProtoReflect.Descriptor instead.
+func (*CreateGroupRequest) Descriptor() ([]byte, []int) {
+	return file_zariba_v1_groups_proto_rawDescGZIP(), []int{9}
+}
+
+func (x *CreateGroupRequest) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *CreateGroupRequest) GetCompose() string {
+	if x != nil {
+		return x.Compose
+	}
+	return ""
+}
+
+func (x *CreateGroupRequest) GetFiles() map[string][]byte {
+	if x != nil {
+		return x.Files
+	}
+	return nil
+}
+
+func (x *CreateGroupRequest) GetVariables() map[string]string {
+	if x != nil {
+		return x.Variables
+	}
+	return nil
+}
+
+func (x *CreateGroupRequest) GetSnapshot() string {
+	if x != nil {
+		return x.Snapshot
+	}
+	return ""
+}
+
+func (x *CreateGroupRequest) GetLabels() map[string]string {
+	if x != nil {
+		return x.Labels
+	}
+	return nil
+}
+
+func (x *CreateGroupRequest) GetSession() string {
+	if x != nil {
+		return x.Session
+	}
+	return ""
+}
+
+func (x *CreateGroupRequest) GetTask() string {
+	if x != nil {
+		return x.Task
+	}
+	return ""
+}
+
+func (x *CreateGroupRequest) GetExpiresIn() *durationpb.Duration {
+	if x != nil {
+		return x.ExpiresIn
+	}
+	return nil
+}
+
+func (x *CreateGroupRequest) GetNoWait() bool {
+	if x != nil {
+		return x.NoWait
+	}
+	return false
+}
+
+type CreateGroupResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Group *Group                 `protobuf:"bytes,1,opt,name=group,proto3" json:"group,omitempty"`
+	// Such as about a variable that is not set.
+	Warnings      []string `protobuf:"bytes,2,rep,name=warnings,proto3" json:"warnings,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *CreateGroupResponse) Reset() {
+	*x = CreateGroupResponse{}
+	mi := &file_zariba_v1_groups_proto_msgTypes[10]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *CreateGroupResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*CreateGroupResponse) ProtoMessage() {}
+
+func (x *CreateGroupResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_zariba_v1_groups_proto_msgTypes[10]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use CreateGroupResponse.ProtoReflect.Descriptor instead.
+func (*CreateGroupResponse) Descriptor() ([]byte, []int) {
+	return file_zariba_v1_groups_proto_rawDescGZIP(), []int{10}
+}
+
+func (x *CreateGroupResponse) GetGroup() *Group {
+	if x != nil {
+		return x.Group
+	}
+	return nil
+}
+
+func (x *CreateGroupResponse) GetWarnings() []string {
+	if x != nil {
+		return x.Warnings
+	}
+	return nil
+}
+
+type ResetGroupRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Group string                 `protobuf:"bytes,1,opt,name=group,proto3" json:"group,omitempty"`
+	// By default the group keeps its expiry.
+	ExpiresIn     *durationpb.Duration `protobuf:"bytes,2,opt,name=expires_in,json=expiresIn,proto3" json:"expires_in,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ResetGroupRequest) Reset() {
+	*x = ResetGroupRequest{}
+	mi := &file_zariba_v1_groups_proto_msgTypes[11]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ResetGroupRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ResetGroupRequest) ProtoMessage() {}
+
+func (x *ResetGroupRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_zariba_v1_groups_proto_msgTypes[11]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ResetGroupRequest.ProtoReflect.Descriptor instead.
+func (*ResetGroupRequest) Descriptor() ([]byte, []int) {
+	return file_zariba_v1_groups_proto_rawDescGZIP(), []int{11}
+}
+
+func (x *ResetGroupRequest) GetGroup() string {
+	if x != nil {
+		return x.Group
+	}
+	return ""
+}
+
+func (x *ResetGroupRequest) GetExpiresIn() *durationpb.Duration {
+	if x != nil {
+		return x.ExpiresIn
+	}
+	return nil
+}
+
+type ResetGroupResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Group         *Group                 `protobuf:"bytes,1,opt,name=group,proto3" json:"group,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ResetGroupResponse) Reset() {
+	*x = ResetGroupResponse{}
+	mi := &file_zariba_v1_groups_proto_msgTypes[12]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ResetGroupResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ResetGroupResponse) ProtoMessage() {}
+
+func (x *ResetGroupResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_zariba_v1_groups_proto_msgTypes[12]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ResetGroupResponse.ProtoReflect.Descriptor instead.
+func (*ResetGroupResponse) Descriptor() ([]byte, []int) {
+	return file_zariba_v1_groups_proto_rawDescGZIP(), []int{12}
+}
+
+func (x *ResetGroupResponse) GetGroup() *Group {
+	if x != nil {
+		return x.Group
+	}
+	return nil
+}
+
+type ExtendGroupRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Group         string                 `protobuf:"bytes,1,opt,name=group,proto3" json:"group,omitempty"`
+	ExpiresIn     *durationpb.Duration   `protobuf:"bytes,2,opt,name=expires_in,json=expiresIn,proto3" json:"expires_in,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ExtendGroupRequest) Reset() {
+	*x = ExtendGroupRequest{}
+	mi := &file_zariba_v1_groups_proto_msgTypes[13]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ExtendGroupRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ExtendGroupRequest) ProtoMessage() {}
+
+func (x *ExtendGroupRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_zariba_v1_groups_proto_msgTypes[13]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ExtendGroupRequest.ProtoReflect.Descriptor instead.
+func (*ExtendGroupRequest) Descriptor() ([]byte, []int) {
+	return file_zariba_v1_groups_proto_rawDescGZIP(), []int{13}
+}
+
+func (x *ExtendGroupRequest) GetGroup() string {
+	if x != nil {
+		return x.Group
+	}
+	return ""
+}
+
+func (x *ExtendGroupRequest) GetExpiresIn() *durationpb.Duration {
+	if x != nil {
+		return x.ExpiresIn
+	}
+	return nil
+}
+
+type ExtendGroupResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Group         *Group                 `protobuf:"bytes,1,opt,name=group,proto3" json:"group,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ExtendGroupResponse) Reset() {
+	*x = ExtendGroupResponse{}
+	mi := &file_zariba_v1_groups_proto_msgTypes[14]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ExtendGroupResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ExtendGroupResponse) ProtoMessage() {}
+
+func (x *ExtendGroupResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_zariba_v1_groups_proto_msgTypes[14]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ExtendGroupResponse.ProtoReflect.Descriptor instead.
+func (*ExtendGroupResponse) Descriptor() ([]byte, []int) {
+	return file_zariba_v1_groups_proto_rawDescGZIP(), []int{14}
+}
+
+func (x *ExtendGroupResponse) GetGroup() *Group {
+	if x != nil {
+		return x.Group
+	}
+	return nil
+}
+
+type FreezeGroupRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Group         string                 `protobuf:"bytes,1,opt,name=group,proto3" json:"group,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *FreezeGroupRequest) Reset() {
+	*x = FreezeGroupRequest{}
+	mi := &file_zariba_v1_groups_proto_msgTypes[15]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *FreezeGroupRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*FreezeGroupRequest) ProtoMessage() {}
+
+func (x *FreezeGroupRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_zariba_v1_groups_proto_msgTypes[15]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use FreezeGroupRequest.ProtoReflect.Descriptor instead.
+func (*FreezeGroupRequest) Descriptor() ([]byte, []int) {
+	return file_zariba_v1_groups_proto_rawDescGZIP(), []int{15}
+}
+
+func (x *FreezeGroupRequest) GetGroup() string {
+	if x != nil {
+		return x.Group
+	}
+	return ""
+}
+
+type FreezeGroupResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Group         *Group                 `protobuf:"bytes,1,opt,name=group,proto3" json:"group,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *FreezeGroupResponse) Reset() {
+	*x = FreezeGroupResponse{}
+	mi := &file_zariba_v1_groups_proto_msgTypes[16]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *FreezeGroupResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*FreezeGroupResponse) ProtoMessage() {}
+
+func (x *FreezeGroupResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_zariba_v1_groups_proto_msgTypes[16]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use FreezeGroupResponse.ProtoReflect.Descriptor instead.
+func (*FreezeGroupResponse) Descriptor() ([]byte, []int) {
+	return file_zariba_v1_groups_proto_rawDescGZIP(), []int{16}
+}
+
+func (x *FreezeGroupResponse) GetGroup() *Group {
+	if x != nil {
+		return x.Group
+	}
+	return nil
+}
+
+type ThawGroupRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Group string                 `protobuf:"bytes,1,opt,name=group,proto3" json:"group,omitempty"`
+	// Only let them run.
+	KeepIsolated  bool `protobuf:"varint,2,opt,name=keep_isolated,json=keepIsolated,proto3" json:"keep_isolated,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ThawGroupRequest) Reset() {
+	*x = ThawGroupRequest{}
+	mi := &file_zariba_v1_groups_proto_msgTypes[17]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ThawGroupRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ThawGroupRequest) ProtoMessage() {}
+
+func (x *ThawGroupRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_zariba_v1_groups_proto_msgTypes[17]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ThawGroupRequest.ProtoReflect.Descriptor instead.
+func (*ThawGroupRequest) Descriptor() ([]byte, []int) {
+	return file_zariba_v1_groups_proto_rawDescGZIP(), []int{17}
+}
+
+func (x *ThawGroupRequest) GetGroup() string {
+	if x != nil {
+		return x.Group
+	}
+	return ""
+}
+
+func (x *ThawGroupRequest) GetKeepIsolated() bool {
+	if x != nil {
+		return x.KeepIsolated
+	}
+	return false
+}
+
+type ThawGroupResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Group         *Group                 `protobuf:"bytes,1,opt,name=group,proto3" json:"group,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ThawGroupResponse) Reset() {
+	*x = ThawGroupResponse{}
+	mi := &file_zariba_v1_groups_proto_msgTypes[18]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ThawGroupResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ThawGroupResponse) ProtoMessage() {}
+
+func (x *ThawGroupResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_zariba_v1_groups_proto_msgTypes[18]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ThawGroupResponse.ProtoReflect.Descriptor instead.
+func (*ThawGroupResponse) Descriptor() ([]byte, []int) {
+	return file_zariba_v1_groups_proto_rawDescGZIP(), []int{18}
+}
+
+func (x *ThawGroupResponse) GetGroup() *Group {
+	if x != nil {
+		return x.Group
+	}
+	return nil
+}
+
+type SnapshotGroupRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Group string                 `protobuf:"bytes,1,opt,name=group,proto3" json:"group,omitempty"`
+	Name  string                 `protobuf:"bytes,2,opt,name=name,proto3" json:"name,omitempty"`
+	// Take the place of a group's snapshot that has the name.
+	Replace       bool `protobuf:"varint,3,opt,name=replace,proto3" json:"replace,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *SnapshotGroupRequest) Reset() {
+	*x = SnapshotGroupRequest{}
+	mi := &file_zariba_v1_groups_proto_msgTypes[19]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *SnapshotGroupRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*SnapshotGroupRequest) ProtoMessage() {}
+
+func (x *SnapshotGroupRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_zariba_v1_groups_proto_msgTypes[19]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use SnapshotGroupRequest.ProtoReflect.Descriptor instead.
+func (*SnapshotGroupRequest) Descriptor() ([]byte, []int) {
+	return file_zariba_v1_groups_proto_rawDescGZIP(), []int{19}
+}
+
+func (x *SnapshotGroupRequest) GetGroup() string {
+	if x != nil {
+		return x.Group
+	}
+	return ""
+}
+
+func (x *SnapshotGroupRequest) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *SnapshotGroupRequest) GetReplace() bool {
+	if x != nil {
+		return x.Replace
+	}
+	return false
+}
+
+type SnapshotGroupResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Snapshot      *SnapshotInfo          `protobuf:"bytes,1,opt,name=snapshot,proto3" json:"snapshot,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *SnapshotGroupResponse) Reset() {
+	*x = SnapshotGroupResponse{}
+	mi := &file_zariba_v1_groups_proto_msgTypes[20]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *SnapshotGroupResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*SnapshotGroupResponse) ProtoMessage() {}
+
+func (x *SnapshotGroupResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_zariba_v1_groups_proto_msgTypes[20]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use SnapshotGroupResponse.ProtoReflect.Descriptor instead.
+func (*SnapshotGroupResponse) Descriptor() ([]byte, []int) {
+	return file_zariba_v1_groups_proto_rawDescGZIP(), []int{20}
+}
+
+func (x *SnapshotGroupResponse) GetSnapshot() *SnapshotInfo {
+	if x != nil {
+		return x.Snapshot
+	}
+	return nil
+}
+
+type DownloadGroupEvidenceRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Group string                 `protobuf:"bytes,1,opt,name=group,proto3" json:"group,omitempty"`
+	// Let them run on afterwards. Otherwise they stay paused and isolated.
+	Resume        bool `protobuf:"varint,2,opt,name=resume,proto3" json:"resume,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *DownloadGroupEvidenceRequest) Reset() {
+	*x = DownloadGroupEvidenceRequest{}
+	mi := &file_zariba_v1_groups_proto_msgTypes[21]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *DownloadGroupEvidenceRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*DownloadGroupEvidenceRequest) ProtoMessage() {}
+
+func (x *DownloadGroupEvidenceRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_zariba_v1_groups_proto_msgTypes[21]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use DownloadGroupEvidenceRequest.ProtoReflect.Descriptor instead.
+func (*DownloadGroupEvidenceRequest) Descriptor() ([]byte, []int) {
+	return file_zariba_v1_groups_proto_rawDescGZIP(), []int{21}
+}
+
+func (x *DownloadGroupEvidenceRequest) GetGroup() string {
+	if x != nil {
+		return x.Group
+	}
+	return ""
+}
+
+func (x *DownloadGroupEvidenceRequest) GetResume() bool {
+	if x != nil {
+		return x.Resume
+	}
+	return false
+}
+
+type DownloadGroupEvidenceResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Whose bundle the part is of. Each bundle ends with its summary.
+	Service       string        `protobuf:"bytes,1,opt,name=service,proto3" json:"service,omitempty"`
+	Sandbox       string        `protobuf:"bytes,2,opt,name=sandbox,proto3" json:"sandbox,omitempty"`
+	Part          *EvidencePart `protobuf:"bytes,3,opt,name=part,proto3" json:"part,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *DownloadGroupEvidenceResponse) Reset() {
+	*x = DownloadGroupEvidenceResponse{}
+	mi := &file_zariba_v1_groups_proto_msgTypes[22]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *DownloadGroupEvidenceResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*DownloadGroupEvidenceResponse) ProtoMessage() {}
+
+func (x *DownloadGroupEvidenceResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_zariba_v1_groups_proto_msgTypes[22]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use DownloadGroupEvidenceResponse.ProtoReflect.Descriptor instead.
+func (*DownloadGroupEvidenceResponse) Descriptor() ([]byte, []int) {
+	return file_zariba_v1_groups_proto_rawDescGZIP(), []int{22}
+}
+
+func (x *DownloadGroupEvidenceResponse) GetService() string {
+	if x != nil {
+		return x.Service
+	}
+	return ""
+}
+
+func (x *DownloadGroupEvidenceResponse) GetSandbox() string {
+	if x != nil {
+		return x.Sandbox
+	}
+	return ""
+}
+
+func (x *DownloadGroupEvidenceResponse) GetPart() *EvidencePart {
+	if x != nil {
+		return x.Part
+	}
+	return nil
+}
+
+type RemoveGroupRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Group string                 `protobuf:"bytes,1,opt,name=group,proto3" json:"group,omitempty"`
+	// From a member's SIGTERM to its SIGKILL: 2 s by default. With zero, all are killed at once.
+	Grace         *durationpb.Duration `protobuf:"bytes,2,opt,name=grace,proto3" json:"grace,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *RemoveGroupRequest) Reset() {
+	*x = RemoveGroupRequest{}
+	mi := &file_zariba_v1_groups_proto_msgTypes[23]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RemoveGroupRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RemoveGroupRequest) ProtoMessage() {}
+
+func (x *RemoveGroupRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_zariba_v1_groups_proto_msgTypes[23]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RemoveGroupRequest.ProtoReflect.Descriptor instead.
+func (*RemoveGroupRequest) Descriptor() ([]byte, []int) {
+	return file_zariba_v1_groups_proto_rawDescGZIP(), []int{23}
+}
+
+func (x *RemoveGroupRequest) GetGroup() string {
+	if x != nil {
+		return x.Group
+	}
+	return ""
+}
+
+func (x *RemoveGroupRequest) GetGrace() *durationpb.Duration {
+	if x != nil {
+		return x.Grace
+	}
+	return nil
+}
+
+type RemoveGroupResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Group         *Group                 `protobuf:"bytes,1,opt,name=group,proto3" json:"group,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *RemoveGroupResponse) Reset() {
+	*x = RemoveGroupResponse{}
+	mi := &file_zariba_v1_groups_proto_msgTypes[24]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RemoveGroupResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RemoveGroupResponse) ProtoMessage() {}
+
+func (x *RemoveGroupResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_zariba_v1_groups_proto_msgTypes[24]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RemoveGroupResponse.ProtoReflect.Descriptor instead.
+func (*RemoveGroupResponse) Descriptor() ([]byte, []int) {
+	return file_zariba_v1_groups_proto_rawDescGZIP(), []int{24}
+}
+
+func (x *RemoveGroupResponse) GetGroup() *Group {
+	if x != nil {
+		return x.Group
+	}
+	return nil
+}
+
 var File_zariba_v1_groups_proto protoreflect.FileDescriptor
 
 const file_zariba_v1_groups_proto_rawDesc = "" +
 	"\n" +
-	"\x16zariba/v1/groups.proto\x12\tzariba.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x16zariba/v1/access.proto\x1a\x15zariba/v1/fleet.proto\"\xf0\x03\n" +
+	"\x16zariba/v1/groups.proto\x12\tzariba.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x16zariba/v1/access.proto\x1a\x18zariba/v1/download.proto\x1a\x15zariba/v1/fleet.proto\x1a\x19zariba/v1/sandboxes.proto\"\x84\x04\n" +
 	"\x05Group\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x0e\n" +
 	"\x02id\x18\x02 \x01(\tR\x02id\x12\x14\n" +
@@ -796,10 +1695,12 @@ const file_zariba_v1_groups_proto_rawDesc = "" +
 	"\n" +
 	"restricted\x18\x0f \x01(\rR\n" +
 	"restricted\x12\x14\n" +
-	"\x05newer\x18\x10 \x01(\tR\x05newer\"U\n" +
+	"\x05newer\x18\x10 \x01(\tR\x05newer\x12\x12\n" +
+	"\x04kept\x18\x11 \x01(\bR\x04kept\"o\n" +
 	"\vGroupMember\x12\x18\n" +
 	"\aservice\x18\x01 \x01(\tR\aservice\x12,\n" +
-	"\asandbox\x18\x02 \x01(\v2\x12.zariba.v1.SandboxR\asandbox\"\xb0\x04\n" +
+	"\asandbox\x18\x02 \x01(\v2\x12.zariba.v1.SandboxR\asandbox\x12\x18\n" +
+	"\aaddress\x18\x03 \x01(\tR\aaddress\"\xb0\x04\n" +
 	"\tGroupEdge\x12\x12\n" +
 	"\x04from\x18\x01 \x01(\tR\x04from\x12\x0e\n" +
 	"\x02to\x18\x02 \x01(\tR\x02to\x12\x18\n" +
@@ -823,13 +1724,14 @@ const file_zariba_v1_groups_proto_rawDesc = "" +
 	"\x05first\x18\x10 \x01(\v2\x1a.google.protobuf.TimestampR\x05first\x12.\n" +
 	"\x04last\x18\x11 \x01(\v2\x1a.google.protobuf.TimestampR\x04last\x12\x18\n" +
 	"\asandbox\x18\x12 \x01(\tR\asandbox\x12\x14\n" +
-	"\x05where\x18\x13 \x01(\tR\x05where\"\x8b\x01\n" +
+	"\x05where\x18\x13 \x01(\tR\x05where\"\x9f\x01\n" +
 	"\x11ListGroupsRequest\x12\x12\n" +
 	"\x04live\x18\x01 \x01(\bR\x04live\x12\x18\n" +
 	"\aearlier\x18\x02 \x01(\bR\aearlier\x12\x1a\n" +
 	"\bcontains\x18\x03 \x01(\tR\bcontains\x12\x14\n" +
 	"\x05limit\x18\x04 \x01(\rR\x05limit\x12\x16\n" +
-	"\x06offset\x18\x05 \x01(\rR\x06offset\"T\n" +
+	"\x06offset\x18\x05 \x01(\rR\x06offset\x12\x12\n" +
+	"\x04kept\x18\x06 \x01(\bR\x04kept\"T\n" +
 	"\x12ListGroupsResponse\x12(\n" +
 	"\x06groups\x18\x01 \x03(\v2\x10.zariba.v1.GroupR\x06groups\x12\x14\n" +
 	"\x05total\x18\x02 \x01(\rR\x05total\"'\n" +
@@ -842,12 +1744,86 @@ const file_zariba_v1_groups_proto_rawDesc = "" +
 	"\x17GetGroupTrafficResponse\x12&\n" +
 	"\x05group\x18\x01 \x01(\v2\x10.zariba.v1.GroupR\x05group\x12*\n" +
 	"\x05edges\x18\x02 \x03(\v2\x14.zariba.v1.GroupEdgeR\x05edges\x12\x19\n" +
-	"\bleft_out\x18\x03 \x01(\x04R\aleftOut2\x93\x02\n" +
+	"\bleft_out\x18\x03 \x01(\x04R\aleftOut\"\xeb\x04\n" +
+	"\x12CreateGroupRequest\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\x12\x1d\n" +
+	"\acompose\x18\x02 \x01(\tB\x03\x80\x01\x01R\acompose\x12>\n" +
+	"\x05files\x18\x03 \x03(\v2(.zariba.v1.CreateGroupRequest.FilesEntryR\x05files\x12O\n" +
+	"\tvariables\x18\x04 \x03(\v2,.zariba.v1.CreateGroupRequest.VariablesEntryB\x03\x80\x01\x01R\tvariables\x12\x1a\n" +
+	"\bsnapshot\x18\x05 \x01(\tR\bsnapshot\x12A\n" +
+	"\x06labels\x18\x06 \x03(\v2).zariba.v1.CreateGroupRequest.LabelsEntryR\x06labels\x12\x18\n" +
+	"\asession\x18\a \x01(\tR\asession\x12\x12\n" +
+	"\x04task\x18\b \x01(\tR\x04task\x128\n" +
+	"\n" +
+	"expires_in\x18\t \x01(\v2\x19.google.protobuf.DurationR\texpiresIn\x12\x17\n" +
+	"\ano_wait\x18\n" +
+	" \x01(\bR\x06noWait\x1a8\n" +
+	"\n" +
+	"FilesEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\fR\x05value:\x028\x01\x1a<\n" +
+	"\x0eVariablesEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a9\n" +
+	"\vLabelsEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"Y\n" +
+	"\x13CreateGroupResponse\x12&\n" +
+	"\x05group\x18\x01 \x01(\v2\x10.zariba.v1.GroupR\x05group\x12\x1a\n" +
+	"\bwarnings\x18\x02 \x03(\tR\bwarnings\"c\n" +
+	"\x11ResetGroupRequest\x12\x14\n" +
+	"\x05group\x18\x01 \x01(\tR\x05group\x128\n" +
+	"\n" +
+	"expires_in\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\texpiresIn\"<\n" +
+	"\x12ResetGroupResponse\x12&\n" +
+	"\x05group\x18\x01 \x01(\v2\x10.zariba.v1.GroupR\x05group\"d\n" +
+	"\x12ExtendGroupRequest\x12\x14\n" +
+	"\x05group\x18\x01 \x01(\tR\x05group\x128\n" +
+	"\n" +
+	"expires_in\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\texpiresIn\"=\n" +
+	"\x13ExtendGroupResponse\x12&\n" +
+	"\x05group\x18\x01 \x01(\v2\x10.zariba.v1.GroupR\x05group\"*\n" +
+	"\x12FreezeGroupRequest\x12\x14\n" +
+	"\x05group\x18\x01 \x01(\tR\x05group\"=\n" +
+	"\x13FreezeGroupResponse\x12&\n" +
+	"\x05group\x18\x01 \x01(\v2\x10.zariba.v1.GroupR\x05group\"M\n" +
+	"\x10ThawGroupRequest\x12\x14\n" +
+	"\x05group\x18\x01 \x01(\tR\x05group\x12#\n" +
+	"\rkeep_isolated\x18\x02 \x01(\bR\fkeepIsolated\";\n" +
+	"\x11ThawGroupResponse\x12&\n" +
+	"\x05group\x18\x01 \x01(\v2\x10.zariba.v1.GroupR\x05group\"Z\n" +
+	"\x14SnapshotGroupRequest\x12\x14\n" +
+	"\x05group\x18\x01 \x01(\tR\x05group\x12\x12\n" +
+	"\x04name\x18\x02 \x01(\tR\x04name\x12\x18\n" +
+	"\areplace\x18\x03 \x01(\bR\areplace\"L\n" +
+	"\x15SnapshotGroupResponse\x123\n" +
+	"\bsnapshot\x18\x01 \x01(\v2\x17.zariba.v1.SnapshotInfoR\bsnapshot\"L\n" +
+	"\x1cDownloadGroupEvidenceRequest\x12\x14\n" +
+	"\x05group\x18\x01 \x01(\tR\x05group\x12\x16\n" +
+	"\x06resume\x18\x02 \x01(\bR\x06resume\"\x80\x01\n" +
+	"\x1dDownloadGroupEvidenceResponse\x12\x18\n" +
+	"\aservice\x18\x01 \x01(\tR\aservice\x12\x18\n" +
+	"\asandbox\x18\x02 \x01(\tR\asandbox\x12+\n" +
+	"\x04part\x18\x03 \x01(\v2\x17.zariba.v1.EvidencePartR\x04part\"[\n" +
+	"\x12RemoveGroupRequest\x12\x14\n" +
+	"\x05group\x18\x01 \x01(\tR\x05group\x12/\n" +
+	"\x05grace\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\x05grace\"=\n" +
+	"\x13RemoveGroupResponse\x12&\n" +
+	"\x05group\x18\x01 \x01(\v2\x10.zariba.v1.GroupR\x05group2\xd0\a\n" +
 	"\fGroupService\x12R\n" +
 	"\n" +
 	"ListGroups\x12\x1c.zariba.v1.ListGroupsRequest\x1a\x1d.zariba.v1.ListGroupsResponse\"\a\x88\x99\x19\x01\x90\x02\x01\x12L\n" +
 	"\bGetGroup\x12\x1a.zariba.v1.GetGroupRequest\x1a\x1b.zariba.v1.GetGroupResponse\"\a\x88\x99\x19\x01\x90\x02\x01\x12a\n" +
-	"\x0fGetGroupTraffic\x12!.zariba.v1.GetGroupTrafficRequest\x1a\".zariba.v1.GetGroupTrafficResponse\"\a\x88\x99\x19\x01\x90\x02\x01B9Z7github.com/zariba-sandbox/zariba/api/zariba/v1;zaribav1b\x06proto3"
+	"\x0fGetGroupTraffic\x12!.zariba.v1.GetGroupTrafficRequest\x1a\".zariba.v1.GetGroupTrafficResponse\"\a\x88\x99\x19\x01\x90\x02\x01\x12R\n" +
+	"\vFreezeGroup\x12\x1d.zariba.v1.FreezeGroupRequest\x1a\x1e.zariba.v1.FreezeGroupResponse\"\x04\x88\x99\x19\x02\x12L\n" +
+	"\tThawGroup\x12\x1b.zariba.v1.ThawGroupRequest\x1a\x1c.zariba.v1.ThawGroupResponse\"\x04\x88\x99\x19\x02\x12r\n" +
+	"\x15DownloadGroupEvidence\x12'.zariba.v1.DownloadGroupEvidenceRequest\x1a(.zariba.v1.DownloadGroupEvidenceResponse\"\x04\x88\x99\x19\x020\x01\x12R\n" +
+	"\vCreateGroup\x12\x1d.zariba.v1.CreateGroupRequest\x1a\x1e.zariba.v1.CreateGroupResponse\"\x04\x88\x99\x19\x02\x12O\n" +
+	"\n" +
+	"ResetGroup\x12\x1c.zariba.v1.ResetGroupRequest\x1a\x1d.zariba.v1.ResetGroupResponse\"\x04\x88\x99\x19\x02\x12R\n" +
+	"\vExtendGroup\x12\x1d.zariba.v1.ExtendGroupRequest\x1a\x1e.zariba.v1.ExtendGroupResponse\"\x04\x88\x99\x19\x02\x12X\n" +
+	"\rSnapshotGroup\x12\x1f.zariba.v1.SnapshotGroupRequest\x1a .zariba.v1.SnapshotGroupResponse\"\x04\x88\x99\x19\x02\x12R\n" +
+	"\vRemoveGroup\x12\x1d.zariba.v1.RemoveGroupRequest\x1a\x1e.zariba.v1.RemoveGroupResponse\"\x04\x88\x99\x19\x02B9Z7github.com/zariba-sandbox/zariba/api/zariba/v1;zaribav1b\x06proto3"
 
 var (
 	file_zariba_v1_groups_proto_rawDescOnce sync.Once
@@ -861,42 +1837,95 @@ func file_zariba_v1_groups_proto_rawDescGZIP() []byte {
 	return file_zariba_v1_groups_proto_rawDescData
 }
 
-var file_zariba_v1_groups_proto_msgTypes = make([]protoimpl.MessageInfo, 9)
+var file_zariba_v1_groups_proto_msgTypes = make([]protoimpl.MessageInfo, 28)
 var file_zariba_v1_groups_proto_goTypes = []any{
-	(*Group)(nil),                   // 0: zariba.v1.Group
-	(*GroupMember)(nil),             // 1: zariba.v1.GroupMember
-	(*GroupEdge)(nil),               // 2: zariba.v1.GroupEdge
-	(*ListGroupsRequest)(nil),       // 3: zariba.v1.ListGroupsRequest
-	(*ListGroupsResponse)(nil),      // 4: zariba.v1.ListGroupsResponse
-	(*GetGroupRequest)(nil),         // 5: zariba.v1.GetGroupRequest
-	(*GetGroupResponse)(nil),        // 6: zariba.v1.GetGroupResponse
-	(*GetGroupTrafficRequest)(nil),  // 7: zariba.v1.GetGroupTrafficRequest
-	(*GetGroupTrafficResponse)(nil), // 8: zariba.v1.GetGroupTrafficResponse
-	(*timestamppb.Timestamp)(nil),   // 9: google.protobuf.Timestamp
-	(*Sandbox)(nil),                 // 10: zariba.v1.Sandbox
+	(*Group)(nil),                         // 0: zariba.v1.Group
+	(*GroupMember)(nil),                   // 1: zariba.v1.GroupMember
+	(*GroupEdge)(nil),                     // 2: zariba.v1.GroupEdge
+	(*ListGroupsRequest)(nil),             // 3: zariba.v1.ListGroupsRequest
+	(*ListGroupsResponse)(nil),            // 4: zariba.v1.ListGroupsResponse
+	(*GetGroupRequest)(nil),               // 5: zariba.v1.GetGroupRequest
+	(*GetGroupResponse)(nil),              // 6: zariba.v1.GetGroupResponse
+	(*GetGroupTrafficRequest)(nil),        // 7: zariba.v1.GetGroupTrafficRequest
+	(*GetGroupTrafficResponse)(nil),       // 8: zariba.v1.GetGroupTrafficResponse
+	(*CreateGroupRequest)(nil),            // 9: zariba.v1.CreateGroupRequest
+	(*CreateGroupResponse)(nil),           // 10: zariba.v1.CreateGroupResponse
+	(*ResetGroupRequest)(nil),             // 11: zariba.v1.ResetGroupRequest
+	(*ResetGroupResponse)(nil),            // 12: zariba.v1.ResetGroupResponse
+	(*ExtendGroupRequest)(nil),            // 13: zariba.v1.ExtendGroupRequest
+	(*ExtendGroupResponse)(nil),           // 14: zariba.v1.ExtendGroupResponse
+	(*FreezeGroupRequest)(nil),            // 15: zariba.v1.FreezeGroupRequest
+	(*FreezeGroupResponse)(nil),           // 16: zariba.v1.FreezeGroupResponse
+	(*ThawGroupRequest)(nil),              // 17: zariba.v1.ThawGroupRequest
+	(*ThawGroupResponse)(nil),             // 18: zariba.v1.ThawGroupResponse
+	(*SnapshotGroupRequest)(nil),          // 19: zariba.v1.SnapshotGroupRequest
+	(*SnapshotGroupResponse)(nil),         // 20: zariba.v1.SnapshotGroupResponse
+	(*DownloadGroupEvidenceRequest)(nil),  // 21: zariba.v1.DownloadGroupEvidenceRequest
+	(*DownloadGroupEvidenceResponse)(nil), // 22: zariba.v1.DownloadGroupEvidenceResponse
+	(*RemoveGroupRequest)(nil),            // 23: zariba.v1.RemoveGroupRequest
+	(*RemoveGroupResponse)(nil),           // 24: zariba.v1.RemoveGroupResponse
+	nil,                                   // 25: zariba.v1.CreateGroupRequest.FilesEntry
+	nil,                                   // 26: zariba.v1.CreateGroupRequest.VariablesEntry
+	nil,                                   // 27: zariba.v1.CreateGroupRequest.LabelsEntry
+	(*timestamppb.Timestamp)(nil),         // 28: google.protobuf.Timestamp
+	(*Sandbox)(nil),                       // 29: zariba.v1.Sandbox
+	(*durationpb.Duration)(nil),           // 30: google.protobuf.Duration
+	(*SnapshotInfo)(nil),                  // 31: zariba.v1.SnapshotInfo
+	(*EvidencePart)(nil),                  // 32: zariba.v1.EvidencePart
 }
 var file_zariba_v1_groups_proto_depIdxs = []int32{
 	1,  // 0: zariba.v1.Group.members:type_name -> zariba.v1.GroupMember
-	9,  // 1: zariba.v1.Group.started:type_name -> google.protobuf.Timestamp
-	9,  // 2: zariba.v1.Group.expires:type_name -> google.protobuf.Timestamp
-	10, // 3: zariba.v1.GroupMember.sandbox:type_name -> zariba.v1.Sandbox
-	9,  // 4: zariba.v1.GroupEdge.first:type_name -> google.protobuf.Timestamp
-	9,  // 5: zariba.v1.GroupEdge.last:type_name -> google.protobuf.Timestamp
+	28, // 1: zariba.v1.Group.started:type_name -> google.protobuf.Timestamp
+	28, // 2: zariba.v1.Group.expires:type_name -> google.protobuf.Timestamp
+	29, // 3: zariba.v1.GroupMember.sandbox:type_name -> zariba.v1.Sandbox
+	28, // 4: zariba.v1.GroupEdge.first:type_name -> google.protobuf.Timestamp
+	28, // 5: zariba.v1.GroupEdge.last:type_name -> google.protobuf.Timestamp
 	0,  // 6: zariba.v1.ListGroupsResponse.groups:type_name -> zariba.v1.Group
 	0,  // 7: zariba.v1.GetGroupResponse.group:type_name -> zariba.v1.Group
 	0,  // 8: zariba.v1.GetGroupTrafficResponse.group:type_name -> zariba.v1.Group
 	2,  // 9: zariba.v1.GetGroupTrafficResponse.edges:type_name -> zariba.v1.GroupEdge
-	3,  // 10: zariba.v1.GroupService.ListGroups:input_type -> zariba.v1.ListGroupsRequest
-	5,  // 11: zariba.v1.GroupService.GetGroup:input_type -> zariba.v1.GetGroupRequest
-	7,  // 12: zariba.v1.GroupService.GetGroupTraffic:input_type -> zariba.v1.GetGroupTrafficRequest
-	4,  // 13: zariba.v1.GroupService.ListGroups:output_type -> zariba.v1.ListGroupsResponse
-	6,  // 14: zariba.v1.GroupService.GetGroup:output_type -> zariba.v1.GetGroupResponse
-	8,  // 15: zariba.v1.GroupService.GetGroupTraffic:output_type -> zariba.v1.GetGroupTrafficResponse
-	13, // [13:16] is the sub-list for method output_type
-	10, // [10:13] is the sub-list for method input_type
-	10, // [10:10] is the sub-list for extension type_name
-	10, // [10:10] is the sub-list for extension extendee
-	0,  // [0:10] is the sub-list for field type_name
+	25, // 10: zariba.v1.CreateGroupRequest.files:type_name -> zariba.v1.CreateGroupRequest.FilesEntry
+	26, // 11: zariba.v1.CreateGroupRequest.variables:type_name -> zariba.v1.CreateGroupRequest.VariablesEntry
+	27, // 12: zariba.v1.CreateGroupRequest.labels:type_name -> zariba.v1.CreateGroupRequest.LabelsEntry
+	30, // 13: zariba.v1.CreateGroupRequest.expires_in:type_name -> google.protobuf.Duration
+	0,  // 14: zariba.v1.CreateGroupResponse.group:type_name -> zariba.v1.Group
+	30, // 15: zariba.v1.ResetGroupRequest.expires_in:type_name -> google.protobuf.Duration
+	0,  // 16: zariba.v1.ResetGroupResponse.group:type_name -> zariba.v1.Group
+	30, // 17: zariba.v1.ExtendGroupRequest.expires_in:type_name -> google.protobuf.Duration
+	0,  // 18: zariba.v1.ExtendGroupResponse.group:type_name -> zariba.v1.Group
+	0,  // 19: zariba.v1.FreezeGroupResponse.group:type_name -> zariba.v1.Group
+	0,  // 20: zariba.v1.ThawGroupResponse.group:type_name -> zariba.v1.Group
+	31, // 21: zariba.v1.SnapshotGroupResponse.snapshot:type_name -> zariba.v1.SnapshotInfo
+	32, // 22: zariba.v1.DownloadGroupEvidenceResponse.part:type_name -> zariba.v1.EvidencePart
+	30, // 23: zariba.v1.RemoveGroupRequest.grace:type_name -> google.protobuf.Duration
+	0,  // 24: zariba.v1.RemoveGroupResponse.group:type_name -> zariba.v1.Group
+	3,  // 25: zariba.v1.GroupService.ListGroups:input_type -> zariba.v1.ListGroupsRequest
+	5,  // 26: zariba.v1.GroupService.GetGroup:input_type -> zariba.v1.GetGroupRequest
+	7,  // 27: zariba.v1.GroupService.GetGroupTraffic:input_type -> zariba.v1.GetGroupTrafficRequest
+	15, // 28: zariba.v1.GroupService.FreezeGroup:input_type -> zariba.v1.FreezeGroupRequest
+	17, // 29: zariba.v1.GroupService.ThawGroup:input_type -> zariba.v1.ThawGroupRequest
+	21, // 30: zariba.v1.GroupService.DownloadGroupEvidence:input_type -> zariba.v1.DownloadGroupEvidenceRequest
+	9,  // 31: zariba.v1.GroupService.CreateGroup:input_type -> zariba.v1.CreateGroupRequest
+	11, // 32: zariba.v1.GroupService.ResetGroup:input_type -> zariba.v1.ResetGroupRequest
+	13, // 33: zariba.v1.GroupService.ExtendGroup:input_type -> zariba.v1.ExtendGroupRequest
+	19, // 34: zariba.v1.GroupService.SnapshotGroup:input_type -> zariba.v1.SnapshotGroupRequest
+	23, // 35: zariba.v1.GroupService.RemoveGroup:input_type -> zariba.v1.RemoveGroupRequest
+	4,  // 36: zariba.v1.GroupService.ListGroups:output_type -> zariba.v1.ListGroupsResponse
+	6,  // 37: zariba.v1.GroupService.GetGroup:output_type -> zariba.v1.GetGroupResponse
+	8,  // 38: zariba.v1.GroupService.GetGroupTraffic:output_type -> zariba.v1.GetGroupTrafficResponse
+	16, // 39: zariba.v1.GroupService.FreezeGroup:output_type -> zariba.v1.FreezeGroupResponse
+	18, // 40: zariba.v1.GroupService.ThawGroup:output_type -> zariba.v1.ThawGroupResponse
+	22, // 41: zariba.v1.GroupService.DownloadGroupEvidence:output_type -> zariba.v1.DownloadGroupEvidenceResponse
+	10, // 42: zariba.v1.GroupService.CreateGroup:output_type -> zariba.v1.CreateGroupResponse
+	12, // 43: zariba.v1.GroupService.ResetGroup:output_type -> zariba.v1.ResetGroupResponse
+	14, // 44: zariba.v1.GroupService.ExtendGroup:output_type -> zariba.v1.ExtendGroupResponse
+	20, // 45: zariba.v1.GroupService.SnapshotGroup:output_type -> zariba.v1.SnapshotGroupResponse
+	24, // 46: zariba.v1.GroupService.RemoveGroup:output_type -> zariba.v1.RemoveGroupResponse
+	36, // [36:47] is the sub-list for method output_type
+	25, // [25:36] is the sub-list for method input_type
+	25, // [25:25] is the sub-list for extension type_name
+	25, // [25:25] is the sub-list for extension extendee
+	0,  // [0:25] is the sub-list for field type_name
 }
 
 func init() { file_zariba_v1_groups_proto_init() }
@@ -905,14 +1934,16 @@ func file_zariba_v1_groups_proto_init() {
 		return
 	}
 	file_zariba_v1_access_proto_init()
+	file_zariba_v1_download_proto_init()
 	file_zariba_v1_fleet_proto_init()
+	file_zariba_v1_sandboxes_proto_init()
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_zariba_v1_groups_proto_rawDesc), len(file_zariba_v1_groups_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   9,
+			NumMessages:   28,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

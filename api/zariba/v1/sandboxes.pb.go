@@ -1757,6 +1757,8 @@ type SnapshotInfo struct {
 	Command      []string             `protobuf:"bytes,8,rep,name=command,proto3" json:"command,omitempty"`
 	Image        string               `protobuf:"bytes,9,opt,name=image,proto3" json:"image,omitempty"`
 	Restrictions []string             `protobuf:"bytes,10,rep,name=restrictions,proto3" json:"restrictions,omitempty"`
+	// For the snapshot of a group: its name. The command then lists the services.
+	Group string `protobuf:"bytes,20,opt,name=group,proto3" json:"group,omitempty"`
 	// Why it cannot be read.
 	Error         string `protobuf:"bytes,11,opt,name=error,proto3" json:"error,omitempty"`
 	unknownFields protoimpl.UnknownFields
@@ -1861,6 +1863,13 @@ func (x *SnapshotInfo) GetRestrictions() []string {
 		return x.Restrictions
 	}
 	return nil
+}
+
+func (x *SnapshotInfo) GetGroup() string {
+	if x != nil {
+		return x.Group
+	}
+	return ""
 }
 
 func (x *SnapshotInfo) GetError() string {
@@ -3152,7 +3161,7 @@ const file_zariba_v1_sandboxes_proto_rawDesc = "" +
 	"\x04path\x18\x02 \x01(\tR\x04path\x12\x12\n" +
 	"\x04user\x18\x03 \x01(\tR\x04user\x12\x1c\n" +
 	"\trecursive\x18\x04 \x01(\bR\trecursive\"\x14\n" +
-	"\x12RemoveFileResponse\"\xbf\x02\n" +
+	"\x12RemoveFileResponse\"\xd5\x02\n" +
 	"\fSnapshotInfo\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x0e\n" +
 	"\x02id\x18\x02 \x01(\tR\x02id\x12\x18\n" +
@@ -3165,6 +3174,7 @@ const file_zariba_v1_sandboxes_proto_rawDesc = "" +
 	"\x05image\x18\t \x01(\tR\x05image\x12\"\n" +
 	"\frestrictions\x18\n" +
 	" \x03(\tR\frestrictions\x12\x14\n" +
+	"\x05group\x18\x14 \x01(\tR\x05group\x12\x14\n" +
 	"\x05error\x18\v \x01(\tR\x05error\"]\n" +
 	"\x13TakeSnapshotRequest\x12\x18\n" +
 	"\asandbox\x18\x01 \x01(\tR\asandbox\x12\x12\n" +

@@ -1166,7 +1166,9 @@ func (*PauseRequest) Descriptor() ([]byte, []int) {
 }
 
 type PauseResponse struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Somebody had paused it before.
+	Already       bool `protobuf:"varint,1,opt,name=already,proto3" json:"already,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1201,8 +1203,17 @@ func (*PauseResponse) Descriptor() ([]byte, []int) {
 	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{23}
 }
 
+func (x *PauseResponse) GetAlready() bool {
+	if x != nil {
+		return x.Already
+	}
+	return false
+}
+
 type ResumeRequest struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Undo only a pause, and leave a freeze in force.
+	KeepFrozen    bool `protobuf:"varint,1,opt,name=keep_frozen,json=keepFrozen,proto3" json:"keep_frozen,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1235,6 +1246,13 @@ func (x *ResumeRequest) ProtoReflect() protoreflect.Message {
 // Deprecated: Use ResumeRequest.ProtoReflect.Descriptor instead.
 func (*ResumeRequest) Descriptor() ([]byte, []int) {
 	return file_zariba_v1_warden_proto_rawDescGZIP(), []int{24}
+}
+
+func (x *ResumeRequest) GetKeepFrozen() bool {
+	if x != nil {
+		return x.KeepFrozen
+	}
+	return false
 }
 
 type ResumeResponse struct {
@@ -2799,9 +2817,12 @@ const file_zariba_v1_warden_proto_rawDesc = "" +
 	"\x05query\x18\x01 \x01(\v2\x16.zariba.v1.OutputQueryR\x05query\"?\n" +
 	"\x12ReadOutputResponse\x12)\n" +
 	"\x04part\x18\x01 \x01(\v2\x15.zariba.v1.OutputPartR\x04part\"\x0e\n" +
-	"\fPauseRequest\"\x0f\n" +
-	"\rPauseResponse\"\x0f\n" +
-	"\rResumeRequest\"4\n" +
+	"\fPauseRequest\")\n" +
+	"\rPauseResponse\x12\x18\n" +
+	"\aalready\x18\x01 \x01(\bR\aalready\"0\n" +
+	"\rResumeRequest\x12\x1f\n" +
+	"\vkeep_frozen\x18\x01 \x01(\bR\n" +
+	"keepFrozen\"4\n" +
 	"\x0eResumeResponse\x12\"\n" +
 	"\frestrictions\x18\x01 \x03(\tR\frestrictions\"?\n" +
 	"\x0fSnapshotRequest\x12\x12\n" +

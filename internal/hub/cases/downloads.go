@@ -89,11 +89,15 @@ func (s *Service) DownloadEvidence(ctx context.Context, r *zaribav1.DownloadEvid
 	if err != nil {
 		return err
 	}
-	send := func(part *zaribav1.EvidencePart) error {
+	return s.SendEvidence(ctx, b, r, func(part *zaribav1.EvidencePart) error {
 		return stream.Send(&zaribav1.DownloadEvidenceResponse{Part: part})
-	}
+	})
+}
+
+// SendEvidence is DownloadEvidence for a sandbox that has been found.
+func (s *Service) SendEvidence(ctx context.Context, b *fleet.Box, r *zaribav1.DownloadEvidenceRequest, send func(*zaribav1.EvidencePart) error) error {
 	var last *zaribav1.EvidencePart
-	err = fromWarden(ctx, b, b.Warden().ReadEvidence, &zaribav1.ReadEvidenceRequest{Resume: r.GetResume()}, func(r *zaribav1.ReadEvidenceResponse) error {
+	err := fromWarden(ctx, b, b.Warden().ReadEvidence, &zaribav1.ReadEvidenceRequest{Resume: r.GetResume()}, func(r *zaribav1.ReadEvidenceResponse) error {
 		if last = r.GetPart(); last.GetSummary() != nil {
 			last.GetSummary().FromHub = false // that is not for a warden to say
 		}

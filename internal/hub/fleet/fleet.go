@@ -156,6 +156,18 @@ func (f *Fleet) Select(tenant string, labels map[string]string) (boxes []*Box) {
 	return boxes
 }
 
+// InGroup returns the tenant's sandboxes in one start of a group, newest first.
+func (f *Fleet) InGroup(tenant, start string) (boxes []*Box) {
+	f.mu.RLock()
+	defer f.mu.RUnlock()
+	for _, b := range slices.Backward(f.tenants[tenant]) {
+		if b.Group == start && start != "" {
+			boxes = append(boxes, b)
+		}
+	}
+	return boxes
+}
+
 // All returns the sandboxes of every tenant, newest first.
 func (f *Fleet) All() (boxes []*Box) {
 	f.mu.RLock()

@@ -37,13 +37,18 @@ const (
 // Service implements GroupService.
 type Service struct {
 	fleet   *fleet.Fleet
+	host *hosting.Host
+	evidence SendEvidence
 	tallies *tallies
 }
 
+// SendEvidence sends the bundle of one sandbox.
+type SendEvidence func(context.Context, *fleet.Box, *zaribav1.DownloadEvidenceRequest, func(*zaribav1.EvidencePart) error) error
+
 // New must be called before the fleet runs.
-func New(f *fleet.Fleet) (*Service, error) {
-	tallies, err := watchTraffic(f)
-	return &Service{fleet: f, tallies: tallies}, err
+func New(host *hosting.Host, evidence SendEvidence) (*Service, error) {
+	tallies, err := watchTraffic(host.Fleet)
+	return &Service{fleet: host.Fleet, host: host, evidence: evidence, tallies: tallies}, err
 }
 
 func fault(code connect.Code, format string, args ...any) error {
@@ -55,6 +60,7 @@ type start struct {
 	id, name string
 	boxes    []*fleet.Box
 	newer    string
+	kept *hosting.Group // nil unless it is the latest start of a hosted group
 }
 
 // starts returns a tenant's, the newest first.
@@ -75,6 +81,9 @@ func (s *Service) starts(tenant string) (all []*start) {
 	for _, one := range all {
 		if one.newer = newest[one.name]; one.newer == "" {
 			newest[one.name] = one.id
+		}
+		if kept, ok := s.host.Group(tenant, one.name); ok && kept.Start == one.id {
+			one.kept = &kept
 		}
 	}
 	return all
@@ -100,6 +109,17 @@ func (g *start) service(b *fleet.Box) (name string, member bool) {
 		return name, true
 	}
 	return cmp.Or(strings.TrimPrefix(b.Name(), g.name+"/"), b.ID), false
+}
+
+func (g *start) address(service string) string {
+	if g.kept == nil || !slices.Contains(g.kept.Services, service) {
+		return ""
+	}
+	membership := peer.Membership{Service: service}
+	for _, name := range g.kept.Services {
+		membership.Members = append(membership.Members, peer.Member{Service: name})
+	}
+	return membership.Addr().String()
 }
 
 // described returns the members, and then as many of the newest children as there is room for.
@@ -131,17 +151,20 @@ func (g *start) describe(withMembers bool) *zaribav1.Group {
 		}
 		service, member := g.service(b)
 		if withMembers {
-			d.Members = append(d.Members, &zaribav1.GroupMember{Service: service, Sandbox: info})
+			d.Members = append(d.Members, &zaribav1.GroupMember{Service: service, Sandbox: info, Address: g.address(service)})
 		}
 		if !member {
 			continue
 		}
 		d.Services = append(d.Services, service)
-		if states[stateOf(info)]++; info.Outcome == "" && info.Expires != nil && (d.Expires == nil || info.Expires.AsTime().Before(d.Expires.AsTime())) {
-			d.Expires = info.Expires
-		}
+		states[stateOf(info)]++
+	}
+	if d.Kept = g.kept != nil; d.Kept {
+		d.Expires = timestamppb.New(g.kept.Expires)
 	}
 	switch {
+	case d.Kept && g.kept.Unsettled:
+		d.State = starting
 	case !g.live():
 		d.State = ended
 	case states[starting] > 0:
@@ -192,7 +215,7 @@ func (s *Service) ListGroups(ctx context.Context, r *zaribav1.ListGroupsRequest)
 	response, words := new(zaribav1.ListGroupsResponse), strings.Fields(strings.ToLower(r.GetContains()))
 	limit := int(min(cmp.Or(r.GetLimit(), maxListed), maxListed))
 	for _, g := range s.starts(access.From(ctx).Tenant) {
-		if (r.GetLive() || g.newer != "" && !r.GetEarlier()) && !g.live() || !g.mentions(words) {
+		if (r.GetLive() || g.newer != "" && g.kept == nil && !r.GetEarlier()) && !g.live() || r.GetKept() && g.kept == nil || !g.mentions(words) {
 			continue
 		}
 		if response.Total++; response.Total > r.GetOffset() && len(response.Groups) < limit {

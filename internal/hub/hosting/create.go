@@ -150,9 +150,13 @@ func (h *Host) advance(m *member, to phase) {
 }
 
 // room waits for the tenant's turn to launch, and holds a place among the hub's sandboxes until done is called.
-func (h *Host) room(ctx context.Context, tenant string) (enrolled, done func(), _ error) {
+func (h *Host) room(ctx context.Context, p *plan) (enrolled, done func(), _ error) {
+	tenant := p.Tenant
 	h.mu.Lock()
-	if h.hosted >= h.MaxSandboxes {
+	if p.reserved {
+		p.reserved = false
+		h.hosted--
+	} else if h.hosted >= h.MaxSandboxes {
 		h.mu.Unlock()
 		return nil, nil, fault(connect.CodeResourceExhausted, "the hub hosts %d sandboxes, which is all that it may", h.MaxSandboxes)
 	}
@@ -177,7 +181,7 @@ func (h *Host) room(ctx context.Context, tenant string) (enrolled, done func(), 
 
 // start takes over the ticket. It returns when the warden has connected, or the sandbox has ended, and leaves it in the phase launching.
 func (h *Host) start(ctx context.Context, caller access.Caller, r *zaribav1.EnrolRequest, p *plan, ticket *quota.Ticket, prepare func(*zaribav1.Sandbox)) (*member, error) {
-	enrolled, done, err := h.room(ctx, p.Tenant)
+	enrolled, done, err := h.room(ctx, p)
 	if err != nil {
 		ticket.Release()
 		return nil, err

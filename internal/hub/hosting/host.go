@@ -64,6 +64,7 @@ type Host struct {
 	workers  sync.WaitGroup
 	untidy   atomic.Bool
 	budgets  sync.Map // by tenant, a *guest.Budget
+	groups groupBook
 	admitted sync.Map // by an enrolment's request, its ticket
 
 	// editing orders the changes to pools, quotas and the names of snapshots. It may be held while waiting for the disk.
@@ -75,7 +76,7 @@ type Host struct {
 	serial   uint64
 	hosted   int                      // members that are hosted and counted, and those that are being enrolled
 	names    map[string]bool          // by tenant and name: those that a sandbox is about to get
-	taking   map[string]bool          // likewise for snapshots
+	taking   map[string]int          // likewise for snapshots, with how many sandboxes each adds
 	turns    map[string]chan struct{} // by tenant: bounds the launches at one time
 	pools    map[string]*pool         // by tenant and name
 	refills  int
@@ -124,10 +125,10 @@ func Open(o Options) (*Host, error) {
 	}
 	h := &Host{
 		Options: o, ledger: quota.New(fallback), members: map[string]*member{}, pools: map[string]*pool{},
-		names: map[string]bool{}, taking: map[string]bool{}, turns: map[string]chan struct{}{},
+		names: map[string]bool{}, taking: map[string]int{}, turns: map[string]chan struct{}{},
 	}
 	h.life, h.end = context.WithCancel(context.Background())
-	if err := errors.Join(h.loadQuotas(), h.loadLeases(), h.loadPools()); err != nil {
+	if err := errors.Join(h.loadQuotas(), h.loadLeases(), h.loadPools(), h.loadGroups()); err != nil {
 		return nil, err
 	}
 	for _, b := range h.Fleet.All() {
@@ -210,6 +211,7 @@ func (h *Host) background(work func()) {
 // Run keeps the pools full and the quotas true until ctx ends. The sandboxes run on.
 func (h *Host) Run(ctx context.Context) error {
 	h.workers.Go(h.keepTidy)
+	h.workers.Go(h.keepGroups)
 	for ctx.Err() == nil {
 		changed := h.Fleet.Changed()
 		h.review()

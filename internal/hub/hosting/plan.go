@@ -34,6 +34,8 @@ type plan struct {
 	memory int64
 	// These three are set if it starts from a snapshot.
 	snapshotID, parent, session string
+	// reserved means that it has a place among the hub's sandboxes already. Host.mu guards it.
+	reserved bool
 }
 
 func checkCommand(what string, argv []string) error {

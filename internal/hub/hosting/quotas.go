@@ -61,7 +61,7 @@ func (h *Host) SetQuota(tenant string, q *zaribav1.Quota) error {
 
 // Quota returns a tenant's quota, and what it has.
 func (h *Host) Quota(tenant string) (*zaribav1.GetQuotaResponse, error) {
-	snapshots, err := h.Snapshots(tenant)
+	snapshots, err := h.Launcher.Snapshots(tenant)
 	q, used, queued := h.ledger.Get(tenant)
 	if q = proto.CloneOf(q); q.Queue == nil {
 		q.Queue = new(uint32(quota.DefaultQueue))
@@ -71,7 +71,7 @@ func (h *Host) Quota(tenant string) (*zaribav1.GetQuotaResponse, error) {
 	}
 	return &zaribav1.GetQuotaResponse{Quota: q, Used: &zaribav1.Quota{
 		Sandboxes: new(uint32(used.Sandboxes)), Cpu: new(float64(used.Millicores) / 1000), Memory: &used.Memory,
-		Snapshots: new(uint32(len(snapshots))), Queue: new(uint32(queued)),
+		Snapshots: new(uint32(countSnapshots(snapshots))), Queue: new(uint32(queued)),
 	}}, err
 }
 

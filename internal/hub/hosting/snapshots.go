@@ -43,7 +43,18 @@ func isFork(s *zaribav1.SnapshotInfo) bool { return strings.HasPrefix(s.GetName(
 // Snapshots returns a tenant's snapshots, newest first.
 func (h *Host) Snapshots(tenant string) ([]*zaribav1.SnapshotInfo, error) {
 	all, err := h.Launcher.Snapshots(tenant)
-	return slices.DeleteFunc(all, isFork), err
+	if err != nil {
+		return nil, err
+	}
+	return h.listSnapshots(tenant, all)
+}
+
+// listSnapshots leaves out the hub's own, and puts each snapshot of a group in the place of its parts.
+func (h *Host) listSnapshots(tenant string, all []*zaribav1.SnapshotInfo) ([]*zaribav1.SnapshotInfo, error) {
+	listed, err := h.groupSnapshots(tenant, all)
+	listed = slices.DeleteFunc(append(listed, all...), func(s *zaribav1.SnapshotInfo) bool { return isFork(s) || snapshot.IsPart(s.GetName()) })
+	slices.SortStableFunc(listed, func(a, b *zaribav1.SnapshotInfo) int { return b.GetTaken().AsTime().Compare(a.GetTaken().AsTime()) })
+	return listed, err
 }
 
 func (h *Host) findSnapshot(tenant, name string) (*zaribav1.SnapshotInfo, error) {
@@ -62,6 +73,8 @@ func (h *Host) planRestore(p *plan) error {
 		return err
 	} else if from.GetError() != "" {
 		return fault(connect.CodeFailedPrecondition, "snapshot %s cannot be read: %s", p.Snapshot, from.GetError())
+	} else if from.GetGroup() != "" {
+		return invalid("snapshot %s is of a group, which CreateGroup starts", p.Snapshot)
 	} else if from.GetImage() == "" {
 		if _, err := h.image(p.Tenant, ""); err != nil {
 			return err
@@ -78,7 +91,10 @@ func (h *Host) planRestore(p *plan) error {
 }
 
 func (p *plan) inherit(left *heirloom) {
-	p.Labels, p.session = left.Labels, left.Session
+	p.Labels, p.session = maps.Clone(left.Labels), left.Session
+	for _, key := range group.Labels { // a copy of a member is none
+		delete(p.Labels, key)
+	}
 	if p.cpu == 0 {
 		p.cpu = left.CPU
 	}
@@ -94,44 +110,77 @@ func (h *Host) needHosted(ctx context.Context, b *fleet.Box) error {
 	return h.Usable(ctx, b)
 }
 
-// reserveSnapshot holds the name, and a place in the quota, until done is called.
-func (h *Host) reserveSnapshot(tenant, name string, replace bool) (done func(), _ error) {
+// countSnapshots returns how many sandboxes are saved in all. A group that runs on from a snapshot holds its parts under further names.
+func countSnapshots(all []*zaribav1.SnapshotInfo) int {
+	saved := map[string]bool{}
+	for _, s := range all {
+		if !isFork(s) {
+			saved[cmp.Or(s.GetId(), s.GetName())] = true
+		}
+	}
+	return len(saved)
+}
+
+// reserveSnapshots holds the name, and a place in the quota for each of so many sandboxes, until done is called.
+func (h *Host) reserveSnapshots(tenant, name string, replace bool, count int, ofGroup bool) (done func(), _ error) {
 	h.editing.Lock()
 	defer h.editing.Unlock()
+	if _, snapshots, err := h.Launcher.Groups(tenant); err == nil {
+		_ = snapshots.Sweep() // as for the forks below
+	}
 	all, err := h.Launcher.Snapshots(tenant)
 	if err != nil {
 		return nil, err
 	}
-	key, names := db.Key(tenant, name), map[string]bool{}
 	for _, s := range all {
-		if other := db.Key(tenant, s.GetName()); !isFork(s) {
-			names[other] = true
-		} else if !h.taking[other] {
+		if _, taking := h.taking[db.Key(tenant, s.GetName())]; isFork(s) && !taking {
 			_ = h.Launcher.RemoveSnapshot(tenant, s.GetName()) // a hub that was killed has left it; or else the next time
 		}
 	}
-	exists := names[key]
-	for other := range h.taking {
-		if strings.HasPrefix(other, db.Key(tenant)) && !strings.HasPrefix(other, db.Key(tenant)+forkPrefix) {
-			names[other] = true
+	listed, err := h.listSnapshots(tenant, all)
+	if err != nil {
+		return nil, err
+	}
+	used, bound := countSnapshots(all), maxSnapshots
+	for other, more := range h.taking {
+		if strings.HasPrefix(other, db.Key(tenant)) {
+			used += more
 		}
 	}
-	bound := maxSnapshots
 	if q, _, _ := h.ledger.Get(tenant); q.Snapshots != nil {
 		bound = int(q.GetSnapshots())
 	}
+	key := db.Key(tenant, name)
+	_, taken := h.taking[key]
+	if i := slices.IndexFunc(listed, func(s *zaribav1.SnapshotInfo) bool { return s.GetName() == name }); i >= 0 {
+		if count--; ofGroup {
+			count -= len(listed[i].GetCommand()) - 1
+		}
+		taken = taken || !replace || ofGroup != (listed[i].GetGroup() != "")
+	}
 	switch {
-	case h.taking[key] || exists && !replace:
+	case taken:
 		return nil, fault(connect.CodeAlreadyExists, "there is a snapshot called %s already, or one is being taken", name)
-	case !exists && len(names) >= bound && !strings.HasPrefix(name, forkPrefix):
+	case count > 0 && used+count > bound:
 		return nil, fault(connect.CodeResourceExhausted, "the tenant's quota of %d snapshots is used up", bound)
 	}
-	h.taking[key] = true
+	h.taking[key] = max(0, count)
 	return func() {
 		h.editing.Lock()
 		defer h.editing.Unlock()
 		delete(h.taking, key)
 	}, nil
+}
+
+func checkSnapshotName(name string) error {
+	if err := snapshot.CheckName(name); err != nil {
+		return invalid("%w", err)
+	} else if strings.HasPrefix(name, forkPrefix) {
+		return invalid("names that begin with %s are the hub's own", forkPrefix)
+	} else if snapshot.IsPart(name) {
+		return invalid("%s is a name for the parts of groups' snapshots", name)
+	}
+	return nil
 }
 
 // TakeSnapshot saves a hosted sandbox under a name of its tenant's.
@@ -143,7 +192,7 @@ func (h *Host) TakeSnapshot(ctx context.Context, b *fleet.Box, name string, repl
 	} else if err := h.needHosted(ctx, b); err != nil {
 		return nil, err
 	}
-	done, err := h.reserveSnapshot(b.Tenant, name, replace)
+	done, err := h.reserveSnapshots(b.Tenant, name, replace, 1, false)
 	if err != nil {
 		return nil, err
 	}
@@ -179,8 +228,10 @@ func (h *Host) RelaySnapshot(ctx context.Context, b *fleet.Box, r *zaribav1.Snap
 func (h *Host) RemoveSnapshot(tenant, name string) error {
 	h.editing.Lock()
 	defer h.editing.Unlock()
-	if _, err := h.findSnapshot(tenant, name); err != nil {
+	if found, err := h.findSnapshot(tenant, name); err != nil {
 		return err
+	} else if found.GetGroup() != "" {
+		return h.removeGroupSnapshot(tenant, name)
 	}
 	for _, p := range h.declaredPools(tenant) {
 		if p.GetTemplate().GetSnapshot() == name {
@@ -218,13 +269,13 @@ func (h *Host) Fork(ctx context.Context, b *fleet.Box, r *zaribav1.ForkRequest) 
 	if err != nil {
 		return nil, err
 	}
-	taken, err := h.reserveSnapshot(p.Tenant, p.Snapshot, false)
+	taken, err := h.reserveSnapshots(p.Tenant, p.Snapshot, false, 0, false)
 	if err == nil {
 		defer taken()
 		_, err = b.Warden().Snapshot(ctx, &zaribav1.SnapshotRequest{Name: p.Snapshot})
 	}
 	if err == nil {
-		defer h.Launcher.RemoveSnapshot(p.Tenant, p.Snapshot) //nolint:errcheck // reserveSnapshot tries again
+		defer h.Launcher.RemoveSnapshot(p.Tenant, p.Snapshot) //nolint:errcheck // reserveSnapshots tries again
 		err = h.checkForkImage(p)
 	}
 	if err != nil {

@@ -55,13 +55,13 @@ func (s *Service) check(ctx context.Context, opts policy.Options) (*policy.Polic
 		_, err = respond.Compile(p)
 	}
 	if err != nil {
-		return nil, refusal(err)
+		return nil, Refusal(err)
 	}
 	return p, nil
 }
 
-// refusal describes each of the faults that err joins, with its hint.
-func refusal(err error) error {
+// Refusal describes each of the faults that err joins, with its hint.
+func Refusal(err error) error {
 	refused := connect.NewError(connect.CodeInvalidArgument, errors.New(plain.Valid(err.Error())))
 	for _, fault := range faults(err) {
 		described := &zaribav1.Fault{Message: plain.Valid(fault.Error())}

@@ -40,6 +40,28 @@ const (
 	// GroupServiceGetGroupTrafficProcedure is the fully-qualified name of the GroupService's
 	// GetGroupTraffic RPC.
 	GroupServiceGetGroupTrafficProcedure = "/zariba.v1.GroupService/GetGroupTraffic"
+	// GroupServiceFreezeGroupProcedure is the fully-qualified name of the GroupService's FreezeGroup
+	// RPC.
+	GroupServiceFreezeGroupProcedure = "/zariba.v1.GroupService/FreezeGroup"
+	// GroupServiceThawGroupProcedure is the fully-qualified name of the GroupService's ThawGroup RPC.
+	GroupServiceThawGroupProcedure = "/zariba.v1.GroupService/ThawGroup"
+	// GroupServiceDownloadGroupEvidenceProcedure is the fully-qualified name of the GroupService's
+	// DownloadGroupEvidence RPC.
+	GroupServiceDownloadGroupEvidenceProcedure = "/zariba.v1.GroupService/DownloadGroupEvidence"
+	// GroupServiceCreateGroupProcedure is the fully-qualified name of the GroupService's CreateGroup
+	// RPC.
+	GroupServiceCreateGroupProcedure = "/zariba.v1.GroupService/CreateGroup"
+	// GroupServiceResetGroupProcedure is the fully-qualified name of the GroupService's ResetGroup RPC.
+	GroupServiceResetGroupProcedure = "/zariba.v1.GroupService/ResetGroup"
+	// GroupServiceExtendGroupProcedure is the fully-qualified name of the GroupService's ExtendGroup
+	// RPC.
+	GroupServiceExtendGroupProcedure = "/zariba.v1.GroupService/ExtendGroup"
+	// GroupServiceSnapshotGroupProcedure is the fully-qualified name of the GroupService's
+	// SnapshotGroup RPC.
+	GroupServiceSnapshotGroupProcedure = "/zariba.v1.GroupService/SnapshotGroup"
+	// GroupServiceRemoveGroupProcedure is the fully-qualified name of the GroupService's RemoveGroup
+	// RPC.
+	GroupServiceRemoveGroupProcedure = "/zariba.v1.GroupService/RemoveGroup"
 )
 
 // GroupServiceClient is a client for the zariba.v1.GroupService service.
@@ -49,6 +71,22 @@ type GroupServiceClient interface {
 	GetGroup(context.Context, *v1.GetGroupRequest) (*v1.GetGroupResponse, error)
 	// GetGroupTraffic says who has talked to whom. The hub counts as the events arrive, so a call reads no log.
 	GetGroupTraffic(context.Context, *v1.GetGroupTrafficRequest) (*v1.GetGroupTrafficResponse, error)
+	// FreezeGroup isolates and halts each member and child, which stores its evidence.
+	FreezeGroup(context.Context, *v1.FreezeGroupRequest) (*v1.FreezeGroupResponse, error)
+	// ThawGroup lets them run on, and lifts their isolation and their own blocks, whoever has ordered those.
+	ThawGroup(context.Context, *v1.ThawGroupRequest) (*v1.ThawGroupResponse, error)
+	// DownloadGroupEvidence halts them all, and then sends the bundle of one after the other, also of those that have ended.
+	DownloadGroupEvidence(context.Context, *v1.DownloadGroupEvidenceRequest) (*connect.ServerStreamForClient[v1.DownloadGroupEvidenceResponse], error)
+	// CreateGroup returns when all health checks pass. If it fails, or its caller leaves, only the logs stay.
+	CreateGroup(context.Context, *v1.CreateGroupRequest) (*v1.CreateGroupResponse, error)
+	// ResetGroup kills the members, and starts them as they first were. If that fails, the group stays, ended, and can be reset again.
+	ResetGroup(context.Context, *v1.ResetGroupRequest) (*v1.ResetGroupResponse, error)
+	// ExtendGroup sets a new expiry for the group and its members.
+	ExtendGroup(context.Context, *v1.ExtendGroupRequest) (*v1.ExtendGroupResponse, error)
+	// SnapshotGroup saves the members as of one moment. SandboxService lists and removes such snapshots with the others.
+	SnapshotGroup(context.Context, *v1.SnapshotGroupRequest) (*v1.SnapshotGroupResponse, error)
+	// RemoveGroup stops each member before those that it depends on, and frees the name. The logs stay.
+	RemoveGroup(context.Context, *v1.RemoveGroupRequest) (*v1.RemoveGroupResponse, error)
 }
 
 // NewGroupServiceClient constructs a client for the zariba.v1.GroupService service. By default, it
@@ -83,14 +121,70 @@ func NewGroupServiceClient(httpClient connect.HTTPClient, baseURL string, opts .
 			connect.WithIdempotency(connect.IdempotencyNoSideEffects),
 			connect.WithClientOptions(opts...),
 		),
+		freezeGroup: connect.NewClient[v1.FreezeGroupRequest, v1.FreezeGroupResponse](
+			httpClient,
+			baseURL+GroupServiceFreezeGroupProcedure,
+			connect.WithSchema(groupServiceMethods.ByName("FreezeGroup")),
+			connect.WithClientOptions(opts...),
+		),
+		thawGroup: connect.NewClient[v1.ThawGroupRequest, v1.ThawGroupResponse](
+			httpClient,
+			baseURL+GroupServiceThawGroupProcedure,
+			connect.WithSchema(groupServiceMethods.ByName("ThawGroup")),
+			connect.WithClientOptions(opts...),
+		),
+		downloadGroupEvidence: connect.NewClient[v1.DownloadGroupEvidenceRequest, v1.DownloadGroupEvidenceResponse](
+			httpClient,
+			baseURL+GroupServiceDownloadGroupEvidenceProcedure,
+			connect.WithSchema(groupServiceMethods.ByName("DownloadGroupEvidence")),
+			connect.WithClientOptions(opts...),
+		),
+		createGroup: connect.NewClient[v1.CreateGroupRequest, v1.CreateGroupResponse](
+			httpClient,
+			baseURL+GroupServiceCreateGroupProcedure,
+			connect.WithSchema(groupServiceMethods.ByName("CreateGroup")),
+			connect.WithClientOptions(opts...),
+		),
+		resetGroup: connect.NewClient[v1.ResetGroupRequest, v1.ResetGroupResponse](
+			httpClient,
+			baseURL+GroupServiceResetGroupProcedure,
+			connect.WithSchema(groupServiceMethods.ByName("ResetGroup")),
+			connect.WithClientOptions(opts...),
+		),
+		extendGroup: connect.NewClient[v1.ExtendGroupRequest, v1.ExtendGroupResponse](
+			httpClient,
+			baseURL+GroupServiceExtendGroupProcedure,
+			connect.WithSchema(groupServiceMethods.ByName("ExtendGroup")),
+			connect.WithClientOptions(opts...),
+		),
+		snapshotGroup: connect.NewClient[v1.SnapshotGroupRequest, v1.SnapshotGroupResponse](
+			httpClient,
+			baseURL+GroupServiceSnapshotGroupProcedure,
+			connect.WithSchema(groupServiceMethods.ByName("SnapshotGroup")),
+			connect.WithClientOptions(opts...),
+		),
+		removeGroup: connect.NewClient[v1.RemoveGroupRequest, v1.RemoveGroupResponse](
+			httpClient,
+			baseURL+GroupServiceRemoveGroupProcedure,
+			connect.WithSchema(groupServiceMethods.ByName("RemoveGroup")),
+			connect.WithClientOptions(opts...),
+		),
 	}
 }
 
 // groupServiceClient implements GroupServiceClient.
 type groupServiceClient struct {
-	listGroups      *connect.Client[v1.ListGroupsRequest, v1.ListGroupsResponse]
-	getGroup        *connect.Client[v1.GetGroupRequest, v1.GetGroupResponse]
-	getGroupTraffic *connect.Client[v1.GetGroupTrafficRequest, v1.GetGroupTrafficResponse]
+	listGroups            *connect.Client[v1.ListGroupsRequest, v1.ListGroupsResponse]
+	getGroup              *connect.Client[v1.GetGroupRequest, v1.GetGroupResponse]
+	getGroupTraffic       *connect.Client[v1.GetGroupTrafficRequest, v1.GetGroupTrafficResponse]
+	freezeGroup           *connect.Client[v1.FreezeGroupRequest, v1.FreezeGroupResponse]
+	thawGroup             *connect.Client[v1.ThawGroupRequest, v1.ThawGroupResponse]
+	downloadGroupEvidence *connect.Client[v1.DownloadGroupEvidenceRequest, v1.DownloadGroupEvidenceResponse]
+	createGroup           *connect.Client[v1.CreateGroupRequest, v1.CreateGroupResponse]
+	resetGroup            *connect.Client[v1.ResetGroupRequest, v1.ResetGroupResponse]
+	extendGroup           *connect.Client[v1.ExtendGroupRequest, v1.ExtendGroupResponse]
+	snapshotGroup         *connect.Client[v1.SnapshotGroupRequest, v1.SnapshotGroupResponse]
+	removeGroup           *connect.Client[v1.RemoveGroupRequest, v1.RemoveGroupResponse]
 }
 
 // ListGroups calls zariba.v1.GroupService.ListGroups.
@@ -120,6 +214,74 @@ func (c *groupServiceClient) GetGroupTraffic(ctx context.Context, req *v1.GetGro
 	return nil, err
 }
 
+// FreezeGroup calls zariba.v1.GroupService.FreezeGroup.
+func (c *groupServiceClient) FreezeGroup(ctx context.Context, req *v1.FreezeGroupRequest) (*v1.FreezeGroupResponse, error) {
+	response, err := c.freezeGroup.CallUnary(ctx, connect.NewRequest(req))
+	if response != nil {
+		return response.Msg, err
+	}
+	return nil, err
+}
+
+// ThawGroup calls zariba.v1.GroupService.ThawGroup.
+func (c *groupServiceClient) ThawGroup(ctx context.Context, req *v1.ThawGroupRequest) (*v1.ThawGroupResponse, error) {
+	response, err := c.thawGroup.CallUnary(ctx, connect.NewRequest(req))
+	if response != nil {
+		return response.Msg, err
+	}
+	return nil, err
+}
+
+// DownloadGroupEvidence calls zariba.v1.GroupService.DownloadGroupEvidence.
+func (c *groupServiceClient) DownloadGroupEvidence(ctx context.Context, req *v1.DownloadGroupEvidenceRequest) (*connect.ServerStreamForClient[v1.DownloadGroupEvidenceResponse], error) {
+	return c.downloadGroupEvidence.CallServerStream(ctx, connect.NewRequest(req))
+}
+
+// CreateGroup calls zariba.v1.GroupService.CreateGroup.
+func (c *groupServiceClient) CreateGroup(ctx context.Context, req *v1.CreateGroupRequest) (*v1.CreateGroupResponse, error) {
+	response, err := c.createGroup.CallUnary(ctx, connect.NewRequest(req))
+	if response != nil {
+		return response.Msg, err
+	}
+	return nil, err
+}
+
+// ResetGroup calls zariba.v1.GroupService.ResetGroup.
+func (c *groupServiceClient) ResetGroup(ctx context.Context, req *v1.ResetGroupRequest) (*v1.ResetGroupResponse, error) {
+	response, err := c.resetGroup.CallUnary(ctx, connect.NewRequest(req))
+	if response != nil {
+		return response.Msg, err
+	}
+	return nil, err
+}
+
+// ExtendGroup calls zariba.v1.GroupService.ExtendGroup.
+func (c *groupServiceClient) ExtendGroup(ctx context.Context, req *v1.ExtendGroupRequest) (*v1.ExtendGroupResponse, error) {
+	response, err := c.extendGroup.CallUnary(ctx, connect.NewRequest(req))
+	if response != nil {
+		return response.Msg, err
+	}
+	return nil, err
+}
+
+// SnapshotGroup calls zariba.v1.GroupService.SnapshotGroup.
+func (c *groupServiceClient) SnapshotGroup(ctx context.Context, req *v1.SnapshotGroupRequest) (*v1.SnapshotGroupResponse, error) {
+	response, err := c.snapshotGroup.CallUnary(ctx, connect.NewRequest(req))
+	if response != nil {
+		return response.Msg, err
+	}
+	return nil, err
+}
+
+// RemoveGroup calls zariba.v1.GroupService.RemoveGroup.
+func (c *groupServiceClient) RemoveGroup(ctx context.Context, req *v1.RemoveGroupRequest) (*v1.RemoveGroupResponse, error) {
+	response, err := c.removeGroup.CallUnary(ctx, connect.NewRequest(req))
+	if response != nil {
+		return response.Msg, err
+	}
+	return nil, err
+}
+
 // GroupServiceHandler is an implementation of the zariba.v1.GroupService service.
 type GroupServiceHandler interface {
 	// ListGroups returns the newest first.
@@ -127,6 +289,22 @@ type GroupServiceHandler interface {
 	GetGroup(context.Context, *v1.GetGroupRequest) (*v1.GetGroupResponse, error)
 	// GetGroupTraffic says who has talked to whom. The hub counts as the events arrive, so a call reads no log.
 	GetGroupTraffic(context.Context, *v1.GetGroupTrafficRequest) (*v1.GetGroupTrafficResponse, error)
+	// FreezeGroup isolates and halts each member and child, which stores its evidence.
+	FreezeGroup(context.Context, *v1.FreezeGroupRequest) (*v1.FreezeGroupResponse, error)
+	// ThawGroup lets them run on, and lifts their isolation and their own blocks, whoever has ordered those.
+	ThawGroup(context.Context, *v1.ThawGroupRequest) (*v1.ThawGroupResponse, error)
+	// DownloadGroupEvidence halts them all, and then sends the bundle of one after the other, also of those that have ended.
+	DownloadGroupEvidence(context.Context, *v1.DownloadGroupEvidenceRequest, *connect.ServerStream[v1.DownloadGroupEvidenceResponse]) error
+	// CreateGroup returns when all health checks pass. If it fails, or its caller leaves, only the logs stay.
+	CreateGroup(context.Context, *v1.CreateGroupRequest) (*v1.CreateGroupResponse, error)
+	// ResetGroup kills the members, and starts them as they first were. If that fails, the group stays, ended, and can be reset again.
+	ResetGroup(context.Context, *v1.ResetGroupRequest) (*v1.ResetGroupResponse, error)
+	// ExtendGroup sets a new expiry for the group and its members.
+	ExtendGroup(context.Context, *v1.ExtendGroupRequest) (*v1.ExtendGroupResponse, error)
+	// SnapshotGroup saves the members as of one moment. SandboxService lists and removes such snapshots with the others.
+	SnapshotGroup(context.Context, *v1.SnapshotGroupRequest) (*v1.SnapshotGroupResponse, error)
+	// RemoveGroup stops each member before those that it depends on, and frees the name. The logs stay.
+	RemoveGroup(context.Context, *v1.RemoveGroupRequest) (*v1.RemoveGroupResponse, error)
 }
 
 // NewGroupServiceHandler builds an HTTP handler from the service implementation. It returns the
@@ -157,6 +335,54 @@ func NewGroupServiceHandler(svc GroupServiceHandler, opts ...connect.HandlerOpti
 		connect.WithIdempotency(connect.IdempotencyNoSideEffects),
 		connect.WithHandlerOptions(opts...),
 	)
+	groupServiceFreezeGroupHandler := connect.NewUnaryHandlerSimple(
+		GroupServiceFreezeGroupProcedure,
+		svc.FreezeGroup,
+		connect.WithSchema(groupServiceMethods.ByName("FreezeGroup")),
+		connect.WithHandlerOptions(opts...),
+	)
+	groupServiceThawGroupHandler := connect.NewUnaryHandlerSimple(
+		GroupServiceThawGroupProcedure,
+		svc.ThawGroup,
+		connect.WithSchema(groupServiceMethods.ByName("ThawGroup")),
+		connect.WithHandlerOptions(opts...),
+	)
+	groupServiceDownloadGroupEvidenceHandler := connect.NewServerStreamHandlerSimple(
+		GroupServiceDownloadGroupEvidenceProcedure,
+		svc.DownloadGroupEvidence,
+		connect.WithSchema(groupServiceMethods.ByName("DownloadGroupEvidence")),
+		connect.WithHandlerOptions(opts...),
+	)
+	groupServiceCreateGroupHandler := connect.NewUnaryHandlerSimple(
+		GroupServiceCreateGroupProcedure,
+		svc.CreateGroup,
+		connect.WithSchema(groupServiceMethods.ByName("CreateGroup")),
+		connect.WithHandlerOptions(opts...),
+	)
+	groupServiceResetGroupHandler := connect.NewUnaryHandlerSimple(
+		GroupServiceResetGroupProcedure,
+		svc.ResetGroup,
+		connect.WithSchema(groupServiceMethods.ByName("ResetGroup")),
+		connect.WithHandlerOptions(opts...),
+	)
+	groupServiceExtendGroupHandler := connect.NewUnaryHandlerSimple(
+		GroupServiceExtendGroupProcedure,
+		svc.ExtendGroup,
+		connect.WithSchema(groupServiceMethods.ByName("ExtendGroup")),
+		connect.WithHandlerOptions(opts...),
+	)
+	groupServiceSnapshotGroupHandler := connect.NewUnaryHandlerSimple(
+		GroupServiceSnapshotGroupProcedure,
+		svc.SnapshotGroup,
+		connect.WithSchema(groupServiceMethods.ByName("SnapshotGroup")),
+		connect.WithHandlerOptions(opts...),
+	)
+	groupServiceRemoveGroupHandler := connect.NewUnaryHandlerSimple(
+		GroupServiceRemoveGroupProcedure,
+		svc.RemoveGroup,
+		connect.WithSchema(groupServiceMethods.ByName("RemoveGroup")),
+		connect.WithHandlerOptions(opts...),
+	)
 	return "/zariba.v1.GroupService/", http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		switch r.URL.Path {
 		case GroupServiceListGroupsProcedure:
@@ -165,6 +391,22 @@ func NewGroupServiceHandler(svc GroupServiceHandler, opts ...connect.HandlerOpti
 			groupServiceGetGroupHandler.ServeHTTP(w, r)
 		case GroupServiceGetGroupTrafficProcedure:
 			groupServiceGetGroupTrafficHandler.ServeHTTP(w, r)
+		case GroupServiceFreezeGroupProcedure:
+			groupServiceFreezeGroupHandler.ServeHTTP(w, r)
+		case GroupServiceThawGroupProcedure:
+			groupServiceThawGroupHandler.ServeHTTP(w, r)
+		case GroupServiceDownloadGroupEvidenceProcedure:
+			groupServiceDownloadGroupEvidenceHandler.ServeHTTP(w, r)
+		case GroupServiceCreateGroupProcedure:
+			groupServiceCreateGroupHandler.ServeHTTP(w, r)
+		case GroupServiceResetGroupProcedure:
+			groupServiceResetGroupHandler.ServeHTTP(w, r)
+		case GroupServiceExtendGroupProcedure:
+			groupServiceExtendGroupHandler.ServeHTTP(w, r)
+		case GroupServiceSnapshotGroupProcedure:
+			groupServiceSnapshotGroupHandler.ServeHTTP(w, r)
+		case GroupServiceRemoveGroupProcedure:
+			groupServiceRemoveGroupHandler.ServeHTTP(w, r)
 		default:
 			http.NotFound(w, r)
 		}
@@ -184,4 +426,36 @@ func (UnimplementedGroupServiceHandler) GetGroup(context.Context, *v1.GetGroupRe
 
 func (UnimplementedGroupServiceHandler) GetGroupTraffic(context.Context, *v1.GetGroupTrafficRequest) (*v1.GetGroupTrafficResponse, error) {
 	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("zariba.v1.GroupService.GetGroupTraffic is not implemented"))
+}
+
+func (UnimplementedGroupServiceHandler) FreezeGroup(context.Context, *v1.FreezeGroupRequest) (*v1.FreezeGroupResponse, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("zariba.v1.GroupService.FreezeGroup is not implemented"))
+}
+
+func (UnimplementedGroupServiceHandler) ThawGroup(context.Context, *v1.ThawGroupRequest) (*v1.ThawGroupResponse, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("zariba.v1.GroupService.ThawGroup is not implemented"))
+}
+
+func (UnimplementedGroupServiceHandler) DownloadGroupEvidence(context.Context, *v1.DownloadGroupEvidenceRequest, *connect.ServerStream[v1.DownloadGroupEvidenceResponse]) error {
+	return connect.NewError(connect.CodeUnimplemented, errors.New("zariba.v1.GroupService.DownloadGroupEvidence is not implemented"))
+}
+
+func (UnimplementedGroupServiceHandler) CreateGroup(context.Context, *v1.CreateGroupRequest) (*v1.CreateGroupResponse, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("zariba.v1.GroupService.CreateGroup is not implemented"))
+}
+
+func (UnimplementedGroupServiceHandler) ResetGroup(context.Context, *v1.ResetGroupRequest) (*v1.ResetGroupResponse, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("zariba.v1.GroupService.ResetGroup is not implemented"))
+}
+
+func (UnimplementedGroupServiceHandler) ExtendGroup(context.Context, *v1.ExtendGroupRequest) (*v1.ExtendGroupResponse, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("zariba.v1.GroupService.ExtendGroup is not implemented"))
+}
+
+func (UnimplementedGroupServiceHandler) SnapshotGroup(context.Context, *v1.SnapshotGroupRequest) (*v1.SnapshotGroupResponse, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("zariba.v1.GroupService.SnapshotGroup is not implemented"))
+}
+
+func (UnimplementedGroupServiceHandler) RemoveGroup(context.Context, *v1.RemoveGroupRequest) (*v1.RemoveGroupResponse, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("zariba.v1.GroupService.RemoveGroup is not implemented"))
 }

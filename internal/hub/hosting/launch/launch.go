@@ -26,6 +26,11 @@ type Launcher interface {
 	// Snapshots returns the tenant's, newest first.
 	Snapshots(tenant string) ([]*zaribav1.SnapshotInfo, error)
 	RemoveSnapshot(tenant, name string) error
+
+	// Groups returns where the tenant's groups and their snapshots are kept.
+	Groups(tenant string) (groups, snapshots *group.Store, _ error)
+	// Output returns the end of what a sandbox has printed, as far as that can be had.
+	Output(tenant, id string) string
 }
 
 // Spec describes a sandbox that has been enrolled. All of it has been checked.
@@ -42,6 +47,9 @@ type Spec struct {
 	Policy       *policy.Package
 	// Env names the hub's variables that the operator lets the sandbox's policies use.
 	Env []string
+	// Member, unless it is nil, makes it one of a group, and has its command. Launch then adds a line to Lifelines.
+	Member *group.Spec
+	Lifelines *Lifelines
 }
 
 // Image is one that the operator has allowed.

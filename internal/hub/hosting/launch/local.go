@@ -91,13 +91,19 @@ func (l *Local) command(ctx context.Context, store *state.Store, granted []strin
 
 func (l *Local) arguments(spec *Spec) []string {
 	args := []string{"run", "--detach", "--quiet", "--enrolment-fd=3", "--hosted-fd=4", "--task=" + spec.Task}
+	if spec.Member != nil {
+		args = []string{"run", "--detach", "--quiet", "--member-fd=3", "--enrolment-fd=4", "--hosted-fd=5", "--task=" + spec.Task}
+	}
 	for key, value := range spec.Labels {
 		args = append(args, "--label="+key+"="+value)
 	}
 	command := spec.Command
 	if spec.Snapshot != "" {
 		args = append(args, "--from="+spec.Snapshot)
-	} else if len(command) == 0 && !spec.ImageCommand {
+	}
+	if spec.Member != nil {
+		return args
+	} else if spec.Snapshot == "" && len(command) == 0 && !spec.ImageCommand {
 		if command = []string{plan.InitPath, guestinit.IdleArg}; spec.Image != nil {
 			args = append(args, "--entrypoint=")
 		}
@@ -123,7 +129,9 @@ func (l *Local) Launch(ctx context.Context, spec *Spec) error {
 	}
 	enrolment, err1 := proto.Marshal(spec.Enrolment)
 	hosted, err2 := json.Marshal(link.Hosted{Policy: spec.Policy, Hide: l.Hide})
-	if err = errors.Join(err1, err2); err == nil {
+	if err = errors.Join(err1, err2); err == nil && spec.Member != nil {
+		err = startMember(cmd, spec, enrolment, hosted)
+	} else if err == nil {
 		err = startWith(cmd, enrolment, hosted)
 	}
 	if errors.Is(err, syscall.E2BIG) {
@@ -154,7 +162,7 @@ func refusal(code connect.Code, said string) error {
 	return refused
 }
 
-// startWith gives the program each of the inputs on a pipe, from descriptor 3 on.
+// startWith gives the program each of the inputs on a pipe, from its next free descriptor on.
 func startWith(cmd *exec.Cmd, inputs ...[]byte) error {
 	for _, input := range inputs {
 		theirs, ours, err := os.Pipe()

@@ -81,7 +81,7 @@ function one(page) {
     return [
       heading([h("bdi", group.name), stateTag(group.state)],
         [`${plural(group.services?.length, "service")} on `, group.hosted ? "the hub" : h("bdi", group.node), ", started ", ago(group.started), ` by ${group.owner}`, group.expires && group.state != "ended" && [", expires ", ago(group.expires)]],
-        h("a.button", { href: link(["events"], { labels: `zariba.group=${group.name}`, range: "all" }) }, icon("search"), "All events")),
+        h("a.button", { href: link(["events"], { labels: `zariba.start=${group.id}`, range: "all" }) }, icon("search"), "All events")),
       group.newer && h("p.notice", "A newer group has this name. ", h("a", { href: link(["groups", group.newer]) }, "Go to the newest")),
       card({ title: "Who talked to whom", about: "choose a line for its events", tools: edges.length > 0 && [filter(page, "Filter by member, host, port or program"), choice(page, "show", "Show", EDGES)] }, network(group, rows)),
       card({ title: "Edges", about: "bytes count once a connection has ended" },

@@ -40,6 +40,7 @@ func groupCommand() *cobra.Command {
 	}
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error { return cmd.Help() }
 	cmd.AddCommand(groupUpCommand(), groupResetCommand(), groupDownCommand(), groupLsCommand(), groupSnapshotCommand(), groupEvidenceCommand(), groupFreezeCommand())
+	cmd.AddCommand(groupTrafficCommand(), groupExtendCommand())
 	// These do to each member what they do to one sandbox.
 	for _, plain := range []*cobra.Command{pauseCommand(), resumeCommand(), isolateCommand(), releaseCommand()} {
 		plain.Use, plain.Short = plain.Name()+" GROUP", strings.Replace(plain.Short, " a ", " each ", 1)+" in a group"
@@ -85,7 +86,7 @@ func meansGroup(cmd *cobra.Command, name string) bool {
 	}
 	store := existingStore()
 	if store == nil || !group.OpenStore(store).Has(name) {
-		return false
+		return isHubGroup(cmd.Context(), name)
 	}
 	t, err := localSite{store}.find(cmd.Context(), name)
 	return err != nil || t.row().ended()
@@ -111,6 +112,11 @@ func groupHint(name string, err error) error {
 
 // groupTargets returns the sandboxes of a group's present start and of one that is under way, children too.
 func groupTargets(cmd *cobra.Command, name string) ([]target, error) {
+	if hub, err := hubOfGroup(name); err != nil {
+		return nil, err
+	} else if hub != nil {
+		return hubGroupTargets(cmd.Context(), hub, name)
+	}
 	store, err := openStore()
 	if err != nil {
 		return nil, err
@@ -225,6 +231,11 @@ func groupDownCommand() *cobra.Command {
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
 		if *grace < 0 {
 			return usageError(cmd, "--timeout is negative")
+		}
+		if hub, err := hubOfGroup(args[0]); err != nil {
+			return err
+		} else if hub != nil {
+			return removeHostedGroup(cmd, hub, args[0], *grace)
 		}
 		store, err := openStore()
 		if err != nil {

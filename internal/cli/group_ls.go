@@ -24,6 +24,7 @@ type groupListing struct {
 	Start    string          `json:"start,omitempty"`
 	Started  time.Time       `json:"started,omitzero"`
 	Snapshot string          `json:"snapshot,omitempty"`
+	Hosted   bool            `json:"hosted,omitempty"`
 	Members  []memberListing `json:"members"`
 	Error    string          `json:"error,omitempty"`
 }
@@ -41,7 +42,7 @@ func groupLsCommand() *cobra.Command {
 	cmd := &cobra.Command{Use: "ls [GROUP]", Short: "List the groups, or the members of one", Args: cobra.MaximumNArgs(1)}
 	format := formatFlag(cmd)
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
-		rows, err := listLocalGroups(cmd, args)
+		rows, err := listGroups(cmd, args)
 		switch {
 		case err != nil:
 			return err
@@ -140,6 +141,9 @@ func writeGroups(w io.Writer, rows []groupListing) error {
 				m.Service += " (" + words + ")"
 			}
 			services = append(services, m.Service)
+		}
+		if row.Hosted {
+			row.State += " on the hub"
 		}
 		started := "-"
 		if !row.Started.IsZero() {

@@ -1,7 +1,6 @@
 package cli
 
 import (
-	"bytes"
 	"cmp"
 	"context"
 	"encoding/json"
@@ -115,7 +114,7 @@ func (l *localStart) Start(ctx context.Context, s *group.Service) (group.Member,
 	}()
 	go func() { _ = json.NewEncoder(lifeline).Encode(l.launch.Spec(s)) }() // the warden says what it lacks
 	defer context.AfterFunc(ctx, func() { _, _ = stderr.Close(), started.Close() })()
-	var said lastBytes
+	var said group.Tail
 	_, _ = io.Copy(&said, stderr) // the warden closes it once the command has started
 	id, _ := io.ReadAll(started)  // on an error there is none
 	if m.id = string(id); ctx.Err() != nil {
@@ -154,18 +153,6 @@ func (e wardensError) Error() string {
 
 func (e wardensError) Hint() string { return strings.Join(e.lines("  hint: "), "; ") }
 
-// lastBytes keeps the end of what is written to it.
-type lastBytes struct{ kept []byte }
-
-func (b *lastBytes) Write(p []byte) (int, error) {
-	if b.kept = append(b.kept, p...); len(b.kept) > group.MaxOutput {
-		b.kept = bytes.Clone(b.kept[len(b.kept)-group.MaxOutput:])
-	}
-	return len(p), nil
-}
-
-func (b *lastBytes) String() string { return string(b.kept) }
-
 type localMember struct {
 	store  *state.Store
 	id     string
@@ -178,7 +165,7 @@ func (m *localMember) Health() *image.Healthcheck { return m.health }
 func (m *localMember) Check(ctx context.Context, argv []string, timeout time.Duration) (int, string, error) {
 	ctx, cancel := context.WithTimeout(ctx, timeout+wardenTimeout)
 	defer cancel()
-	var printed lastBytes
+	var printed group.Tail
 	start := &zaribav1.ExecStart{Task: group.HealthTask, Timeout: durationpb.New(timeout)}
 	for _, arg := range argv {
 		start.Argv = append(start.Argv, []byte(arg))
@@ -210,7 +197,7 @@ func (m *localMember) Output(context.Context) (text string) {
 	}
 	for _, reader := range readers {
 		defer reader.Close()
-		var last lastBytes
+		var last group.Tail
 		_, _ = reader.CopyNew(&last) // what could be read is shown
 		if last.String() != "" {
 			text += strings.TrimSuffix(last.String(), "\n") + "\n"

@@ -72,6 +72,11 @@ func unlessEnded(err error) error {
 }
 
 func snapshotGroup(cmd *cobra.Command, name, snap string, replace bool) error {
+	if hub, err := hubOfGroup(name); err != nil {
+		return err
+	} else if hub != nil {
+		return snapshotHostedGroup(cmd, hub, name, snap, replace)
+	}
 	store, err := openStore()
 	if err != nil {
 		return err

@@ -41,6 +41,7 @@ type upFlags struct {
 	name, from, task string
 	labels           []string
 	pull, check      bool
+	onHub            hostedFlags
 }
 
 func groupUpCommand() *cobra.Command {
@@ -63,6 +64,7 @@ func groupUpCommand() *cobra.Command {
 	}
 	flags := cmd.Flags()
 	f.register(cmd)
+	f.onHub.register(cmd)
 	flags.StringVar(&f.name, "name", "", "call the group `GROUP` (default: the file's name key, or the snapshot's group)")
 	flags.StringVar(&f.from, "from", "", "run on from the group's snapshot `SNAP`")
 	flags.StringVar(&f.task, "task", "", "put the task `ID` on every event")
@@ -81,6 +83,9 @@ func (f *upFlags) run(cmd *cobra.Command, args []string) error {
 		if _, given := labels[key]; given {
 			return usageError(cmd, "the label "+key+" is the group's own")
 		}
+	}
+	if f.onHub.concerned(cmd) {
+		return f.runHosted(cmd, args, labels)
 	}
 	store, err := openStore()
 	if err != nil {
@@ -288,6 +293,11 @@ func groupResetCommand() *cobra.Command {
 	})
 	f.register(cmd)
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
+		if hub, err := hubOfGroup(args[0]); err != nil {
+			return err
+		} else if hub != nil {
+			return f.resetHosted(cmd, hub, args[0])
+		}
 		store, err := openStore()
 		if err != nil {
 			return err

@@ -17,6 +17,7 @@ type hubSnapshot struct {
 	Name         string    `json:"name"`
 	ID           string    `json:"id"`
 	Sandbox      string    `json:"sandbox"`
+	Group        string    `json:"group,omitempty"`
 	Seq          uint64    `json:"seq"`
 	Time         time.Time `json:"time"`
 	Size         int64     `json:"size"`
@@ -28,9 +29,13 @@ type hubSnapshot struct {
 func (s hubSnapshots) list(ctx context.Context) (rows []snapshotRow, _ error) {
 	response, err := askHub(ctx, s.Hub, s.Sandboxes.ListSnapshots, new(zaribav1.ListSnapshotsRequest))
 	for _, i := range response.GetSnapshots() {
-		e := hubSnapshot{i.GetName(), i.GetId(), i.GetSandbox(), i.GetSeq(), i.GetTaken().AsTime(), i.GetSize(), i.GetCommand(), i.GetRestrictions(), i.GetError()}
+		e := hubSnapshot{i.GetName(), i.GetId(), i.GetSandbox(), i.GetGroup(), i.GetSeq(), i.GetTaken().AsTime(), i.GetSize(), i.GetCommand(), i.GetRestrictions(), i.GetError()}
+		of := e.Sandbox
+		if e.Group != "" {
+			of = "group " + e.Group
+		}
 		rows = append(rows, snapshotRow{
-			json: e, name: e.Name, of: e.Sandbox, fault: e.Error, taken: e.Time, size: e.Size, command: e.Command,
+			json: e, name: e.Name, of: of, fault: e.Error, taken: e.Time, size: e.Size, command: e.Command,
 			restores: append([]string{"memory and files"}, e.Restrictions...),
 		})
 	}

@@ -31,8 +31,10 @@ type routeCase struct {
 var unaudited = []string{"AccessService/ListTokens", "AccessService/ListAudit", "WardenService/Describe", "PolicyService/ChoosePolicies"}
 
 const (
-	ofBox    = `{"sandbox": "$box"}`
-	ofHosted = `{"sandbox": "$hosted"}`
+	ofBox      = `{"sandbox": "$box"}`
+	ofHosted   = `{"sandbox": "$hosted"}`
+	ofGroup    = `{"group": "$group"}`
+	oneService = `"services: {one: {command: sleep infinity}} # hush"`
 	// In base64: "version: 1\n", and a policy that denies all of example.test.
 	emptyPolicy  = `"dmVyc2lvbjogMQo="`
 	strictPolicy = `"dmVyc2lvbjogMQpuZXR3b3JrOiB7ZGVueTogW3tob3N0OiAiKi5leGFtcGxlLnRlc3QifV19Cg=="`
@@ -78,7 +80,10 @@ var routeCases = []routeCase{
 	{"SandboxService/ListSnapshots", "viewer", lists, `{}`, "$snapshot", ""},
 	{"SandboxService/ListPools", "viewer", lists, `{}`, "$pool", ""},
 	{"SandboxService/GetQuota", "viewer", lists, `{}`, `"snapshots":2`, ""},
-	{"GroupService/ListGroups", "viewer", lists, `{}`, "{}", ""},
+	{"GroupService/ListGroups", "viewer", lists, `{}`, "$group", ""},
+	{"GroupService/GetGroup", "viewer", hides, ofGroup, "$group/one", ""},
+	{"GroupService/GetGroup", "viewer", hides, `{"group": "$start"}`, "$group/one", ""},
+	{"GroupService/GetGroupTraffic", "viewer", hides, ofGroup, "$group/one", ""},
 	{"BudgetService/ListBudgets", "viewer", lists, `{}`, "$budget", ""},
 	{"IdentityService/GetKeys", "viewer", lists, `{}`, "kid", ""},
 	{"WardenService/ListApprovals", "viewer", hides, `{}`, "$question", "$box"},
@@ -120,6 +125,13 @@ var routeCases = []routeCase{
 	{"SandboxService/Create", "operator", hides, `{"pool": "$pool"}`, "/tenant/acme/", ""},
 	{"SandboxService/StopSandbox", "operator", hides, `{"sandbox": "$hosted", "grace": "0s"}`, "stopped", ""},
 	{"CaseService/DownloadEvidence", "operator", hides, `{"sandbox": "$hosted", "whole": true}`, "digest", ""},
+	{"GroupService/ExtendGroup", "operator", hides, `{"group": "$group", "expires_in": "1800s"}`, "expires", ""},
+	{"GroupService/SnapshotGroup", "operator", hides, `{"group": "$group", "name": "whole"}`, "$group", ""},
+	{"GroupService/FreezeGroup", "operator", hides, ofGroup, "frozen", ""},
+	{"GroupService/ThawGroup", "operator", hides, ofGroup, "running", ""},
+	{"GroupService/DownloadGroupEvidence", "operator", hides, ofGroup, "digest", ""},
+	{"GroupService/ResetGroup", "operator", hides, `{"group": "$start"}`, "running", ""},
+	{"GroupService/RemoveGroup", "operator", hides, `{"group": "$group", "grace": "0s"}`, "ended", ""},
 	{"SandboxService/SetPool", "admin", hides, `{"pool": {"name": "restored", "template": {"snapshot": "$snapshot"}}}`, "restored", ""},
 	{"SandboxService/RemovePool", "admin", hides, `{"name": "$pool"}`, "{}", ""},
 	{"SandboxService/RemoveSnapshot", "operator", hides, `{"name": "$spare"}`, "{}", ""},
@@ -134,6 +146,7 @@ var routeCases = []routeCase{
 
 	{"AccessService/CreateToken", "admin", keepsApart, `{"name": "$token", "role": "ROLE_VIEWER"}`, "secret", ""},
 	{"SandboxService/Create", "operator", keepsApart, `{"name": "$name-2", "policy": "version: 1 # hush"}`, "/tenant/acme/", ""},
+	{"GroupService/CreateGroup", "operator", keepsApart, `{"name": "$group", "compose": ` + oneService + `, "variables": {"A": "hush"}}`, "/tenant/acme/", ""},
 	{"SandboxService/SetPool", "admin", keepsApart, `{"pool": {"name": "$pool", "labels": {"by": "$me"}}}`, "$pool", ""},
 	{"PolicyService/PutPolicy", "admin", keepsApart, `{"name": "$policy", "selector": {}, "source": {"policy": ` + strictPolicy + `}}`, `"version":5`, ""},
 	{"PolicyService/PutPolicy", "admin", keepsApart, `{"name": "baseline", "source": {"policy": ` + strictPolicy + `}}`, `"version":1`, ""},

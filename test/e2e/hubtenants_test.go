@@ -280,6 +280,7 @@ func furnish(w *world, owner routeCaller, n *internet) {
 		"sh", "-c", `echo "acme's output"; curl -s https://acme.example.test/first https://acme-asked.example.test/; sleep infinity`)
 	o["question"] = node.questions(1)[0].ID
 	node.zariba("finding", o["box"], "--rule=acme", "--severity=low", "--message=acme's finding").exits(0)
+	o["start"] = owner.must("GroupService/CreateGroup", `{"name": "$group", "compose": `+oneService+`}`, "id")[0]
 	o["hosted"] = owner.must("SandboxService/Create", `{"name": "acme-hosted"}`, "id")[0]
 	for _, call := range [][2]string{
 		{"SandboxService/TakeSnapshot", `{"sandbox": "$hosted", "name": "$snapshot"}`},
@@ -326,7 +327,7 @@ func TestHubKeepsTenantsApartOnEveryRoute(t *testing.T) {
 	var rivalCredential string
 	ghosts := rival
 	ghosts.objects = objectsCalled("ghost")
-	maps.Copy(ghosts.objects, tenantObjects{"box": "aaaaaaaaaaaa", "hosted": "bbbbbbbbbbbb", "ended": "cccccccccccc", "question": "aaaaaaaaaaaa-1"})
+	maps.Copy(ghosts.objects, tenantObjects{"box": "aaaaaaaaaaaa", "hosted": "bbbbbbbbbbbb", "ended": "cccccccccccc", "start": "dddddddddddd", "question": "aaaaaaaaaaaa-1"})
 	ghosts.objects["finding"] = strings.ReplaceAll(owner.objects["finding"], owner.objects["box"], "aaaaaaaaaaaa")
 	if ghosts.objects["finding"] == owner.objects["finding"] {
 		ghosts.objects["finding"] += "0"

@@ -26,6 +26,20 @@ func TestScreenshot(t *testing.T) {
 	c.check(err, os.WriteFile("../../docs/console.png", picture, 0o644))
 }
 
+// TestScreenshotOfAGroup writes docs/console-group.png, of the example range.
+func TestScreenshotOfAGroup(t *testing.T) {
+	h := newWorld(t).nodeRange("curl -s paste.example.net")
+	h.w.zariba("exec", "range/web", "--", "bash", "-c", ": </dev/tcp/agent/4444")
+	c := h.console()
+	c.signIn(h.admin)
+	c.emulate("screen", "dark")
+	c.check(chromedp.Do(c.ctx, chromedp.EmulateViewport(1440, 1000)))
+	c.visit("#/groups/range")
+	c.shows("4444")
+	picture, err := chromedp.Run(c.ctx, chromedp.CaptureScreenshot())
+	c.check(err, os.WriteFile("../../docs/console-group.png", picture, 0o644))
+}
+
 const showAgent = `#!/bin/bash
 get() { curl -s -o /dev/null "$@"; }
 tool() {

@@ -1,17 +1,21 @@
 package hosting
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
+	"maps"
 	"slices"
 	"strings"
 
 	"connectrpc.com/connect"
 
 	zaribav1 "github.com/zariba-sandbox/zariba/api/zariba/v1"
+	"github.com/zariba-sandbox/zariba/internal/group"
 	"github.com/zariba-sandbox/zariba/internal/hub/db"
 	"github.com/zariba-sandbox/zariba/internal/hub/fleet"
 	"github.com/zariba-sandbox/zariba/internal/hub/hosting/quota"
+	"github.com/zariba-sandbox/zariba/internal/snapshot"
 	"github.com/zariba-sandbox/zariba/internal/state"
 )
 
@@ -173,7 +177,7 @@ func (h *Host) reserveSnapshots(tenant, name string, replace bool, count int, of
 }
 
 func checkSnapshotName(name string) error {
-	if err := snapshot.CheckName(name); err != nil {
+	if err := state.CheckSnapshotName(name); err != nil {
 		return invalid("%w", err)
 	} else if strings.HasPrefix(name, forkPrefix) {
 		return invalid("names that begin with %s are the hub's own", forkPrefix)
@@ -185,10 +189,8 @@ func checkSnapshotName(name string) error {
 
 // TakeSnapshot saves a hosted sandbox under a name of its tenant's.
 func (h *Host) TakeSnapshot(ctx context.Context, b *fleet.Box, name string, replace bool) (*zaribav1.SnapshotInfo, error) {
-	if err := state.CheckSnapshotName(name); err != nil {
-		return nil, invalid("%w", err)
-	} else if strings.HasPrefix(name, forkPrefix) {
-		return nil, invalid("names that begin with %s are the hub's own", forkPrefix)
+	if err := checkSnapshotName(name); err != nil {
+		return nil, err
 	} else if err := h.needHosted(ctx, b); err != nil {
 		return nil, err
 	}

@@ -62,7 +62,7 @@ func (o tenantObjects) expand(text string) string {
 
 func objectsCalled(prefix string) tenantObjects {
 	o := tenantObjects{"host": prefix + ".example.test", "blocked": prefix + "-blocked.example.test"}
-	for _, kind := range []string{"name", "token", "policy", "list", "snapshot", "spare", "budget", "pool"} {
+	for _, kind := range []string{"name", "token", "policy", "list", "snapshot", "spare", "budget", "pool", "group"} {
 		o[kind] = prefix + "-" + kind
 	}
 	return o

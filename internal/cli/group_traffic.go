@@ -49,17 +49,20 @@ func localTraffic(cmd *cobra.Command, name string) ([]*zaribav1.GroupEdge, uint6
 	if err != nil {
 		return nil, 0, err
 	}
-	id, _, where, err := lastStart(cmd.Context(), store, name)
-	if err != nil {
-		return nil, 0, err
+	targets, err := localSite{store}.list(cmd.Context(), map[string]string{peer.GroupLabel: name})
+	targets = slices.DeleteFunc(targets, func(t target) bool { return t.row().Labels[group.StartLabel] == "" })
+	if err == nil && len(targets) == 0 {
+		_, err = group.OpenStore(store).Current(name)
 	}
-	targets, err := where.list(cmd.Context(), map[string]string{group.StartLabel: id})
 	if err != nil {
 		return nil, 0, err
 	}
 	var members []traffic.Member
 	for _, t := range slices.Backward(targets) {
 		r := t.row()
+		if r.Labels[group.StartLabel] != targets[0].row().Labels[group.StartLabel] {
+			continue
+		}
 		service := cmp.Or(r.Labels[peer.ServiceLabel], strings.TrimPrefix(r.Name, name+"/"), r.ID)
 		members = append(members, traffic.Member{Service: service, Sandbox: r.ID, Tally: func() (*traffic.Tally, error) {
 			tally := new(traffic.Tally)

@@ -20,6 +20,7 @@ import (
 	"github.com/zariba-sandbox/zariba/internal/hub/access"
 	"github.com/zariba-sandbox/zariba/internal/hub/budgets"
 	"github.com/zariba-sandbox/zariba/internal/hub/bus"
+	"github.com/zariba-sandbox/zariba/internal/hub/cases"
 	"github.com/zariba-sandbox/zariba/internal/hub/db"
 	"github.com/zariba-sandbox/zariba/internal/hub/fleet"
 	"github.com/zariba-sandbox/zariba/internal/hub/hosting"
@@ -60,7 +61,7 @@ type hub struct {
 	policies *policies.Service
 	budgets  *budgets.Service
 	host     *hosting.Host
-	cases *cases.Service
+	cases    *cases.Service
 
 	// handler is what the port serves: mux, or something around it.
 	handler http.Handler

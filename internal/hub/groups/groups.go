@@ -10,11 +10,13 @@ import (
 	"strings"
 
 	"connectrpc.com/connect"
+	"google.golang.org/protobuf/types/known/timestamppb"
 
 	zaribav1 "github.com/zariba-sandbox/zariba/api/zariba/v1"
 	"github.com/zariba-sandbox/zariba/internal/event"
 	"github.com/zariba-sandbox/zariba/internal/hub/access"
 	"github.com/zariba-sandbox/zariba/internal/hub/fleet"
+	"github.com/zariba-sandbox/zariba/internal/hub/hosting"
 	"github.com/zariba-sandbox/zariba/internal/peer"
 	"github.com/zariba-sandbox/zariba/internal/traffic"
 )
@@ -36,10 +38,10 @@ const (
 
 // Service implements GroupService.
 type Service struct {
-	fleet   *fleet.Fleet
-	host *hosting.Host
+	fleet    *fleet.Fleet
+	host     *hosting.Host
 	evidence SendEvidence
-	tallies *tallies
+	tallies  *tallies
 }
 
 // SendEvidence sends the bundle of one sandbox.
@@ -60,7 +62,7 @@ type start struct {
 	id, name string
 	boxes    []*fleet.Box
 	newer    string
-	kept *hosting.Group // nil unless it is the latest start of a hosted group
+	kept     *hosting.Group // nil unless it is the latest start of a hosted group
 }
 
 // starts returns a tenant's, the newest first.

@@ -31,7 +31,7 @@ type Group struct {
 	Unsettled bool      `json:"unsettled,omitempty"`
 	Expires   time.Time `json:"expires"`
 	Session   string    `json:"session,omitempty"`
-	Services []string `json:"services"` // in the order of their addresses
+	Services  []string  `json:"services"` // in the order of their addresses
 }
 
 // groupTable is keyed by tenant and name.

@@ -5,9 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"maps"
 	"slices"
-	"sync"
 	"time"
 
 	"connectrpc.com/connect"
@@ -24,6 +22,7 @@ import (
 	"github.com/zariba-sandbox/zariba/internal/hub/hosting/quota"
 	"github.com/zariba-sandbox/zariba/internal/hub/policies"
 	"github.com/zariba-sandbox/zariba/internal/image"
+	"github.com/zariba-sandbox/zariba/internal/peer"
 	"github.com/zariba-sandbox/zariba/internal/plain"
 	"github.com/zariba-sandbox/zariba/internal/policy"
 )

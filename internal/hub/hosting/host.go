@@ -64,7 +64,7 @@ type Host struct {
 	workers  sync.WaitGroup
 	untidy   atomic.Bool
 	budgets  sync.Map // by tenant, a *guest.Budget
-	groups groupBook
+	groups   groupBook
 	admitted sync.Map // by an enrolment's request, its ticket
 
 	// editing orders the changes to pools, quotas and the names of snapshots. It may be held while waiting for the disk.
@@ -76,7 +76,7 @@ type Host struct {
 	serial   uint64
 	hosted   int                      // members that are hosted and counted, and those that are being enrolled
 	names    map[string]bool          // by tenant and name: those that a sandbox is about to get
-	taking   map[string]int          // likewise for snapshots, with how many sandboxes each adds
+	taking   map[string]int           // likewise for snapshots, with how many sandboxes each adds
 	turns    map[string]chan struct{} // by tenant: bounds the launches at one time
 	pools    map[string]*pool         // by tenant and name
 	refills  int

@@ -6,6 +6,7 @@ import (
 	"crypto/ed25519"
 
 	zaribav1 "github.com/zariba-sandbox/zariba/api/zariba/v1"
+	"github.com/zariba-sandbox/zariba/internal/group"
 	"github.com/zariba-sandbox/zariba/internal/policy"
 )
 
@@ -48,7 +49,7 @@ type Spec struct {
 	// Env names the hub's variables that the operator lets the sandbox's policies use.
 	Env []string
 	// Member, unless it is nil, makes it one of a group, and has its command. Launch then adds a line to Lifelines.
-	Member *group.Spec
+	Member    *group.Spec
 	Lifelines *Lifelines
 }
 

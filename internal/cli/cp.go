@@ -13,6 +13,7 @@ import (
 	"github.com/zariba-sandbox/zariba/client"
 	"github.com/zariba-sandbox/zariba/internal/guestinit"
 	"github.com/zariba-sandbox/zariba/internal/plain"
+	"github.com/zariba-sandbox/zariba/internal/state"
 	"github.com/zariba-sandbox/zariba/internal/tree"
 )
 
@@ -80,7 +81,7 @@ The status is 1 if anything was left out.`,
 
 // cutSandbox takes NAME: off a path, if it has that.
 func cutSandbox(arg string) (name, path string) {
-	if name, path, ok := strings.Cut(arg, ":"); ok && name != "" && !strings.Contains(name, "/") {
+	if name, path, ok := strings.Cut(arg, ":"); ok && name != "" && (!strings.Contains(name, "/") || state.CheckName(name) == nil) {
 		return name, path
 	}
 	return "", arg

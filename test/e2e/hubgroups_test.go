@@ -116,7 +116,7 @@ func TestHubRunsARangeThroughItsAPI(t *testing.T) {
 	for _, list := range [][]string{{"findings", "--open"}, {"blocks"}, {"inventory"}} {
 		w.zariba(append(list, "--format=json")...).exits(0).prints("")
 	}
-	for _, command := range []string{"events range/web", "why range/agent", "report range/agent", "verify range/db", "output range/web", "findings range/agent", "policy status", "ls", "group ls", "group traffic range"} {
+	for _, command := range []string{"events range/web", "why range/agent", "report range/agent", "verify range/db", "output range/web", "findings range/agent", "cp range/db:/tmp/notes.db notes.db", "capture range/web -o web.pcapng", "ls", "group ls", "group traffic range"} {
 		w.zariba(strings.Fields(command)...).exits(0)
 	}
 	// The same scan of a peer that is not in scope has its full force, but its name is not blocked.
@@ -348,7 +348,7 @@ func TestHubConsoleShowsWhoTalkedToWhom(t *testing.T) {
 	}
 
 	c := h.console()
-	c.signIn(h.token("default", "viewer"))
+	c.signIn(h.token("default", "operator"))
 	c.press("gn")
 	c.shows("db, web, agent", "expected")
 	c.click("range")
@@ -373,6 +373,12 @@ func TestHubConsoleShowsWhoTalkedToWhom(t *testing.T) {
 	c.shows("Who talked to whom")
 
 	c.visit("#/groups/range")
+	c.click("Freeze")
+	c.confirm("Freeze", "Froze range")
+	w.groupIs(g, "frozen")
+	c.click("Release")
+	c.confirm("Release", "Released range")
+	w.groupIs(g, "running")
 	w.zariba("group", "reset", "range").exits(0)
 	c.shows("No member has tried to reach anything.")
 }

@@ -246,6 +246,9 @@ func (l *Local) tidy(ctx context.Context, tenant string, known func(id string) b
 	if len(link.Pending(store)) > 0 { // any command seals their logs, and has them sent in the background
 		errs = append(errs, l.command(ctx, store, nil, "image", "ls").Run())
 	}
+	if groups, snapshots, err := l.Groups(tenant); err == nil { // for what a hub that was killed had only begun
+		errs = append(errs, groups.Sweep(), snapshots.Sweep())
+	}
 	folders, err := os.ReadDir(store.Dir(""))
 	for _, folder := range folders {
 		id := folder.Name()

@@ -1,9 +1,10 @@
 // The list of groups, and one of them with who talked to whom.
 
-import { call } from "../lib/api.js";
+import { call, may } from "../lib/api.js";
 import { h } from "../lib/dom.js";
 import { link } from "../lib/router.js";
 import { command, number, plural, size } from "../lib/text.js";
+import { confirmAction } from "../ui/dialog.js";
 import { icon } from "../ui/icons.js";
 import { eventsLink, network, portsOf, protocolOf } from "../ui/network.js";
 import { ago, card, choice, count, empty, filter, heading, loaded, matching, oneLine, tag } from "../ui/parts.js";
@@ -67,6 +68,18 @@ export function open(page) {
   ];
 }
 
+function steering({ id, name, state, members = [] }) {
+  const ask = (verb, body, method, done) => () => confirmAction({
+    title: `${verb} ${name}?`, verb, body: h("p", body), grave: verb == "Freeze",
+    run: () => call(`GroupService/${method}`, { group: id }, { patient: true }).then(() => `${done} ${name}`),
+  });
+  const restricted = members.some(({ sandbox }) => sandbox.restrictions?.some((word) => word != "sensitive"));
+  return may("operator") && state != "ended" && [
+    h("button", { onclick: ask("Freeze", "Each member and child loses its network, is halted, and stores its memory and files as evidence.", "FreezeGroup", "Froze") }, icon("freeze"), "Freeze"),
+    restricted && h("button", { onclick: ask("Release", "Each member and child will run, and reach all that its policy allows, also one that a detection has restricted.", "ThawGroup", "Released") }, icon("release"), "Release"),
+  ];
+}
+
 function one(page) {
   // A name passes to the next start of the group, and the page with it. An id stays with its start.
   const source = page.source(async (signal) => {
@@ -81,7 +94,7 @@ function one(page) {
     return [
       heading([h("bdi", group.name), stateTag(group.state)],
         [`${plural(group.services?.length, "service")} on `, group.hosted ? "the hub" : h("bdi", group.node), ", started ", ago(group.started), ` by ${group.owner}`, group.expires && group.state != "ended" && [", expires ", ago(group.expires)]],
-        h("a.button", { href: link(["events"], { labels: `zariba.start=${group.id}`, range: "all" }) }, icon("search"), "All events")),
+        [h("a.button", { href: link(["events"], { labels: `zariba.start=${group.id}`, range: "all" }) }, icon("search"), "All events"), steering(group)]),
       group.newer && h("p.notice", "A newer group has this name. ", h("a", { href: link(["groups", group.newer]) }, "Go to the newest")),
       card({ title: "Who talked to whom", about: "choose a line for its events", tools: edges.length > 0 && [filter(page, "Filter by member, host, port or program"), choice(page, "show", "Show", EDGES)] }, network(group, rows)),
       card({ title: "Edges", about: "bytes count once a connection has ended" },

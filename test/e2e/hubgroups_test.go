@@ -25,7 +25,7 @@ const rangeExercise = `bash -c 'for port in {8061..8090}; do (: </dev/tcp/web/$p
 curl -sS -d "$0" web:8080
 curl -s db:5000 || curl -s 198.18.1.3:5000 || echo no database`
 
-func (w *world) exampleRange() string {
+func (w *world) rangeText() string {
 	w.needs("python3", "curl", "bash")
 	text, err := os.ReadFile("../../examples/range/compose.yaml")
 	w.check(err)
@@ -84,7 +84,7 @@ var rangeEdges = []string{
 func TestHubRunsARangeThroughItsAPI(t *testing.T) {
 	t.Parallel()
 	w := newWorld(t)
-	ctx, text, h := t.Context(), w.exampleRange(), w.hostingHub("", "FIRST_NOTE=the hub's own")
+	ctx, text, h := t.Context(), w.rangeText(), w.hostingHub("", "FIRST_NOTE=the hub's own")
 	_, err := h.client.Loop.SetResponses(ctx, &zaribav1.SetResponsesRequest{Text: "version: 1\nresponses: [{severity: info, do: block}, {rule: port-scan, do: isolate}]"})
 	w.check(err)
 	operator, rival := h.as(h.token("default", "operator")), h.as(h.token("rival", "operator"))
@@ -321,7 +321,7 @@ func TestHubStartsAGroupWholeOrNotAtAll(t *testing.T) {
 func (w *world) nodeRange(more string) *testHub {
 	h := w.hub()
 	w.Cleanup(func() { w.zariba("group", "down", "range", "--timeout=0") })
-	w.zariba("group", "up", w.write("compose.yaml", w.exampleRange())).exits(0)
+	w.zariba("group", "up", w.write("compose.yaml", w.rangeText())).exits(0)
 	w.zariba("exec", "range/agent", "--", "sh", "-c", rangeExercise+"\n"+more, "ours").says("no database")
 	return h
 }

@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"io"
 	"slices"
-	"strings"
 	"sync"
 	"time"
 
@@ -42,8 +41,13 @@ func groupCommand() *cobra.Command {
 	cmd.AddCommand(groupUpCommand(), groupResetCommand(), groupDownCommand(), groupLsCommand(), groupSnapshotCommand(), groupEvidenceCommand(), groupFreezeCommand())
 	cmd.AddCommand(groupTrafficCommand(), groupExtendCommand())
 	// These do to each member what they do to one sandbox.
-	for _, plain := range []*cobra.Command{pauseCommand(), resumeCommand(), isolateCommand(), releaseCommand()} {
-		plain.Use, plain.Short = plain.Name()+" GROUP", strings.Replace(plain.Short, " a ", " each ", 1)+" in a group"
+	for plain, short := range map[*cobra.Command]string{
+		pauseCommand():   "Halt every process of a group",
+		resumeCommand():  "Let a paused or frozen group run",
+		isolateCommand(): "Cut the sandboxes of a group off from each other and from the network",
+		releaseCommand(): "Undo the blocks, isolation and freeze of a group's sandboxes",
+	} {
+		plain.Use, plain.Short, plain.Long = plain.Name()+" GROUP", short, short+", as 'zariba "+plain.Name()+"' does for each member and each child."
 		for _, flag := range []string{"selector", "finding"} {
 			_ = plain.Flags().MarkHidden(flag) // fails if there is no such flag
 		}

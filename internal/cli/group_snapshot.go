@@ -1,6 +1,7 @@
 package cli
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -85,8 +86,8 @@ func snapshotGroup(cmd *cobra.Command, name, snap string, replace bool) error {
 	if err != nil {
 		return err
 	}
-	if single, err := snapshot.OpenStore(store); err != nil {
-		return err
+	if single, err := snapshot.OpenStore(store); err != nil || state.CheckSnapshotName(snap) != nil {
+		return cmp.Or(err, state.CheckSnapshotName(snap))
 	} else if single.Has(snap) {
 		return hintedError{fmt.Errorf("there is a snapshot of a sandbox called %s already", snap), "choose another name, or remove it with 'zariba snapshots rm'"}
 	}

@@ -156,9 +156,17 @@ func (f *upFlags) read(file string) (*group.Plan, error) {
 // checkVariables keeps the real value of any service's secret out of all services, and out of the stored plan.
 func checkVariables(result *compose.Result) error {
 	var loaded []string
+	variables := maps.Clone(result.Variables)
+	for _, p := range result.Policies {
+		for _, v := range p.Env { // its own warden knows only its own secrets
+			if value, set := os.LookupEnv(v.Name); v.FromHost && set {
+				variables[v.Name] = value
+			}
+		}
+	}
 	for i, p := range result.Policies {
 		sources := fmt.Sprint(p.Secrets)
-		if len(result.Variables) == 0 || len(p.Secrets) == 0 || slices.Contains(loaded, sources) {
+		if len(variables) == 0 || len(p.Secrets) == 0 || slices.Contains(loaded, sources) {
 			continue
 		}
 		service := result.Plan.Services[i].Name
@@ -166,8 +174,8 @@ func checkVariables(result *compose.Result) error {
 		if loaded = append(loaded, sources); err != nil {
 			return fmt.Errorf("service %s: %w", service, err)
 		}
-		for _, name := range slices.Sorted(maps.Keys(result.Variables)) {
-			if value := result.Variables[name]; set.Redact(value) != value {
+		for _, name := range slices.Sorted(maps.Keys(variables)) {
+			if value := variables[name]; set.Redact(value) != value {
 				return hintedError{
 					fmt.Errorf("the file uses the variable %s, which holds the real value of a secret of %s", name, service),
 					"remove it: a service whose policy names the secret gets its placeholder without that",

@@ -63,7 +63,7 @@ func (b *openedBundle) readGroup(cmd *cobra.Command) error {
 	if len(lacks) > 0 {
 		return &bundle.Damage{Problem: "it lacks " + strings.Join(lacks, "; ")}
 	}
-	_, err := io.WriteString(cmd.OutOrStdout(), b.report(fmt.Sprintf("it holds all of group %s, start %s: %d members and %d children\n  key     %s\n%s",
+	_, err := io.WriteString(cmd.OutOrStdout(), b.report(fmt.Sprintf("it holds all of group %s, start %s: members %d, children %d\n  key     %s\n%s",
 		plain.Word(b.Name), b.Sandbox, len(r.services), len(r.present)-len(r.services), evidence.Fingerprint(b.Key), &r.report)))
 	return err
 }
@@ -87,6 +87,8 @@ func (r *roll) call(cmd *cobra.Command, outer *openedBundle, m bundle.Member) er
 				findings++
 			case e.Kind == event.Gap:
 				gaps++
+			case e.Kind == event.ChildStart && e.Child != nil:
+				r.children[e.Child.Sandbox] = inner.Sandbox
 			}
 			return nil
 		})

@@ -108,7 +108,9 @@ networks: {inner: {internal: true}}
 		w.zariba("stop", "g/reader").exits(0)
 		w.zariba("group", "ls").exits(0).says("degraded", "reader (stopped 143)")
 
-		w.up("leak", w.compose(strings.Replace(services, "GREETING: ,", "COPY: ,", 1))).exits(125).says("COPY, which holds the real value of a secret of job").neverSays(dummyKey)
+		for old, leak := range map[string]string{"GREETING: ,": "COPY: ,", "$$HOME": "$COPY", "{files:": "{env: [COPY], files:"} {
+			w.up("leak", w.compose(strings.Replace(services, old, leak, 1))).exits(125).says("COPY, which holds the real value of a secret of job").neverSays(dummyKey)
+		}
 	})
 }
 
@@ -174,7 +176,7 @@ func TestAGroupIsSavedHaltedAndProvedAsAWhole(t *testing.T) {
 	w.zariba("group", "down", "--timeout=0", "copy").exits(0)
 	w.hostSh("test -z \"$(find $ZARIBA_HOME/snapshots -mindepth 2)\"")
 	w.zariba("group", "evidence", "copy", "-o", "copy.tar").exits(0)
-	w.zariba("verify", "copy.tar").exits(0).says("2 members")
+	w.zariba("verify", "copy.tar").exits(0).says("members 2, children 0")
 
 	hello := tells("tcp", "b", 7000, "hi")
 	w.zariba("group", "freeze", "g").exits(0).says("(g/a) is frozen", "(g/b) is frozen")
@@ -185,7 +187,7 @@ func TestAGroupIsSavedHaltedAndProvedAsAWhole(t *testing.T) {
 	w.zariba("evidence", "g", "-o", "case.tar", "--resume").exits(0)
 	w.inMember("a", hello).exits(0)
 
-	w.zariba("verify", "case.tar", "--key", w.state+"/keys/log.pub").exits(0).says("is intact", "3 members", "g/gone")
+	w.zariba("verify", "case.tar", "--key", w.state+"/keys/log.pub").exits(0).says("is intact", "members 3", "g/gone")
 	w.zariba("events", "case.tar").exits(125).says("bundle of a group")
 	w.hostSh("mkdir out; tar -xf case.tar -C out; for f in out/*/*.tar; do zariba verify $f; done")
 	whole := []byte(w.read("case.tar"))
@@ -205,6 +207,25 @@ func TestAGroupIsSavedHaltedAndProvedAsAWhole(t *testing.T) {
 	w.zariba("group", "ls").exits(0).says("paused")
 }
 
+func TestAGroupsVerbsReachItsChildren(t *testing.T) {
+	t.Parallel()
+	w := newUserWorld(t)
+	w.up("g", w.compose("  a: {command: "+child+"--name kid -- sleep infinity, x-zariba: {delegation: {depth: 1, children: 2}}}\n")).exits(0)
+	kid := w.memberLogged("a", `kind == "child.start"`).Child.Sandbox
+	w.zariba("group", "snapshot", "g", "ready").exits(125).says(kid, "holds no children")
+	w.zariba("group", "ls").exits(0).says("running").neverSays("paused")
+	w.zariba("snapshots").exits(0).neverSays("ready")
+	w.zariba("group", "freeze", "g").exits(0).says("(g/a) is frozen", "(g/a/kid) is frozen")
+	w.zariba("evidence", "g", "-o", "whole.tar").exits(0)
+	w.zariba("verify", "whole.tar").exits(0).says("members 1, children 1")
+	w.zariba("group", "down", "g").exits(0)
+	w.nothingRemains()
+
+	w.zariba("rm", "--findings", kid).exits(0)
+	w.zariba("group", "evidence", "g", "-o", "short.tar").exits(0)
+	w.zariba("verify", "short.tar").exits(1).says("lacks sandbox " + kid + ", a child of")
+}
+
 func TestTheMembersOfALocalGroupEnrolWithAHub(t *testing.T) {
 	t.Parallel()
 	w := newWorld(t)
@@ -220,5 +241,5 @@ func TestTheMembersOfALocalGroupEnrolWithAHub(t *testing.T) {
 		return len(rows) == 2 && rows[0].State == "stopped" && rows[1].State == "stopped"
 	})
 	w.zariba("group", "evidence", "g", "-o", "case.tar").exits(0)
-	w.zariba("verify", "case.tar").exits(0).says("1 members")
+	w.zariba("verify", "case.tar").exits(0).says("members 1")
 }

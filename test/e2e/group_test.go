@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"slices"
 	"strings"
 	"syscall"
 	"testing"
@@ -242,4 +243,24 @@ func TestTheMembersOfALocalGroupEnrolWithAHub(t *testing.T) {
 	})
 	w.zariba("group", "evidence", "g", "-o", "case.tar").exits(0)
 	w.zariba("verify", "case.tar").exits(0).says("members 1")
+}
+
+func TestAKilledUpLeavesNoCgroup(t *testing.T) {
+	t.Parallel()
+	w := newWorld(t)
+	w.cgroupPolicy("limits: {memory: 1GiB}")
+	up := w.command("group", "up", "--name=g", w.compose("  a: {"+idleService+", mem_limit: 1g, healthcheck: {test: exit 1, retries: 99}}\n"))
+	w.check(up.Start())
+	var cgroups []string
+	w.eventually("it has a cgroup", func() bool {
+		for _, row := range w.listed("--selector=zariba.group=g") {
+			cgroups = row.Cgroups
+		}
+		return len(cgroups) > 0 && exists(cgroups[0])
+	})
+	w.check(up.Process.Kill())
+	_ = up.Wait() // it was killed
+	if w.nothingRemains(); slices.ContainsFunc(cgroups, exists) {
+		w.Errorf("left behind: %q", cgroups)
+	}
 }

@@ -393,3 +393,21 @@ func TestChildrenDrawOnTheirParentsLimitsAndBudgets(t *testing.T) {
 		w.Fatalf("the child got %q", w.read("answer"))
 	}
 }
+
+func TestHubsGroupsHaveBudgets(t *testing.T) {
+	t.Parallel()
+	w := newWorld(t)
+	h := w.hub()
+	file := w.write(w.dir+"/compose.yaml", "x-zariba: {budget: {sandboxes: 2}}\nservices:\n  a:\n    command: [sleep, infinity]\n    x-zariba: {delegation: {children: 2}}\n")
+	w.zariba("group", "up", "--hosted", file, "--name=g").exits(0)
+	w.zariba("exec", "g/a", "--", "sh", "-c", child+"-n true").exits(0)
+	w.zariba("exec", "g/a", "--", "sh", "-c", child+"-n --name=third true").says("the budget group:g has started all of its sandboxes, 2")
+	if h.inState("g/a/third", "budget-sandboxes"); w.budget("group:g").Used["sandboxes"] != 2 {
+		w.Fatalf("got %+v", w.budget("group:g"))
+	}
+	w.with("ZARIBA_TOKEN="+h.token("other", "viewer")).zariba("budget", "ls", "--format=json").exits(0).prints("")
+
+	w.setBudget("job=7", "--sandboxes=1")
+	w.zariba("group", "up", "--hosted", file, "--name=first", "--label=job=7").exits(0)
+	w.zariba("group", "up", "--hosted", file, "--name=second", "--label=job=7").exits(120).says("the budget job=7 has started all")
+}

@@ -14,6 +14,7 @@ import (
 
 	zaribav1 "github.com/zariba-sandbox/zariba/api/zariba/v1"
 	"github.com/zariba-sandbox/zariba/client"
+	"github.com/zariba-sandbox/zariba/internal/budget"
 	"github.com/zariba-sandbox/zariba/internal/group"
 	"github.com/zariba-sandbox/zariba/internal/group/compose"
 	"github.com/zariba-sandbox/zariba/internal/hub/access"
@@ -309,6 +310,9 @@ func failureOf(err error) error {
 		code = coded.Code()
 	}
 	failed := connect.NewError(code, errors.New(plain.Valid(wordsOf(failure))))
+	if kind, spent := budget.KindOfError(failure.Err); spent {
+		failed = kind.Mark(failed)
+	}
 	add := func(message, hint string) {
 		if detail, err := connect.NewErrorDetail(&zaribav1.Fault{Message: message, Hint: hint}); err == nil {
 			failed.AddDetail(detail)

@@ -4,7 +4,6 @@ import (
 	"context"
 	"encoding/json"
 	"fmt"
-	"os"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -24,13 +23,6 @@ type groupWish = zaribav1.CreateGroupRequest
 const rangeExercise = `bash -c 'for port in {8061..8090}; do (: </dev/tcp/web/$port) 2>/dev/null && echo open $port; done'
 curl -sS -d "$0" web:8080
 curl -s db:5000 || curl -s 198.18.1.3:5000 || echo no database`
-
-func (w *world) rangeText() string {
-	w.needs("python3", "curl", "bash")
-	text, err := os.ReadFile("../../examples/range/compose.yaml")
-	w.check(err)
-	return string(text)
-}
 
 func (w *world) createGroup(hub *client.Hub, request *groupWish) *client.Group {
 	w.Helper()
@@ -84,7 +76,7 @@ var rangeEdges = []string{
 func TestHubRunsARangeThroughItsAPI(t *testing.T) {
 	t.Parallel()
 	w := newWorld(t)
-	ctx, text, h := t.Context(), w.rangeText(), w.hostingHub("", "FIRST_NOTE=the hub's own")
+	ctx, text, h := t.Context(), w.read(w.exampleRange()), w.hostingHub("", "FIRST_NOTE=the hub's own")
 	_, err := h.client.Loop.SetResponses(ctx, &zaribav1.SetResponsesRequest{Text: "version: 1\nresponses: [{severity: info, do: block}, {rule: port-scan, do: isolate}]"})
 	w.check(err)
 	operator, rival := h.as(h.token("default", "operator")), h.as(h.token("rival", "operator"))
@@ -317,11 +309,29 @@ func TestHubStartsAGroupWholeOrNotAtAll(t *testing.T) {
 	h.hasNothingOf("default")
 }
 
+func TestHubGroupsReachTheirChildrenAndShareABudget(t *testing.T) {
+	t.Parallel()
+	w := newWorld(t)
+	ctx, h := t.Context(), w.hub()
+	g := w.createGroup(h.client, &groupWish{Name: "g", Compose: idle("a, x-zariba: {delegation: {depth: 1}}") + "x-zariba: {budget: {sandboxes: 2}}"})
+	w.in(g.Member("a"), `/.zariba/init run --name helper -- sh -c 'getent hosts out.example.test; sleep infinity' >/dev/null 2>&1 &`).exits(0)
+	w.hasEdges(g, "a/helper>out.example.test dns[] [] deny false")
+	w.in(g.Member("a"), "/.zariba/init run -- true").says("budget")
+	_, err := g.Snapshot(ctx, "both")
+	w.failsAs(err, connect.CodeFailedPrecondition, "a snapshot holds no children")
+	w.in(g.Member("a/helper"), "true").exits(0)
+	w.check(g.Freeze(ctx))
+	h.inState("g/a/helper", "frozen")
+	w.check(g.Thaw(ctx))
+	w.in(g.Member("a/helper"), "true").exits(0)
+	w.check(g.Remove(ctx))
+	h.hasNothingOf("default")
+}
+
 // nodeRange starts the example range on a node of a hub, and has its agent do its work.
 func (w *world) nodeRange(more string) *testHub {
 	h := w.hub()
-	w.Cleanup(func() { w.zariba("group", "down", "range", "--timeout=0") })
-	w.zariba("group", "up", w.write("compose.yaml", w.rangeText())).exits(0)
+	w.up("range", w.exampleRange()).exits(0)
 	w.zariba("exec", "range/agent", "--", "sh", "-c", rangeExercise+"\n"+more, "ours").says("no database")
 	return h
 }

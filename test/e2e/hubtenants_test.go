@@ -361,7 +361,7 @@ func TestHubKeepsTenantsApartOnEveryRoute(t *testing.T) {
 				}
 			}
 		}
-		if c.route == "LinkService/Enrol" { // whose orders hold what the rival has just made under the same names
+		if strings.HasPrefix(c.route, "LinkService/Enrol") { // whose orders hold what the rival has just made under the same names
 			rest = strings.NewReplacer(r.objects["policy"], "", r.objects["list"], "", r.objects["host"], "").Replace(rest)
 		}
 		if i := slices.IndexFunc(marks, func(mark string) bool { return strings.Contains(rest, mark) }); i >= 0 {

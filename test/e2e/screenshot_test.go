@@ -33,7 +33,7 @@ func TestScreenshotOfAGroup(t *testing.T) {
 	c := h.console()
 	c.signIn(h.admin)
 	c.emulate("screen", "dark")
-	c.check(chromedp.Do(c.ctx, chromedp.EmulateViewport(1440, 1000)))
+	c.check(chromedp.Do(c.ctx, chromedp.EmulateViewport(1440, 1100)))
 	c.visit("#/groups/range")
 	c.shows("4444")
 	picture, err := chromedp.Run(c.ctx, chromedp.CaptureScreenshot())

@@ -147,6 +147,9 @@ func TestWebhooksAreSignedAndOutlastAnOutageAndARestart(t *testing.T) {
 	r.start(config, s.URL)
 	a, b := r.Sandbox("acme", "a"), r.Sandbox("other", "b")
 	a.Add(fleettest.Opens(3)...).Add(fleettest.Finding("one"), &event.Event{Kind: event.DNSQuery, Verdict: event.Deny, DNS: &event.DNS{Name: "x.test"}})
+	expected := fleettest.Finding("in scope")
+	expected.Finding.Expected = true
+	b.Add(expected)
 	r.caughtUp("acme")
 
 	s.down.Store(true)

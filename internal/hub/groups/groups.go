@@ -94,6 +94,9 @@ func (s *Service) starts(tenant string) (all []*start) {
 func (s *Service) find(tenant, name string) (*start, error) {
 	all := s.starts(tenant)
 	at := slices.IndexFunc(all, func(one *start) bool { return one.id == name })
+	if at < 0 { // groups on several machines can have one name
+		at = slices.IndexFunc(all, func(one *start) bool { return one.name == name && (one.kept != nil || one.live()) })
+	}
 	if at < 0 {
 		at = slices.IndexFunc(all, func(one *start) bool { return one.name == name })
 	}

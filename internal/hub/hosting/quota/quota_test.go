@@ -77,3 +77,30 @@ func TestThoseWhoWaitHearOfChanges(t *testing.T) {
 		}
 	})
 }
+
+func TestAGroupKeepsItsPlaceWhileItsMembersAreReplaced(t *testing.T) {
+	l, one := New(&zaribav1.Quota{Sandboxes: new(uint32(3)), Cpu: new(2.0)}), Sandbox(1, 0)
+	both := one.Plus(one)
+	whole, err := l.Take(t.Context(), "a", both, false)
+	if err != nil {
+		t.Fatal(err)
+	}
+	first, second := whole.Split(one), whole.Split(one)
+	whole.Release()
+	next, err := l.Renew("a", both, both)
+	if err != nil {
+		t.Fatal(err)
+	}
+	first.Release()
+	second.Release()
+	if _, err := l.Take(t.Context(), "a", one, false); err == nil {
+		t.Error("another has taken the group's place")
+	}
+	if _, err := l.Renew("a", one, both); err == nil {
+		t.Error("a member that had ended came back beyond the quota")
+	}
+	next.Release()
+	if _, used, _ := l.Get("a"); used != (Use{}) {
+		t.Errorf("%+v is still in use", used)
+	}
+}

@@ -3,7 +3,7 @@
 
 /** @typedef {{width: number, height: number, x?: number, y?: number}} Place x and y are its middle */
 
-const GAP_X = 34, GAP_Y = 14, MARGIN = 16, ROUNDS = 12;
+const GAP_Y = 14, MARGIN = 16, ROUNDS = 12;
 
 /**
  * Sets x and y of each box and label. A link gets `through`, its places from left to right, and `backwards` if it points to the left.
@@ -22,19 +22,20 @@ export function layOut(boxes, links) {
     link.through.slice(1).forEach((place, i) => (neighbours.get(place).push(link.through[i]), neighbours.get(link.through[i]).push(place)));
   }
 
-  let width = MARGIN - GAP_X;
+  const gap = columns.length > 5 ? 32 : 64;
+  let width = MARGIN - gap;
   for (const column of columns) {
     const widest = Math.max(...column.map((place) => place.width));
-    column.forEach((place) => Object.assign(place, { x: width + GAP_X + widest / 2, y: 0, span: widest }));
-    width += GAP_X + widest;
+    column.forEach((place) => Object.assign(place, { x: width + gap + widest / 2, y: 0, span: widest }));
+    width += gap + widest;
     spread(column);
   }
-  for (let round = 0; round < ROUNDS; round++) {
+  for (let round = 0; round <= ROUNDS; round++) {
     for (const column of round % 2 ? columns.toReversed() : columns) {
       for (const place of column) {
-        // The first rounds look one way only, which untangles the lines.
+        // The first rounds look one way only, which untangles the lines. The last keeps a long line level.
         const all = neighbours.get(place), behind = all.filter(({ x }) => x < place.x == (round % 2 == 0));
-        const near = round < ROUNDS / 2 && behind.length ? behind : all;
+        const near = (round < ROUNDS / 2 || (round == ROUNDS && !place.width)) && behind.length ? behind : all;
         if (near.length) place.y = near.reduce((sum, { y }) => sum + y, 0) / near.length;
       }
       spread(column.sort((a, b) => a.y - b.y));

@@ -96,5 +96,5 @@ function drawLink({ edge, label, through, backwards }, _, all) {
   const words = `${edge.from} to ${edge.to}, ${protocolOf(edge)}, ${name}`;
   return h("a.link", { key: edge.sandbox + edge.where, class: tone, href: eventsLink(edge), "aria-label": words },
     h("title", `${words}: show the events`), h("path.wire", { class: tone, d }), h("path.mark", { d: `M${tip[0]} ${tip[1]}l${back} -4.5v9z` }),
-    frame(label, 6), h("text", { x: label.x, y: label.y - 3 }, label.text), h("text.small", { x: label.x, y: label.y + 11 }, label.note));
+    frame(label, 6), h("text", { x: label.x, y: label.y - 3 }, label.text), h("text.small", { x: label.x, y: label.y + 11 }, backwards && "← ", label.note));
 }

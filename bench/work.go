@@ -20,6 +20,7 @@ func (r *rig) measurements() []measurement {
 	}, r.httpsMeasurements(), p.ingest(), []measurement{
 		r.execRoundTrip(),
 		r.restore(),
+		r.child(),
 		r.peers(),
 		r.groupUp(),
 		r.fleet(),

@@ -127,7 +127,11 @@ func (c *Console) letGo(fd int) {
 		return
 	}
 	if null, err := os.OpenFile(os.DevNull, os.O_RDWR, 0); err == nil {
-		_ = unix.Dup3(descriptor(null), descriptor(c.user[fd]), 0) // or else it ends with Zariba
+		to, flags := descriptor(c.user[fd]), 0
+		if to > 2 { // a child's stream, which no other child's kernel must inherit
+			flags = unix.O_CLOEXEC
+		}
+		_ = unix.Dup3(descriptor(null), to, flags) // or else it ends with Zariba
 		null.Close()
 	}
 }

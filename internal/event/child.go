@@ -1,15 +1,5 @@
 package event
 
-// The kinds of event in the log of a sandbox that asks for a child.
-const (
-	ChildRequest Kind = "child.request"
-	ChildStart   Kind = "child.start"
-	ChildEnd     Kind = "child.end"
-)
-
-// EndParent is how a child ends when its parent does.
-const EndParent End = "parent-ended"
-
 // Child details child.* events.
 type Child struct {
 	// Request is the Seq of the child.request that was allowed, in the events that follow from it.

@@ -50,6 +50,9 @@ const (
 	ApprovalStep     Kind = "approval"
 	PolicyChange     Kind = "policy.change"
 	Gap              Kind = "gap"
+	ChildRequest     Kind = "child.request"
+	ChildStart       Kind = "child.start"
+	ChildEnd         Kind = "child.end"
 )
 
 // Verdict is the outcome of a decision. Events that record no decision have none.
@@ -172,12 +175,13 @@ type End string
 
 // The ways in which a sandbox ends.
 const (
-	EndExited     End = "exited"      // the command ended, or could not start
-	EndLimit      End = "limit"       // Run.Limit names which
-	EndDetection  End = "detection"   // a response ended it; the reason names the finding
-	EndStopped    End = "stopped"     // by zariba stop
-	EndFailed     End = "failed"      // Zariba failed; the reason says how
-	EndWardenLost End = "warden-lost" // recorded afterwards, by the command that cleaned up
+	EndExited     End = "exited"       // the command ended, or could not start
+	EndLimit      End = "limit"        // Run.Limit names which
+	EndDetection  End = "detection"    // a response ended it; the reason names the finding
+	EndStopped    End = "stopped"      // by zariba stop
+	EndFailed     End = "failed"       // Zariba failed; the reason says how
+	EndWardenLost End = "warden-lost"  // recorded afterwards, by the command that cleaned up
+	EndParent     End = "parent-ended" // a child's, also when its parent's warden is lost
 
 	// A shared budget has ended it, or kept it from starting. The event's rule names the budget.
 	EndBudgetTokens    End = "budget-tokens"

@@ -12,13 +12,14 @@ import (
 	"gvisor.dev/gvisor/pkg/sentry/seccheck"
 	pb "gvisor.dev/gvisor/pkg/sentry/seccheck/points/points_go_proto"
 
+	"github.com/zariba-sandbox/zariba/internal/policy/access"
 	"github.com/zariba-sandbox/zariba/internal/ring"
 )
 
 // Ceilings that hold when the policy sets no limit. Each process is also a process of
 // the host, so they keep a fork bomb from using up the host's pids.
 const (
-	defaultProcesses = 2048
+	defaultProcesses = access.DefaultProcesses
 	// maxTasks counts threads, and processes that have ended but are not yet reaped.
 	maxTasks = 32768
 )

@@ -20,9 +20,6 @@ type Delegation struct {
 	Total    int  // in all
 }
 
-// Allowed reports whether the sandbox may have a child.
-func (d Delegation) Allowed() bool { return d.On && d.Depth > 0 && d.Children > 0 && d.Total > 0 }
-
 func (l *loader) readDelegation(f field) {
 	d := &l.policy.Delegation
 	f.object(readers{"depth": l.count(&d.Depth, MaxDepth), "children": l.count(&d.Children, MaxChildren), "total": l.count(&d.Total, maxTotal)})

@@ -7,6 +7,8 @@ import (
 	"slices"
 	"strings"
 	"time"
+
+	"github.com/zariba-sandbox/zariba/internal/policy/access"
 )
 
 // Narrowing is what a child takes away from its parent's policy. Narrowed can only take away, whatever
@@ -163,7 +165,7 @@ func (p *Policy) Narrowed(n *Narrowing) *Policy {
 	child.Env = slices.Concat(p.Env, slices.DeleteFunc(slices.Clone(own.Env), func(v EnvVar) bool { return v.FromHost }))
 
 	lower(&child, own, "limits.disk", &child.Limits.Disk, own.Limits.Disk)
-	lower(&child, own, "limits.processes", &child.Limits.Processes, min(own.Limits.Processes, cmp.Or(p.Limits.Processes, DefaultProcesses)))
+	lower(&child, own, "limits.processes", &child.Limits.Processes, min(own.Limits.Processes, cmp.Or(p.Limits.Processes, access.DefaultProcesses)))
 	lower(&child, own, "limits.time", &child.Limits.Time, own.Limits.Time)
 	lower(&child, own, "limits.egress", &child.Limits.Egress, own.Limits.Egress)
 	lower(&child, own, "limits.tokens", &child.Models.Tokens, own.Models.Tokens)
@@ -175,9 +177,6 @@ func (p *Policy) Narrowed(n *Narrowing) *Policy {
 	child.Digest = child.digest()
 	return &child
 }
-
-// DefaultProcesses is what the guard holds a sandbox to without limits.processes.
-const DefaultProcesses = 2048
 
 // lower sets a limit, where zero means none, if own's is tighter.
 func lower[T ~int | ~int64](p, own *Policy, name string, to *T, limit T) {

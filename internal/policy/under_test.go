@@ -141,8 +141,8 @@ var loosenings = []struct {
 	{"limits.tokens", "limits: {tokens: 5}", rawA, "", carries("a.test", 443, "tls")},
 	{"delegation.depth", "delegation: {depth: 2}", "delegation: {depth: 3}", "", func(p *Policy) bool { return p.Delegation.Depth > 2 }},
 	{"delegation.children", "delegation: {children: 2}", "delegation: {depth: 1}", "", func(p *Policy) bool { return p.Delegation.Children > 2 }},
-	{"delegation.total", "delegation: {total: 0}", "delegation: {total: 5}", "", func(p *Policy) bool { return p.Delegation.Allowed() }},
-	{"delegation.total", "ceiling: {locked: [delegation]}", "delegation: {total: 5}", "", func(p *Policy) bool { return p.Delegation.Allowed() }},
+	{"delegation.total", "delegation: {total: 0}", "delegation: {total: 5}", "", func(p *Policy) bool { return p.Delegation.Total > 0 }},
+	{"delegation.total", "ceiling: {locked: [delegation]}", "delegation: {total: 5}", "", func(p *Policy) bool { return p.Delegation.On }},
 	{"hub.grace", "hub: {grace: 10s}", "hub: {grace: 20s}", "", func(p *Policy) bool { return p.Hub.Grace != 10*time.Second }},
 	{"hub.grace", "", "hub: {grace: 24h}", "", func(p *Policy) bool { return p.Hub.Grace != DefaultGrace }},
 	{"env", "env: [MODE=safe]", "env: [MODE=wild]", "", func(p *Policy) bool { return !slices.Equal(p.Env, []EnvVar{{Name: "MODE", Value: "safe"}}) }},
@@ -328,7 +328,7 @@ func TestEveryFieldIsHeld(t *testing.T) {
 		}
 	}
 	for value, want := range map[any]string{
-		new(Policy): "Limits Env Files Processes Dev Network Secrets Capture Evidence Models Rego Detections Respond Approvals Hub Decoys Scope " +
+		new(Policy): "Limits Env Files Processes Dev Network Secrets Capture Evidence Models Rego Detections Respond Approvals Hub Decoys Scope Delegation narrowings " +
 			"Sources Digest Origin Overruled Shortfall locks shareCeilings ownNetwork origins written",
 		new(Limits): "CPU Memory Disk Processes Time Egress", new(Files): "Workspace Read Write Links Rules Sensitive", new(Dev): "Toolchains GitIdentity Caches",
 		new(Capture): "Mode Size Opaque", new(Evidence): "Executed", new(Approvals): "Timeout Notify", new(Hub): "Grace", new(Detections): "Rules Waivers",
@@ -363,6 +363,9 @@ func TestALayerLosesNothingInTheMerge(t *testing.T) {
 		return asSet(texts)
 	}
 	for _, c := range loosenings {
+		if strings.HasPrefix(c.above, "delegation:") { // which a layer only bounds
+			continue
+		}
 		own, err := Parse(s.text(c.above), s.options())
 		check(t, err)
 		layered, err := Parse(s.text(""), s.options(s.layer("named@1", c.above)))

@@ -192,11 +192,14 @@ func (n *narrower) closeRest() error {
 	if n.Hosted && n.Parent.Files.Workspace != policy.WorkspaceNone {
 		n.Workspace = cmp.Or(wish, n.Parent.Files.Workspace)
 	}
+	// The caches are for a child that works on the project. Any other gets an empty folder there.
+	n.child.Shares = slices.DeleteFunc(n.child.Shares, func(s plan.Share) bool {
+		return s.Private && s.Path != plan.InitPath && (!s.Writable || !n.Inherit && !n.asked[n.Folder])
+	})
 	for i := range n.child.Shares {
 		s := &n.child.Shares[i]
 		writable, readable := n.rightsAt(s.Path)
-		if s.Private { // pid 1, or the caches
-			s.Writable = s.Writable && (n.Inherit || n.asked[n.Folder])
+		if s.Private {
 			continue
 		}
 		s.Writable = s.Writable && writable

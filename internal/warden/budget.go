@@ -67,7 +67,7 @@ func (w *warden) joinBudgets() error {
 
 func (w *warden) joinLabels() error {
 	labels := budget.LabelsIn(w.Store.Home())
-	for _, label := range budget.Names(w.Labels) {
+	for _, label := range budget.Names(w.eldest().Labels) { // a child lacks the label of its parent's service
 		share, found, err := labels.Find(label)
 		if found {
 			if err = w.budgets.purse.Add(share.Dir, label, false, share.Join(w.record.ID)); err != nil {
@@ -85,6 +85,7 @@ func (w *warden) joinLabels() error {
 
 // FollowBudgets implements HolderService.
 func (a *api) FollowBudgets(context.Context, *zaribav1.FollowBudgetsRequest) (*zaribav1.FollowBudgetsResponse, error) {
+	defer a.withDescendants(func(child *warden) { _ = child.followLabels() }) // one whose budget is lost ends by itself
 	return new(zaribav1.FollowBudgetsResponse), a.followLabels()
 }
 

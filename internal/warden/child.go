@@ -168,6 +168,14 @@ func (r *Run) leaveHub() {
 	}
 }
 
+// compile spares a child the Rego that its parent has compiled.
+func (r *Run) compile() (*respond.Rules, error) {
+	if r.child != nil {
+		return r.child.rules.Narrowed(r.Policy)
+	}
+	return respond.Compile(r.Policy)
+}
+
 // inheritHost gives a child what the first sandbox has found out about the host, before the workload could change it.
 func (w *warden) inheritHost() {
 	p := w.child.parent

@@ -220,6 +220,14 @@ func (w *warden) heldAbove() bool {
 
 // awaitDescendants returns when their kernels have followed, and what they may no longer have open is closed.
 func (w *warden) awaitDescendants() {
+	w.withDescendants(func(child *warden) {
+		child.gateway.Sweep()
+		child.followFamily()
+	})
+}
+
+// withDescendants has the supervisor of each catch up and call do, and waits for that.
+func (w *warden) withDescendants(do func(*warden)) {
 	if w.family() == nil {
 		return
 	}
@@ -227,7 +235,7 @@ func (w *warden) awaitDescendants() {
 	for _, m := range *w.family().members.Load() {
 		if m.descendsFrom(w) {
 			all.Go(func() {
-				_, _ = m.order(func(*supervision) error { m.gateway.Sweep(); return nil }) // or else it has ended
+				_, _ = m.order(func(*supervision) error { do(m); return nil }) // or else it has ended
 			})
 		}
 	}

@@ -176,7 +176,7 @@ func (r *Run) Execute() (Result, error) {
 	}
 	w.orders, w.over, w.sweepDue, w.stateDue = make(chan order), make(chan struct{}), make(chan struct{}, 1), make(chan struct{}, 1)
 	w.foundFamily()
-	rules, err := respond.Compile(r.Policy)
+	rules, err := r.compile()
 	if err == nil {
 		err = r.checkCentral()
 	}

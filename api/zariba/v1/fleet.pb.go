@@ -72,6 +72,8 @@ type Sandbox struct {
 	Task   string  `protobuf:"bytes,36,opt,name=task,proto3" json:"task,omitempty"`
 	// The id of the sandbox that has asked for this one.
 	ChildOf string `protobuf:"bytes,45,opt,name=child_of,json=childOf,proto3" json:"child_of,omitempty"`
+	// For the descendant of a group's member, that member's service. Budgets take it for a label.
+	UnderService string `protobuf:"bytes,46,opt,name=under_service,json=underService,proto3" json:"under_service,omitempty"`
 	// The start of a group that it is a member of, or a member's descendant in.
 	GroupId string `protobuf:"bytes,50,opt,name=group_id,json=groupId,proto3" json:"group_id,omitempty"`
 	// Findings about targets in its scope. They count in neither findings nor gravest.
@@ -337,6 +339,13 @@ func (x *Sandbox) GetTask() string {
 func (x *Sandbox) GetChildOf() string {
 	if x != nil {
 		return x.ChildOf
+	}
+	return ""
+}
+
+func (x *Sandbox) GetUnderService() string {
+	if x != nil {
+		return x.UnderService
 	}
 	return ""
 }
@@ -997,7 +1006,7 @@ var File_zariba_v1_fleet_proto protoreflect.FileDescriptor
 
 const file_zariba_v1_fleet_proto_rawDesc = "" +
 	"\n" +
-	"\x15zariba/v1/fleet.proto\x12\tzariba.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x16zariba/v1/access.proto\"\xf2\b\n" +
+	"\x15zariba/v1/fleet.proto\x12\tzariba.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x16zariba/v1/access.proto\"\x97\t\n" +
 	"\aSandbox\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x16\n" +
 	"\x06tenant\x18\x02 \x01(\tR\x06tenant\x12\x12\n" +
@@ -1033,7 +1042,8 @@ const file_zariba_v1_fleet_proto_rawDesc = "" +
 	"\x03cpu\x18\" \x01(\x01R\x03cpu\x12\x16\n" +
 	"\x06memory\x18# \x01(\x03R\x06memory\x12\x12\n" +
 	"\x04task\x18$ \x01(\tR\x04task\x12\x19\n" +
-	"\bchild_of\x18- \x01(\tR\achildOf\x12\x19\n" +
+	"\bchild_of\x18- \x01(\tR\achildOf\x12#\n" +
+	"\runder_service\x18. \x01(\tR\funderService\x12\x19\n" +
 	"\bgroup_id\x182 \x01(\tR\agroupId\x12+\n" +
 	"\x11expected_findings\x183 \x01(\x04R\x10expectedFindings\x1a9\n" +
 	"\vLabelsEntry\x12\x10\n" +

@@ -68,7 +68,7 @@ func (s *Scope) Trade(ctx context.Context, port uint16, target string, header ht
 	}
 	find := func(field, placeholder string) *secret {
 		for _, h := range s.set.now().all {
-			if h.field == field && h.placeholder == placeholder && slices.Contains(logins, h.login) {
+			if h.field == field && h.placeholder == placeholder && slices.Contains(logins, h.login) && s.borrower.lends(h.name, "") {
 				t.login, logins = h.login, []*login{h.login}
 				return h.secret
 			}

@@ -42,10 +42,23 @@ func (l *Link) EnrolChild(ctx context.Context, r *zaribav1.EnrolChildRequest) (*
 	owner := access.Caller{Tenant: parent.Tenant, Name: info.GetIdentity().GetOwner()}
 	_, enrolment, err := l.Fleet.Enrol(context.WithValue(ctx, delegatorKey{}, parent), owner, request, func(child *zaribav1.Sandbox) {
 		child.ChildOf, child.Hosted = parent.ID, info.GetHosted()
+		child.UnderService = cmp.Or(info.GetLabels()[peer.ServiceLabel], info.GetUnderService())
 	})
 	if err != nil {
 		return nil, err
 	}
 	enrolment.Socket = "" // it goes the way that its parent does
 	return &zaribav1.EnrolChildResponse{Enrolment: enrolment}, nil
+}
+
+// BudgetLabels returns the labels whose budgets the sandbox draws on. A child lacks that of its parent's service, but not its budget.
+func (b *Box) BudgetLabels() map[string]string {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if b.info.GetUnderService() == "" {
+		return b.info.GetLabels()
+	}
+	labels := map[string]string{peer.ServiceLabel: b.info.GetUnderService()}
+	maps.Copy(labels, b.info.GetLabels())
+	return labels
 }

@@ -58,3 +58,6 @@ const (
 
 // NotListed follows a program's path in the reason why processes.allow denies it.
 const NotListed = " is not among the allowed programs"
+
+// DefaultProcesses is how many a sandbox may have without limits.processes.
+const DefaultProcesses = 2048

@@ -31,9 +31,6 @@ func (k Kind) End() event.End {
 	return [...]event.End{event.EndBudgetTokens, event.EndBudgetEgress, event.EndBudgetTime, event.EndBudgetSandboxes}[k]
 }
 
-// Status is Zariba's exit status for End. That of time is the one of limits.time.
-func (k Kind) Status() int { return [...]int{122, 121, 124, 120}[k] }
-
 // Amounts holds tokens, bytes and nanoseconds, by Kind.
 type Amounts [Sandboxes]int64
 

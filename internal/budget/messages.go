@@ -12,6 +12,7 @@ import (
 
 	zaribav1 "github.com/zariba-sandbox/zariba/api/zariba/v1"
 	"github.com/zariba-sandbox/zariba/api/zariba/v1/zaribav1connect"
+	"github.com/zariba-sandbox/zariba/internal/event"
 )
 
 func amountsMessage(a Amounts) *zaribav1.BudgetAmounts {
@@ -184,9 +185,9 @@ func KindOfError(err error) (Kind, bool) {
 	return findKind(func(k Kind) bool { return ok && refused.Meta().Get(EndHeader) == string(k.End()) })
 }
 
-// KindOfStatus returns what has kept a sandbox from starting, whose warden has exited with status.
-func KindOfStatus(status int) (Kind, bool) {
-	return findKind(func(k Kind) bool { return k.Status() == status })
+// KindOfEnd returns what a sandbox with that outcome has run out of.
+func KindOfEnd(end event.End) (Kind, bool) {
+	return findKind(func(k Kind) bool { return k.End() == end })
 }
 
 func findKind(match func(Kind) bool) (Kind, bool) {

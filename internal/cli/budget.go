@@ -100,8 +100,8 @@ func budgetSetCommand() *cobra.Command {
 		Long: `Give a label a budget, or change the limits that are named. Each takes 'none' for no limit.
 It binds every sandbox with the label, also those that run already. What has been used stays so.
 
-When tokens, egress or time run out, the sandboxes end, with the exit status 122, 121 or 124.
-A sandbox that is one too many does not start, with 120.`,
+When tokens, egress or time run out, the sandboxes end. One that is too many does not start.
+'zariba ls' then shows which it was, as in budget-tokens.`,
 		Example: "  zariba budget set team=red --tokens 5000000 --egress 1GiB --time 8h --sandboxes 100",
 	}
 	flags := cmd.Flags()

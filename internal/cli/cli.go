@@ -9,7 +9,6 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/zariba-sandbox/zariba/internal/budget"
 	"github.com/zariba-sandbox/zariba/internal/plain"
 )
 
@@ -52,9 +51,6 @@ func Main(args []string) int {
 		return int(status)
 	}
 	printError(root.ErrOrStderr(), err)
-	if kind, refused := budget.KindOfError(err); refused {
-		return kind.Status()
-	}
 	return statusFailed
 }
 

@@ -18,7 +18,6 @@ import (
 
 	zaribav1 "github.com/zariba-sandbox/zariba/api/zariba/v1"
 	"github.com/zariba-sandbox/zariba/client"
-	"github.com/zariba-sandbox/zariba/internal/budget"
 	"github.com/zariba-sandbox/zariba/internal/event"
 	"github.com/zariba-sandbox/zariba/internal/group"
 	"github.com/zariba-sandbox/zariba/internal/image"
@@ -122,9 +121,6 @@ func (l *localStart) Start(ctx context.Context, s *group.Service) (group.Member,
 	} else if m.id == "" {
 		select {
 		case <-m.gone:
-			if kind, spent := budget.KindOfStatus(cmd.ProcessState.ExitCode()); spent {
-				return nil, &budget.Refusal{Kind: kind, Reason: wardensError(said.String()).Error()}
-			}
 		case <-ctx.Done():
 		}
 		return nil, wardensError(said.String())

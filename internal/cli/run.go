@@ -48,8 +48,7 @@ With --from and no command, the processes of a snapshot run on.
 
 The exit status is the command's own, 128+N for signal N, 123 when a detection ended it,
 124 when time ran out, 125 when Zariba failed, 126 when the command is denied or not
-executable, and 127 when it is not found. A shared budget ends it with 122 for tokens,
-121 for egress or 124 for time, and refuses one sandbox too many with 120.`,
+executable, and 127 when it is not found.`,
 		Example: `  zariba run -- bash
   zariba run --allow registry.npmjs.org -- npm install
   zariba run --image python:3.13 -- python3 main.py

@@ -252,7 +252,12 @@ func (w *warden) closeBudgets(end ending) ending {
 	}
 	if r, ok := errors.AsType[*budget.Refusal](cause); ok {
 		b.announced.Do(func() { w.emitSpent(r) })
-		end.how, end.limit, end.status, end.reason, end.rule = r.Kind.End(), string(r.Kind.End()), r.Kind.Status(), r.Reason, r.Rule()
+		end.how, end.limit, end.status, end.reason, end.rule = r.Kind.End(), string(r.Kind.End()), statusKilled, r.Reason, r.Rule()
+		if !end.started {
+			end.status = StatusFailed
+		} else if r.Kind == budget.Time {
+			end.status = StatusOutOfTime
+		}
 	}
 	return end
 }

@@ -114,7 +114,7 @@ func TestABudgetOfEgressIsNeverOverdrawn(t *testing.T) {
 	}
 	w.write("go", "")
 	for _, name := range append(names, "idle") {
-		w.endsBy(name, "egress", "team=red", 121)
+		w.endsBy(name, "egress", "team=red", 137)
 	}
 	b := w.budget("team=red")
 	sent := far.settlesWithin(w, 130_000, int64(b.Used["egress"]))
@@ -125,9 +125,9 @@ func TestABudgetOfEgressIsNeverOverdrawn(t *testing.T) {
 	w.zariba("report", "idle").exits(0).says("ended by a budget of egress", "team=red")
 	w.zariba("budget", "ls").exits(0).says("team=red", "3.0 MiB", "spent")
 
-	w.sh(sending(1), label, policy).exits(121).says("the budget team=red has used up its 3145728 bytes of egress")
-	w.zariba("run", "--from=early", "--", "sh", "-c", sending(1)).exits(121)
-	w.endsBy("last", "egress", "team=red", 121)
+	w.sh(sending(1), label, policy).exits(125).says("the budget team=red has used up its 3145728 bytes of egress")
+	w.zariba("run", "--from=early", "--", "sh", "-c", sending(1)).exits(125)
+	w.endsBy("last", "egress", "team=red", 125)
 	w.sh(sending(7), "--label=team=blue", policy).exits(0)
 	w.zariba("budget", "reset", "team=red").exits(0)
 	w.zariba("run", "--from=early", "--", "sh", "-c", sending(5)).exits(0)
@@ -170,18 +170,18 @@ func TestABudgetOfTokensEndsItsSandboxesAfterTheirAnswers(t *testing.T) {
 	w.detach("--name=idle", label, "--", "sleep", "infinity")
 	w.detach("--name=slow", label, policy, "--", "sh", "-c", chatting("/slow")+"; "+chatting("")+"; sleep infinity")
 	w.eventually("the slow call is in flight", func() bool { return len(model.take()) == 1 })
-	w.sh(strings.Repeat(chatting("")+"; ", 4)+"true", label, policy).exits(122).
-		says("an answer", "budget:job=7", "was ended by a shared budget with status 122", "the budget job=7 has used up its 250 tokens").neverSays("limits.")
-	w.endsBy("last", "tokens", "job=7", 122)
-	w.endsBy("idle", "tokens", "job=7", 122)
+	w.sh(strings.Repeat(chatting("")+"; ", 4)+"true", label, policy).exits(137).
+		says("an answer", "budget:job=7", "was ended by a shared budget with status 137", "the budget job=7 has used up its 250 tokens").neverSays("limits.")
+	w.endsBy("last", "tokens", "job=7", 137)
+	w.endsBy("idle", "tokens", "job=7", 137)
 	release()
-	w.endsBy("slow", "tokens", "job=7", 122)
+	w.endsBy("slow", "tokens", "job=7", 137)
 	w.zariba("output", "slow").exits(0).says("an answer")
 	if model.got(call, call); w.budget("job=7").Used["tokens"] != 400 {
 		w.Fatalf("got %+v", w.budget("job=7"))
 	}
 
-	w.sh(chatting(""), label, policy).exits(122)
+	w.sh(chatting(""), label, policy).exits(125)
 	w.setBudget("job=7", "--tokens=1000")
 	w.sh(chatting(""), label, policy).exits(0).says("an answer")
 	model.got(call)
@@ -210,7 +210,7 @@ func TestABudgetOfTimeAddsUpRunningTimes(t *testing.T) {
 	if b := w.budget("job=7"); b.Used["time"] < limit-1 || fmt.Sprint(b.Spent) != "[time]" {
 		w.Fatalf("got %+v", b)
 	}
-	w.sh("true", label).exits(124).says("the budget job=7 has used up", "of running time")
+	w.sh("true", label).exits(125).says("the budget job=7 has used up", "of running time")
 	w.zariba("exec", "free", "--", "true").exits(0)
 }
 
@@ -220,14 +220,14 @@ func TestABudgetOfSandboxesRefusesOneTooMany(t *testing.T) {
 	const label = "--label=job=7"
 	w.setBudget("job=7", "--sandboxes=3", "--at-once=1")
 	first := w.detach(label, "--", "sleep", "infinity")
-	w.sh("touch ran", label).exits(120).says("as it allows at once, 1")
+	w.sh("touch ran", label).exits(125).says("as it allows at once, 1")
 	w.check(syscall.Kill(w.wardenIn(w.state+"/sandboxes/"+first), syscall.SIGKILL))
 	w.eventually("the dead warden's place is free", func() bool { return w.budget("job=7").Used["at_once"] == 0 })
 	w.detach("--name=second", label, "--", "sleep", "infinity")
 	w.setBudget("job=7", "--at-once=none")
 	w.sh("true", label).exits(0)
-	w.zariba("run", "--detach", label, "--", "touch", "ran").exits(120).prints("").says("has started all of its sandboxes, 3")
-	w.endsBy("last", "sandboxes", "job=7", 120)
+	w.zariba("run", "--detach", label, "--", "touch", "ran").exits(125).prints("").says("has started all of its sandboxes, 3")
+	w.endsBy("last", "sandboxes", "job=7", 125)
 	w.zariba("exec", "second", "--", "test", "!", "-e", "ran").exits(0)
 
 	ledgers, err := filepath.Glob(w.state + "/budgets/*/ledger.json")
@@ -265,8 +265,8 @@ func TestHubSharesABudgetBetweenNodes(t *testing.T) {
 	red := map[string]string{"team": "red"}
 	pooled, hosted := w.create(h.client, &wish{Pool: "p", Labels: red}), w.create(h.client, &wish{Labels: red})
 	w.neverCreates(h.client, &wish{Pool: "p", Labels: red}, connect.CodeResourceExhausted, "has started all of its sandboxes, 4")
-	w.zariba("create", label).exits(120).says("has started all of its sandboxes, 4")
-	node.sh("true", label, "--name=fifth").exits(120)
+	w.zariba("create", label).exits(125).says("has started all of its sandboxes, 4")
+	node.sh("true", label, "--name=fifth").exits(125)
 	h.inState("fifth", "budget-sandboxes")
 	w.zariba("pool", "rm", "p").exits(0)
 
@@ -277,7 +277,7 @@ func TestHubSharesABudgetBetweenNodes(t *testing.T) {
 	node.write("go", "")
 	for _, name := range []string{"idle", "busy", pooled.ID, hosted.ID} {
 		box := h.sandbox(name, "has ended", func(box *zaribav1.Sandbox) bool { return box.GetOutcome() != "" })
-		if box.GetOutcome() != "budget-egress" || box.GetStatus() != 121 || !strings.Contains(box.GetReason(), "team=red") {
+		if box.GetOutcome() != "budget-egress" || box.GetStatus() != 137 || !strings.Contains(box.GetReason(), "team=red") {
 			w.Fatalf("got %v", box)
 		}
 	}
@@ -306,8 +306,8 @@ func TestAGroupSharesItsBudget(t *testing.T) {
 	w.zariba("exec", "twin/a", "--", "sh", "-c", sending(60_000)).exits(0)
 	far.reaches(w, 120_000)
 	w.zariba("exec", "g/b", "--", "sh", "-c", sending(60_000))
-	w.endsBy("g/a", "egress", "group:g", 121)
-	w.endsBy("g/b", "egress", "group:g", 121)
+	w.endsBy("g/a", "egress", "group:g", 137)
+	w.endsBy("g/b", "egress", "group:g", 137)
 	if far.reaches(w, 160_000); !w.budget("group:g").Group || w.budget("group:g").Used["egress"] != 100_000 || w.budget("group:twin").Spent != nil {
 		w.Fatalf("got %v", w.zariba("budget", "ls"))
 	}
@@ -316,7 +316,7 @@ func TestAGroupSharesItsBudget(t *testing.T) {
 	far.reaches(w, 161_000)
 
 	w.setBudget("job=7", "--sandboxes=1")
-	w.zariba("group", "up", file, "--name=third", "--label=job=7").exits(120).says("the budget job=7 has started all of its sandboxes")
+	w.zariba("group", "up", file, "--name=third", "--label=job=7").exits(125).says("the budget job=7 has started all of its sandboxes")
 }
 
 func TestHubLeasesTokensAndTimeAndNoMoreOnceItIsGone(t *testing.T) {
@@ -329,7 +329,7 @@ func TestHubLeasesTokensAndTimeAndNoMoreOnceItIsGone(t *testing.T) {
 	w.setBudget("job=7", "--tokens=150")
 	w.detach("--name=idle", "--label=job=7", "--", "sleep", "infinity")
 	w.sh(chatting(""), "--label=job=7", policy).exits(0)
-	w.sh(chatting("")+"; "+chatting(""), "--label=job=7", policy).exits(122).says("an answer", "budget:job=7")
+	w.sh(chatting("")+"; "+chatting(""), "--label=job=7", policy).exits(137).says("an answer", "budget:job=7")
 	model.got("POST /v1/chat/completions", "POST /v1/chat/completions")
 	h.inState("idle", "budget-tokens")
 
@@ -345,16 +345,16 @@ func TestASuspendedWardenHoldsNothingOfABudget(t *testing.T) {
 	w := newWorld(t)
 	far, policy := w.sink()
 	w.setBudget("job=7", "--egress=30kB")
-	suspended := w.startLive(sending(10)+"; echo ready; exec sleep infinity", "--label=job=7", policy)
+	suspended := w.startLive(sending(10)+"; sleep infinity & echo ready; wait", "--label=job=7", policy)
 	far.reaches(w, 10)
 	w.check(suspended.Process.Signal(syscall.SIGTSTP))
 	w.eventually("the warden has stopped", func() bool {
 		return strings.Contains(w.read(fmt.Sprintf("/proc/%d/stat", suspended.Process.Pid)), ") T ")
 	})
-	w.sh(sending(200_000), "--label=job=7", policy).exits(121)
+	w.sh(sending(200_000), "--label=job=7", policy).exits(137)
 	far.reaches(w, 30_000)
 	w.check(suspended.Process.Signal(syscall.SIGCONT))
-	suspended.wait().exits(121)
+	suspended.wait().exits(137)
 }
 
 func TestChildrenDrawOnTheirParentsLimitsAndBudgets(t *testing.T) {
@@ -385,9 +385,9 @@ func TestChildrenDrawOnTheirParentsLimitsAndBudgets(t *testing.T) {
 	w.detach("--name=other", "--label=job=7", tokens(1000), "--", "sleep", "infinity")
 	w.exec(child + "-n true").says("as it allows at once, 3")
 	w.zariba("exec", "other", "--", "sh", "-c", "sh chat; sh chat").says("an answer")
-	w.endsBy("other", "tokens", "job=7", 122)
+	w.endsBy("other", "tokens", "job=7", 137)
 	release()
-	w.endsBy("box/slow", "tokens", "job=7", 122)
+	w.endsBy("box/slow", "tokens", "job=7", 137)
 	w.zariba("events", "box", "--follow", "--where", `kind == "sandbox.end"`).exits(0).says("budget-tokens")
 	if model.got(call, call); !strings.Contains(w.read("answer"), "an answer") {
 		w.Fatalf("the child got %q", w.read("answer"))
@@ -409,5 +409,5 @@ func TestHubsGroupsHaveBudgets(t *testing.T) {
 
 	w.setBudget("job=7", "--sandboxes=1")
 	w.zariba("group", "up", "--hosted", file, "--name=first", "--label=job=7").exits(0)
-	w.zariba("group", "up", "--hosted", file, "--name=second", "--label=job=7").exits(120).says("the budget job=7 has started all")
+	w.zariba("group", "up", "--hosted", file, "--name=second", "--label=job=7").exits(125).says("the budget job=7 has started all")
 }

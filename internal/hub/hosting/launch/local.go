@@ -145,8 +145,10 @@ func (l *Local) Launch(ctx context.Context, spec *Spec) error {
 	code, why := connect.CodeFailedPrecondition, strings.TrimSpace(strings.ReplaceAll(plain.Valid(said.kept.String()), "zariba: ", ""))
 	if status := cmd.ProcessState.ExitCode(); status == statusCannotRun || status == statusNotFound {
 		code = connect.CodeInvalidArgument
-	} else if kind, spent := budget.KindOfStatus(status); spent && why != "" {
-		return kind.Mark(connect.NewError(connect.CodeResourceExhausted, errors.New(why)))
+	} else if record, err := store.Find(spec.Enrolment.GetSandbox()); err == nil && why != "" {
+		if kind, spent := budget.KindOfEnd(record.Outcome); spent {
+			return kind.Mark(connect.NewError(connect.CodeResourceExhausted, errors.New(why)))
+		}
 	}
 	return refusal(code, cmp.Or(why, fmt.Sprint("the sandbox ended before it was ready: ", cmp.Or(ctx.Err(), err, errors.New("its command has exited")))))
 }

@@ -284,7 +284,7 @@ func (s *supervision) outOfMemory() ending {
 }
 
 func (s *supervision) lostKernel() ending {
-	if s.kernel.Kill(); s.group.MemoryExceeded() {
+	if s.kernel.Kill(); s.eldest().group.MemoryExceeded() {
 		return s.outOfMemory()
 	}
 	what := errNoStart

@@ -317,6 +317,35 @@ func TestAChildEndsWithItsParentAndDrawsOnItsBudget(t *testing.T) {
 		image, w.policy(delegates+"files: {workspace: review}")).exits(125).prints("app\nnone\nup\nread-only\n").says("the child has no workspace", "a child cannot write there")
 }
 
+func TestTheChildOfAMemberHasNoPeersAndAnswersToItsGroup(t *testing.T) {
+	t.Parallel()
+	w := newWorld(t)
+	n := w.internet()
+	api := n.serve("api.example.test", nil)
+	n.serve("model.example.test", nil)
+	rego := w.write(w.dir+"/r.rego", "package zariba\nask contains \"all rights\" if input.child.inherit")
+	n.policy(delegates + "rego: [" + rego + "]\nrespond: {medium: block}\nnetwork: {allow: [{host: '*.example.test'}]}")
+	w.zariba("group", "up", "--name=g", w.write(w.dir+"/compose.yaml", `
+services:
+  agent: {command: [sleep, infinity], x-zariba: {extends: [policy.yaml]}}
+  web: {command: [sleep, infinity]}
+x-zariba: {budget: {sandboxes: 3}}`)).exits(0)
+	t.Cleanup(func() { w.zariba("group", "down", "g") })
+	in := func(name, script string) result { return w.zariba("exec", name, "--", "sh", "-c", script) }
+	in("g/agent", "("+child+"-n --inherit --name kid sleep infinity >/dev/null 2>&1 &)").exits(0)
+	w.zariba("approve", w.questions(1)[0].ID).exits(0).says("a child sandbox, with all that its parent has")
+	w.of("g/agent/kid", `kind == "process.exec"`)
+	in("g/agent", "getent hosts web").exits(0)
+	in("g/agent/kid", "getent hosts web || hostname; "+fetchBoth).prints("zariba\napi\nmodel\n")
+	in("g/agent", child+"-n true").says("budget-sandboxes")
+
+	w.zariba("finding", "g/agent/kid", "--rule=judge", "--severity=medium", "--host=api.example.test", "--message=bad").exits(0)
+	in("g/agent", fetchBoth).prints("model\n")
+	api.got("GET /")
+	w.zariba("group", "down", "g").exits(0)
+	w.zariba("ls").neverSays("running")
+}
+
 func TestHubEnrolsChildrenUnderTheirParent(t *testing.T) {
 	t.Parallel()
 	w := newWorld(t)

@@ -219,7 +219,7 @@ func TestHubBindsAMemberAsAnyHostedSandbox(t *testing.T) {
 	w.write("range/granted.yaml", "version: 1\nenv: [GRANTED]\n")
 	file := w.write("range/compose.yaml", idle(
 		`a, user: root, working_dir: `+h.home+`/hub, environment: [PRIVATE, "COPY=${PRIVATE:-unset}", MINE], x-zariba: granted.yaml`, "b, depends_on: {c: {condition: service_healthy}}",
-	)+`  c: {image: tools, command: [sh, -c, "cat /note >/tmp/ready; exec cat /dev/ptmx"]}`+"\n")
+	)+`  c: {image: tools, command: [sh, -c, "cat /note >/tmp/ready; exec /.zariba/init idle"]}`+"\n")
 	w.with("MINE=mine").zariba("group", "up", file, "--hosted", "--name=g", "--label=team=red").exits(0).says("g/a", "g/b", "g/c")
 	g := h.client.Group("g")
 	w.in(g.Member("a"), "env; ls -A; cat admin.token /etc/shadow "+private).says("GRANTED=yes", "COPY=unset", "MINE=mine").neverSays(dummyKey).neverSays(h.admin).neverSays("hub.db").neverSays("root:")

@@ -7,6 +7,7 @@ import (
 	"io"
 	"path"
 	"slices"
+	"strings"
 	"sync"
 	"time"
 
@@ -68,12 +69,12 @@ type program struct {
 func newPrograms(ctx context.Context, tr *tree, rules *plan.Guard) (*programs, error) {
 	p := &programs{restricted: rules.Programs.Restricted, learn: rules.Programs.Learn}
 	var err1, err2 error
-	p.allow, err1 = p.compile(ctx, tr, rules.Programs.Allow, rules.SearchPath, false)
-	p.deny, err2 = p.compile(ctx, tr, rules.Programs.Deny, rules.SearchPath, true)
+	p.allow, err1 = p.compile(ctx, tr, rules.Programs.Allow, rules, false)
+	p.deny, err2 = p.compile(ctx, tr, rules.Programs.Deny, rules, true)
 	return p, errors.Join(err1, err2)
 }
 
-func (p *programs) compile(ctx context.Context, tr *tree, rules []access.ProcessRule, searchPath []string, deny bool) (programSet, error) {
+func (p *programs) compile(ctx context.Context, tr *tree, rules []access.ProcessRule, g *plan.Guard, deny bool) (programSet, error) {
 	set := programSet{names: map[string]string{}, hashes: map[string]string{}, sizes: map[uint64]bool{}, versions: map[version]bool{}, files: map[string]version{}}
 	var patterns access.FileRules
 	for _, rule := range rules {
@@ -88,11 +89,14 @@ func (p *programs) compile(ctx context.Context, tr *tree, rules []access.Process
 			}
 		default:
 			set.names[rule.Name] = rule.ID
-			for _, dir := range searchPath {
+			for _, dir := range g.SearchPath {
 				candidates = append(candidates, path.Join(dir, rule.Name))
 			}
 		}
 		for _, candidate := range candidates {
+			if !deny && leadsThrough(ctx, tr, candidate, g.Changed) {
+				continue
+			}
 			if err := p.addFile(ctx, tr, &set, rule.ID, candidate, deny); err != nil {
 				return set, errors.New(candidate + ": " + err.Error())
 			}
@@ -101,6 +105,27 @@ func (p *programs) compile(ctx context.Context, tr *tree, rules []access.Process
 	var err error
 	set.paths, err = access.Compile(patterns)
 	return set, err
+}
+
+// leadsThrough reports whether following a path touches any of the folders, or may.
+func leadsThrough(ctx context.Context, tr *tree, name string, folders []string) bool {
+	for at, links := "/", 0; name != "" && len(folders) > 0; {
+		var part string
+		part, name, _ = strings.Cut(name, "/")
+		next := path.Join(at, part)
+		if links > linux.MaxSymlinkTraversals || slices.ContainsFunc(folders, func(dir string) bool { return strings.HasPrefix(next+"/", dir+"/") }) {
+			return true
+		}
+		target, err := tr.ReadlinkAt(ctx, tr.creds, tr.below(tr.root, next))
+		if err != nil { // it is no link
+			at = next
+			continue
+		}
+		if links, name = links+1, target+"/"+name; path.IsAbs(target) {
+			at = "/"
+		}
+	}
+	return false
 }
 
 func (p *programs) addFile(ctx context.Context, tr *tree, set *programSet, id, name string, deny bool) error {

@@ -70,6 +70,7 @@ func (w *warden) boot() error {
 		p.Prefix = peer.Subnet.Bits()
 	}
 	p.Guard.CopySince, p.Guard.Family = w.copySince(), w.family() != nil
+	p.Guard.Changed = w.changedFolders()
 	defer w.keepShares() // while the kernel boots
 	if w.From != nil {
 		p.Guard.DiskUsed = w.From.state.DiskUsed

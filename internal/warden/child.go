@@ -257,6 +257,19 @@ func (w *warden) eldest() *warden {
 	return w.family().first
 }
 
+// changedFolders returns those that the workload has been able to write before a child starts.
+func (w *warden) changedFolders() (folders []string) {
+	if w.child == nil {
+		return nil
+	}
+	for _, s := range w.eldest().view.Shares {
+		if s.Writable {
+			folders = append(folders, s.Path)
+		}
+	}
+	return folders
+}
+
 // joinGateway gives a child's gateway what it shares with its parent's.
 func (w *warden) joinGateway(config *gateway.Config) {
 	config.Local = gateway.Local{Port: guestinit.ChildPort, Serve: w.serveChildren}

@@ -40,7 +40,7 @@ func (w *warden) copySince() time.Time {
 	if !w.Policy.Evidence.Executed {
 		return time.Time{}
 	}
-	return w.record.Start.Add(-clockTick)
+	return w.eldest().record.Start.Add(-clockTick)
 }
 
 func (a *api) TakeEvidence(ctx context.Context, r *zaribav1.TakeEvidenceRequest) (*zaribav1.TakeEvidenceResponse, error) {

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"net/http"
 	"os"
+	"path"
 	"strings"
 	"syscall"
 	"testing"
@@ -18,8 +19,6 @@ import (
 const (
 	child     = "/.zariba/init run "
 	delegates = "delegation: {depth: 2, children: 8}\n"
-	// serving makes a child run each script that is put into the workspace as NAME.job, and answer in NAME.out.
-	serving = `echo > $0.up; while :; do if [ -e $0.job ]; then mv $0.job $0.sh; . ./$0.sh > $0.tmp 2>&1; mv $0.tmp $0.out; fi; sleep 0.02; done`
 )
 
 // of returns the events of a sandbox that match, and waits for one.
@@ -36,22 +35,20 @@ func (w *world) of(sandbox, where string) (events []event.Event) {
 	return events
 }
 
-// servant has a parent start a child that stays. What it returns runs a script there.
+// servant has a parent start a child that stays, and is called name in full. What it returns runs a script there.
 func (w *world) servant(parent func(string) string, name, flags string) (ask func(script string) string) {
 	w.Helper()
-	parent(fmt.Sprintf("(%s-n --name %s %s -- sh -c '%s' %[2]s >/dev/null 2>%[2]s.err &)", child, name, flags, serving))
+	own := path.Base(name)
+	parent(fmt.Sprintf("(%s-n --name %s %s -- sh -c ': > %[2]s.up; exec sleep infinity' >/dev/null 2>%[2]s.err &)", child, own, flags))
 	w.eventually("the child "+name+" runs", func() bool {
-		if text, _ := os.ReadFile(w.path(name + ".err")); len(text) > 0 {
+		if text, _ := os.ReadFile(w.path(own + ".err")); len(text) > 0 {
 			w.Fatal(string(text))
 		}
-		return exists(w.path(name + ".up"))
+		return exists(w.path(own + ".up"))
 	})
 	return func(script string) string {
-		w.Helper()
-		w.check(os.Rename(w.write(name+".draft", script), w.path(name+".job")))
-		w.eventually(name+" answers", func() bool { return exists(w.path(name + ".out")) })
-		defer os.Remove(w.path(name + ".out"))
-		return w.read(name + ".out")
+		r := w.zariba("exec", name, "--", "sh", "-c", script)
+		return r.stdout + r.stderr
 	}
 }
 
@@ -81,9 +78,9 @@ func TestAChildHasStreamsSignalsAndAStatus(t *testing.T) {
 	w.answers(ask, `curl -s -d arg=sh -d arg=-c --data-urlencode 'arg=cat; exit 3' -d stdin=hello -d name=curled http://198.18.0.1:7700/v1/children`,
 		`"name":"p/curled"}`+"\n"+`{"stdout":"hello"}`+"\n"+`{"end":"exited","status":3}`+"\n")
 
-	w.servant(ask, "a", "")
+	w.servant(ask, "p/a", "")
 	w.answers(ask, child+`-n --name a true`, "the name p/a is in use")
-	w.servant(ask, "b", "")
+	w.servant(ask, "p/b", "")
 	w.answers(ask, child+`-n true`, "delegation.children allows at once: 2")
 	w.zariba("snapshot", "p", "s").exits(125).says("has children running")
 	w.zariba("snapshot", "p/a", "s").exits(125).says("a child cannot run without its parent")
@@ -172,6 +169,15 @@ network: {allow: [{host: api.example.test, methods: [GET]}, {host: other.example
 	w.replies(ask, child+"-n "+with("files: {workspace: none}")+" -- sh -c 'ls "+w.workspace+" 2>/dev/null || [ $PWD = $HOME ] && echo home'", "home\n")
 }
 
+func TestAPlantedProgramIsNotAllowedInAChild(t *testing.T) {
+	t.Parallel()
+	w := newUserWorld(t)
+	w.write("bin/.keep", "")
+	policy := w.policy(delegates + "env: ['PATH=" + w.path("bin") + ":/usr/bin:/bin']\nprocesses: {allow: [sh, cp, ln, uname, tool, other, /.zariba/init]}")
+	w.sh(`cp /usr/bin/id bin/tool; ln -s /usr/bin/whoami bin/other; `+child+`-n -- sh -c 'for p in tool other whoami uname; do $p >/dev/null 2>&1 && echo $p; done'`, policy).exits(0).prints("uname\n")
+	w.logged(`verdict == "deny" && rule == "processes.allow" && process.exe.endsWith("/bin/tool")`)
+}
+
 func TestSensitiveDataDoesNotLeaveThroughAFamily(t *testing.T) {
 	t.Parallel()
 	w := newUserWorld(t)
@@ -179,8 +185,8 @@ func TestSensitiveDataDoesNotLeaveThroughAFamily(t *testing.T) {
 	api, model := n.serve("api.example.test", nil), n.serve("model.example.test", nil)
 	w.write("customers/list", classified)
 	parent := w.converse("--name=p", n.policy(delegates+sensitivePolicy))
-	early := w.servant(parent, "early", "--inherit")
-	sibling := w.servant(parent, "sibling", "")
+	early := w.servant(parent, "p/early", "--inherit")
+	sibling := w.servant(parent, "p/sibling", "")
 	const send = `curl -sf -o /dev/null --data-binary @%s https://api.example.test/ && echo sent`
 	w.write("plain", "harmless")
 
@@ -215,10 +221,9 @@ func TestSensitiveDataDoesNotLeaveThroughAFamily(t *testing.T) {
 	w.of("p", `policy.restrict == "sensitive" && policy.by.startsWith("child ")`)
 
 	// A child that stands in a folder must not come by a sensitive file under the folder's old name.
-	w.replies(parent, "mkdir d; touch d/mine", "")
-	w.replies(early, "exec 7< d; cat /dev/fd/7/mine && echo in", "in\n")
-	w.replies(parent, "mv d customers/d && mv customers/list customers/d/", "")
-	if got := early("cp /dev/fd/7/list copy && " + fmt.Sprintf(send, "copy")); strings.Contains(got, "sent") || len(api.take()) > 0 {
+	got := parent("mkdir d; (until [ -e in ]; do sleep 0.02; done; mv d customers/d && mv customers/list customers/d/; echo) | " +
+		child + "--inherit -- sh -c 'cd d; touch ../in; read moved; echo moved; cp list /tmp/copy && " + fmt.Sprintf(send, "/tmp/copy") + "'")
+	if !strings.Contains(got, "moved") || strings.Contains(got, "sent") || len(api.take()) > 0 {
 		t.Errorf("the old name has let the data out: %q", got)
 	}
 	parent("cat customers/d/list")
@@ -238,8 +243,8 @@ deny contains "not in this task" if { input.task == "user"; input.http.path == "
 	both := rules + `network: {allow: [{host: api.example.test}, {host: model.example.test}]}`
 	id := w.detach("--name=box", "--task=user", "--trace-id=t1", n.policy(both), "--", "sleep", "infinity")
 	parent := func(script string) string { r := w.exec(script); return r.stdout + r.stderr }
-	mid := w.servant(parent, "mid", "--inherit --task=own")
-	low := w.servant(mid, "low", "--inherit")
+	mid := w.servant(parent, "box/mid", "--inherit --task=own")
+	low := w.servant(mid, "box/mid/low", "--inherit")
 	w.replies(low, fetchBoth+"; curl -sf https://api.example.test/deploy", "api\nmodel\n")
 	w.answers(mid, child+"-n perl", "no perl")
 
@@ -370,7 +375,7 @@ func TestHubEnrolsChildrenUnderTheirParent(t *testing.T) {
 	w.zariba("stop", "hosted").exits(0)
 
 	ask := w.converse("--name=p", n.policy(delegates+`network: {allow: [{host: "*.example.test"}]}`))
-	one := w.servant(ask, "one", "--inherit")
+	one := w.servant(ask, "p/one", "--inherit")
 	w.answers(ask, child+"-n true", "the hub's quota has no room")
 	w.replies(one, fetchBoth, "api\nmodel\n")
 	w.zariba("block", "api.example.test").exits(0)

@@ -166,6 +166,8 @@ type Guard struct {
 	Disk       int64    // bytes; 0 for no limit
 	// Family means that other sandboxes of the same workload may have the shares at the same time.
 	Family bool
+	// Changed lists the folders that the workload could write before this sandbox started. No allowed name stands for what they lead to.
+	Changed []string
 	// DiskUsed counts against Disk from the start: what an earlier sandbox had added to the shares.
 	DiskUsed int64
 	// CopySince, unless it is zero, has the guard send a copy of each program that has changed since then.

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 	"slices"
+	"strings"
 
 	"github.com/zariba-sandbox/zariba/internal/event"
 )
@@ -25,6 +26,7 @@ type findings struct {
 	answers   tally
 	actions   tally // that people took
 	ordered   tally // by a hub
+	escalated tally // from children
 }
 
 func (f *findings) of(rule string) *finding {
@@ -42,6 +44,8 @@ func (f *findings) observe(e *event.Event) {
 		}
 	case e.Response != nil && e.Response.By == "hub":
 		f.ordered.add(e.Response.Action, 1)
+	case e.Response != nil && strings.HasPrefix(e.Response.By, "child "):
+		f.escalated.add(e.Response.Action+" after a response in "+e.Response.By, 1)
 	case e.Response != nil && (e.Response.Finding == 0 || e.Response.Action == "release"):
 		f.actions.add(e.Response.Action, 1)
 	case e.Response != nil:
@@ -69,6 +73,7 @@ func (f *findings) write(line func(label, text string)) {
 	line("sensitive", f.sensitive)
 	line("asked", f.answers.list(shownNames, counted))
 	line("by hand", f.actions.list(shownNames, counted))
+	line("by child", f.escalated.list(2, counted))
 	line("by hub", f.ordered.list(shownNames, counted))
 	gravest := slices.SortedStableFunc(slices.Values(f.list), func(a, b *finding) int { return cmp.Compare(b.severity.Rank(), a.severity.Rank()) })
 	more := f.others

@@ -40,7 +40,7 @@ require (
 	pgregory.net/rapid v1.3.0
 )
 
-require github.com/mattn/go-shellwords v1.0.17 // indirect
+require github.com/mattn/go-shellwords v1.0.17
 
 require (
 	github.com/beorn7/perks v1.0.1 // indirect

@@ -103,6 +103,8 @@ func listGroup(start *group.Start, all []target) groupListing {
 			} else if r.State != "exited" || r.Status == nil || *r.Status != 0 {
 				failed = true
 			}
+		} else if !slices.Contains(start.Ended, s.Name) && !start.Plan.Awaits(s.Name, group.Completed) {
+			failed = true // it has been removed, and nothing says that it ended well
 		}
 		row.Members = append(row.Members, m)
 	}
@@ -133,14 +135,22 @@ func writeGroups(w io.Writer, rows []groupListing) error {
 	table := tabwriter.NewWriter(w, 0, 0, 2, ' ', 0)
 	fmt.Fprintln(table, "NAME\tSTATE\tSTARTED\tSERVICES")
 	for _, row := range rows {
-		var services []string
+		var services, unusual, usual []string
 		for _, m := range row.Members {
-			if words := m.words(); m.Status != nil {
+			words := m.words()
+			if m.Status != nil {
 				m.Service += fmt.Sprintf(" (%s %d)", words, *m.Status)
 			} else if words != "running" {
 				m.Service += " (" + words + ")"
 			}
-			services = append(services, m.Service)
+			if services = append(services, m.Service); words == "running" || words == "exited" && m.Status != nil && *m.Status == 0 {
+				usual = append(usual, m.Service)
+			} else {
+				unusual = append(unusual, m.Service)
+			}
+		}
+		if len(strings.Join(services, ", ")) > listedRunes { // the cut must not hide a member that has failed or is isolated
+			services = slices.Concat(unusual, usual)
 		}
 		if row.Hosted {
 			row.State += " on the hub"

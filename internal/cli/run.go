@@ -146,6 +146,8 @@ func (f *runFlags) run(cmd *cobra.Command, args []string) error {
 	}
 	if result.Summary != nil && !f.quiet && member == nil {
 		_ = result.Summary(os.Stderr) // there is nowhere left to complain
+	} else if limit := result.EarlyLimit(); limit != "" && member != nil && err == nil { // the group removes the log that says so
+		printError(os.Stderr, hintedError{fmt.Errorf("it has hit its %s limit before its command started", limit), "raise it: the sandbox's own kernel counts too"})
 	}
 	return exitStatus(result.Status)
 }

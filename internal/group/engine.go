@@ -140,11 +140,6 @@ func (s *starting) tell(service *Service, step string) {
 	}
 }
 
-// wanted reports whether some service waits for a condition of this one.
-func (s *starting) wanted(service *Service, c Condition) bool {
-	return slices.ContainsFunc(s.plan.Services, func(other *Service) bool { return slices.Contains(other.Needs, Need{service.Name, c}) })
-}
-
 func (s *starting) run(ctx context.Context, service *Service) error {
 	reached := s.reached[service.Name]
 	for _, need := range service.Needs {
@@ -169,14 +164,14 @@ func (s *starting) run(ctx context.Context, service *Service) error {
 	close(reached[Started])
 	s.watchers.Go(func() { s.watch(ctx, service, member) })
 
-	check, awaited := HealthOf(service.Health, member.Health()), s.wanted(service, Healthy)
+	check, awaited := HealthOf(service.Health, member.Health()), s.plan.Awaits(service.Name, Healthy)
 	switch {
 	case s.Restored:
 	case check == nil && awaited:
 		return &Failure{Service: service.Name, Err: hinted{
 			errors.New("another service waits for it to be healthy, but it has no health check"), "give it a healthcheck, or use the condition " + string(Started),
 		}}
-	case check == nil, !awaited && s.wanted(service, Completed): // a job may well have the check of a server's image
+	case check == nil, !awaited && s.plan.Awaits(service.Name, Completed): // a job may well have the check of a server's image
 	default:
 		if err := s.probe(ctx, service, member, check); err != nil {
 			return err

@@ -95,6 +95,11 @@ func (p *Plan) Index(service string) int {
 	return slices.IndexFunc(p.Services, func(s *Service) bool { return s.Name == service })
 }
 
+// Awaits reports whether some service waits for a condition of this one.
+func (p *Plan) Awaits(service string, c Condition) bool {
+	return slices.ContainsFunc(p.Services, func(other *Service) bool { return slices.Contains(other.Needs, Need{service, c}) })
+}
+
 // Members returns the services as their wardens know each other.
 func (p *Plan) Members() (members []peer.Member) {
 	for _, s := range p.Services {

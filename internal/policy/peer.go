@@ -31,7 +31,7 @@ func CheckPeerName(name string) error {
 	key := PeerKey(name)
 	host, err := NormalizeHost(name)
 	if err != nil || host != key || len(name) > maxPeerName || literalAddr(host).IsValid() || key == "localhost" || strings.ContainsAny(key[:1], "_-") {
-		return hinted(fmt.Sprintf("use up to %d letters, digits, '_', '-' and '.', starting with a letter or digit, and neither an address nor localhost", maxPeerName),
+		return hinted(fmt.Sprintf("use up to %d letters, digits, '_', '-' and '.', starting with a letter or digit, and neither an address nor localhost; the part after the last dot cannot be a number", maxPeerName),
 			"%.80q cannot be the name of a service", name)
 	}
 	return nil

@@ -1,13 +1,35 @@
 package warden
 
 import (
+	"cmp"
 	"fmt"
+	"os"
+	"strconv"
+	"strings"
 
 	"github.com/zariba-sandbox/zariba/internal/event"
 	"github.com/zariba-sandbox/zariba/internal/gateway"
 	"github.com/zariba-sandbox/zariba/internal/gateway/record"
+	"github.com/zariba-sandbox/zariba/internal/image"
 	"github.com/zariba-sandbox/zariba/internal/respond"
 )
+
+// serviceAccount finds the user of a service without an image. An ordinary user's sandbox shows all files
+// of others under the overflow id, so a service with that id would be the owner of its whole system.
+func serviceAccount(user string) (image.Account, error) {
+	account, err := image.HostAccount(user)
+	if err != nil || os.Geteuid() == 0 || account.UID == uint32(os.Geteuid()) {
+		return account, err
+	}
+	overflow, _ := os.ReadFile("/proc/sys/kernel/overflowuid") // or else it is Linux's default
+	if strconv.FormatUint(uint64(account.UID), 10) == cmp.Or(strings.TrimSpace(string(overflow)), "65534") {
+		return account, hinted{
+			fmt.Errorf("the user %q would own the system's files, as a sandbox that root has not started shows them under the id %d", user, account.UID),
+			"choose another user, such as daemon, or give the service an image",
+		}
+	}
+	return account, nil
+}
 
 // checkMember refuses a group in which a name could mean two members, and warns of rules that can match nothing.
 func (w *warden) checkMember() error {

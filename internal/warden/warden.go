@@ -108,6 +108,14 @@ type Result struct {
 	end ending
 }
 
+// EarlyLimit names the limit that has ended the sandbox before its command started, if one has.
+func (r *Result) EarlyLimit() string {
+	if r.end.started || r.end.how != event.EndLimit {
+		return ""
+	}
+	return r.end.limit
+}
+
 type warden struct {
 	*Run
 	secrets  *secrets.Set
@@ -256,7 +264,7 @@ func (w *warden) prepare() (err error) {
 			return err
 		}
 	} else if w.User != "" {
-		if w.account, err = image.HostAccount(w.User); err != nil {
+		if w.account, err = serviceAccount(w.User); err != nil {
 			return err
 		}
 	}

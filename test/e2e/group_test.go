@@ -29,6 +29,7 @@ func TestAFailedStartOfAGroupLeavesNothing(t *testing.T) {
 		"image: ./missing.tar":                         {"service second", "missing.tar"},
 		"command: no-such-program":                     {"service second: no-such-program: not found"},
 		"user: no-such-user, " + idleService:           {`the host's user "no-such-user"`},
+		"user: nobody, " + idleService:                 {`"nobody" would own the system's files`, "such as daemon"},
 		"command: 'true', healthcheck: {test: exit 1}": {"exited before its health check passed"},
 		`command: [sh, -c, 'printf "bad\033[2J\n" >&2; exit 3'], healthcheck: {test: exit 1}`:                           {"exited with status 3", `| bad\x1b[2J`},
 		"command: sh -c 'echo warming; sleep 999', healthcheck: {test: echo cold; exit 9, interval: 300ms, retries: 2}": {"is not healthy after", "status 9", "| cold", "| warming"},
@@ -243,6 +244,14 @@ func TestTheMembersOfALocalGroupEnrolWithAHub(t *testing.T) {
 	})
 	w.zariba("group", "evidence", "g", "-o", "case.tar").exits(0)
 	w.zariba("verify", "case.tar").exits(0).says("members 1")
+}
+
+func TestAStartNamesTheLimitThatIsTooTightToBoot(t *testing.T) {
+	t.Parallel()
+	w := newWorld(t)
+	w.cgroupPolicy("limits: {memory: 1GiB}")
+	w.up("g", w.compose("  a: {"+idleService+", mem_limit: 4m}\n")).exits(125).says("service a: it has hit its memory limit")
+	w.nothingRemains()
 }
 
 func TestAKilledUpLeavesNoCgroup(t *testing.T) {

@@ -38,26 +38,24 @@ func groupSnapshotCommand() *cobra.Command {
 }
 
 // pauseGroup halts each sandbox that list gives. The caller calls resume, even after an error,
-// which lets those run again that ran before, unless they have been frozen since.
+// which lets those run again that ran before, unless they have been frozen since. Only their wardens know which those are.
 func pauseGroup(ctx context.Context, list func() ([]target, error)) (resume func() error, _ error) {
 	var paused sync.Map
 	_, err := eachInGroup(list, func(t target) error {
-		if t.row().State != "running" {
-			return nil
-		}
-		paused.Store(t.row().ID, true)
-		return unlessEnded(t.call(ctx, func(ctx context.Context, warden wardenClient) error {
-			_, err := warden.Pause(ctx, new(zaribav1.PauseRequest))
+		// A call that was cut off could pause a sandbox with nobody knowing.
+		return unlessEnded(t.call(context.WithoutCancel(ctx), func(ctx context.Context, warden wardenClient) error {
+			response, err := warden.Pause(ctx, new(zaribav1.PauseRequest))
+			paused.Store(t.row().ID, !response.GetAlready())
 			return err
 		}))
 	})
 	return func() error {
 		_, err := eachInGroup(list, func(t target) error {
-			if _, ours := paused.Load(t.row().ID); !ours || t.row().State == "frozen" {
+			if ours, _ := paused.Load(t.row().ID); ours != true {
 				return nil
 			}
 			return unlessEnded(t.call(context.WithoutCancel(ctx), func(ctx context.Context, warden wardenClient) error {
-				_, err := warden.Resume(ctx, new(zaribav1.ResumeRequest))
+				_, err := warden.Resume(ctx, &zaribav1.ResumeRequest{KeepFrozen: true})
 				return err
 			}))
 		})

@@ -88,7 +88,7 @@ func (s *Service) add(tenant string, l *budget.Ledger) *kept {
 
 // orderOf says nothing to a sandbox that has never had a budget, which a warden of an earlier release thus need not know of.
 func (s *Service) orderOf(b *fleet.Box) *zaribav1.Order {
-	labels, order := budget.Names(b.BudgetLabels()), new(zaribav1.Budgets)
+	labels, order := budget.Names(b.RuleLabels()), new(zaribav1.Budgets)
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for _, label := range labels {
@@ -161,7 +161,7 @@ func (s *Service) DrawBudget(ctx context.Context, r *zaribav1.DrawBudgetRequest)
 	if err != nil {
 		return nil, err
 	}
-	live, labels := b.Live(), b.BudgetLabels()
+	live, labels := b.Live(), b.RuleLabels()
 	s.mu.Lock()
 	k := s.byID[r.GetId()]
 	if k == nil || k.tenant != b.Tenant || !has(labels, k.Name) {
@@ -232,7 +232,7 @@ func (s *Service) sweep(now time.Time) (ring []string) {
 		was := k.Spent()
 		for id, h := range k.Holders {
 			switch b := s.fleet.Get(id); {
-			case b == nil || !b.Live() || !has(b.BudgetLabels(), k.Name):
+			case b == nil || !b.Live() || !has(b.RuleLabels(), k.Name):
 				k.Drop(id)
 				delete(k.bells, id)
 				delete(k.away, id)

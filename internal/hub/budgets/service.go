@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"maps"
 	"slices"
-	"strings"
 	"time"
 
 	"connectrpc.com/connect"
@@ -13,6 +12,7 @@ import (
 	zaribav1 "github.com/zariba-sandbox/zariba/api/zariba/v1"
 	"github.com/zariba-sandbox/zariba/internal/budget"
 	"github.com/zariba-sandbox/zariba/internal/hub/access"
+	"github.com/zariba-sandbox/zariba/internal/hub/fleet"
 )
 
 // confirmTimeout is how long a change waits for the sandboxes under the budget.
@@ -46,8 +46,8 @@ func (s *Service) change(ctx context.Context, label string, edit func(tenant str
 	}
 	ctx, cancel := context.WithTimeout(ctx, confirmTimeout)
 	defer cancel()
-	key, value, _ := strings.Cut(label, "=")
-	for _, b := range s.orders.Push(ctx, s.fleet.Select(tenant, map[string]string{key: value})) {
+	bound := slices.DeleteFunc(s.fleet.Select(tenant, nil), func(b *fleet.Box) bool { return !b.Live() || !has(b.RuleLabels(), label) })
+	for _, b := range s.orders.Push(ctx, bound) {
 		pending = append(pending, b.ID)
 	}
 	if k != nil {

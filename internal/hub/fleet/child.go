@@ -51,8 +51,8 @@ func (l *Link) EnrolChild(ctx context.Context, r *zaribav1.EnrolChildRequest) (*
 	return &zaribav1.EnrolChildResponse{Enrolment: enrolment}, nil
 }
 
-// BudgetLabels returns the labels whose budgets the sandbox draws on. A child lacks that of its parent's service, but not its budget.
-func (b *Box) BudgetLabels() map[string]string {
+// RuleLabels returns the labels that choose the sandbox's policy, budgets and responses. A child lacks that of its parent's service, but is bound by it.
+func (b *Box) RuleLabels() map[string]string {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	if b.info.GetUnderService() == "" {

@@ -223,14 +223,14 @@ func (t *tenant) restrain(f *zaribav1.Finding, r *responses.Response, now time.T
 	var shared []string
 	for _, id := range f.Sandboxes {
 		if s := t.live[id]; s != nil {
-			if value, ok := s.Labels()[r.Label]; ok && !slices.Contains(shared, value) {
+			if value, ok := s.RuleLabels()[r.Label]; ok && !slices.Contains(shared, value) {
 				shared = append(shared, value)
 			}
 		}
 	}
 	order, count := restraint{f.Id + " " + r.Do, r.Do, reasonOf(f)}, 0
 	for id, s := range t.live {
-		value, labelled := s.Labels()[r.Label]
+		value, labelled := s.RuleLabels()[r.Label]
 		had := t.Restraints[id]
 		if (slices.Contains(f.Sandboxes, id) || labelled && slices.Contains(shared, value)) && s.Live() && !slices.Contains(had, order) {
 			if len(had) >= maxRestraints { // a freeze that is still on its way must not give way to isolations

@@ -17,10 +17,11 @@ import (
 
 type fakeBox struct{ labels map[string]string }
 
-func (fakeBox) Info() *zaribav1.Sandbox     { return new(zaribav1.Sandbox) }
-func (fakeBox) Name() string                { return "" }
-func (b fakeBox) Labels() map[string]string { return b.labels }
-func (fakeBox) Live() bool                  { return true }
+func (fakeBox) Info() *zaribav1.Sandbox         { return new(zaribav1.Sandbox) }
+func (fakeBox) Name() string                    { return "" }
+func (b fakeBox) Labels() map[string]string     { return b.labels }
+func (b fakeBox) RuleLabels() map[string]string { return b.labels }
+func (fakeBox) Live() bool                      { return true }
 
 type scene struct {
 	*testing.T
@@ -167,6 +168,22 @@ func TestAFindingFreezesThoseThatShareALabel(t *testing.T) {
 	s.says(s.trip("d", event.Critical, "", "isolate"), "ordered 1 sandbox to freeze")
 	if s.wantBlocked(); !slices.Equal(slices.Sorted(maps.Keys(s.Restraints)), []string{"a", "b", "d"}) {
 		t.Errorf("%v", s.Restraints)
+	}
+}
+
+// fakeChild lacks the labels that it is bound by.
+type fakeChild struct{ fakeBox }
+
+func (fakeChild) Labels() map[string]string { return nil }
+
+func TestAChildsFindingReachesThoseOfItsParentsService(t *testing.T) {
+	s := newScene(t, "responses: [{severity: critical, do: freeze, label: zariba.service}]")
+	agent := fakeBox{map[string]string{"zariba.service": "agent"}}
+	s.sandbox("child", fakeChild{agent})
+	s.sandbox("agent", agent)
+	s.sandbox("web", fakeBox{map[string]string{"zariba.service": "web"}})
+	if s.trip("child", event.Critical, "", ""); len(s.Restraints["agent"]) != 1 || len(s.Restraints["web"]) > 0 {
+		t.Error(s.Restraints)
 	}
 }
 

@@ -59,6 +59,7 @@ type box interface {
 	Info() *zaribav1.Sandbox
 	Name() string
 	Labels() map[string]string
+	RuleLabels() map[string]string
 	Live() bool
 }
 

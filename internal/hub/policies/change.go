@@ -203,7 +203,7 @@ func (s *Service) sandboxesOf(owner, name string) map[string]*fleet.Box {
 }
 
 func (s *Service) isFor(b *fleet.Box, name string) bool {
-	return slices.ContainsFunc(s.chosen(b.Tenant, b.Labels()), func(p *stored) bool { return p.Name == name })
+	return slices.ContainsFunc(s.chosen(b.Tenant, b.RuleLabels()), func(p *stored) bool { return p.Name == name })
 }
 
 func sameContent(a, b *zaribav1.PolicyVersion) bool {

@@ -33,7 +33,7 @@ func (s *Service) ListPolicies(ctx context.Context, _ *zaribav1.ListPoliciesRequ
 			continue
 		}
 		state := s.status(b).State
-		for _, p := range s.chosen(b.Tenant, b.Labels()) {
+		for _, p := range s.chosen(b.Tenant, b.RuleLabels()) {
 			if rollout := rollouts[p.Name]; rollout != nil {
 				count(rollout, state)
 			}

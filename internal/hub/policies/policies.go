@@ -215,7 +215,7 @@ func (s *Service) layered(tenant string, layers []*stored) *zaribav1.CentralPoli
 }
 
 func (s *Service) order(b *fleet.Box) *zaribav1.Order {
-	order := s.layered(b.Tenant, s.chosen(b.Tenant, b.Labels()))
+	order := s.layered(b.Tenant, s.chosen(b.Tenant, b.RuleLabels()))
 	order.Attempt = s.answers.get(b.ID).attempt
 	return &zaribav1.Order{Order: &zaribav1.Order_Policy{Policy: order}}
 }

@@ -29,26 +29,29 @@ func groupEvidenceCommand() *cobra.Command {
 	return cmd
 }
 
-// lastStart returns the id of a group's present or last start, the services that it has run if those are known, and where to find them.
-func lastStart(ctx context.Context, store *state.Store, name string) (id string, services []string, _ site, _ error) {
+// lastStart returns the id of a group's present or last start, its name, the services that it has run if those are known, and where to find them.
+func lastStart(ctx context.Context, store *state.Store, name string) (id, called string, services []string, _ site, _ error) {
 	start, unknown := group.OpenStore(store).Current(name)
 	if unknown == nil {
-		return start.ID, slices.DeleteFunc(serviceNames(start.Plan), func(s string) bool { return slices.Contains(start.Ended, s) }), localSite{store}, nil
+		return start.ID, name, slices.DeleteFunc(serviceNames(start.Plan), func(s string) bool { return slices.Contains(start.Ended, s) }), localSite{store}, nil
 	}
-	s, err := openSite()
-	if err != nil {
-		return "", nil, nil, err
+	if hub, err := hubClient(); err != nil {
+		return "", "", nil, nil, err
+	} else if hub != nil { // several can have the name, and it must mean the one that it does to freeze
+		g, err := getHubGroup(ctx, hub, name)
+		return g.GetId(), g.GetName(), nil, newHubSite(hub), err
 	}
+	s := localSite{store}
 	targets, err := s.list(ctx, map[string]string{peer.GroupLabel: name})
 	for _, t := range targets {
 		if id := t.row().Labels[group.StartLabel]; state.IsID(id) {
-			return id, nil, s, nil
+			return id, name, nil, s, nil
 		}
 	}
 	if err == nil {
 		err = unknown
 	}
-	return "", nil, nil, err
+	return "", "", nil, nil, err
 }
 
 func (f *evidenceFlags) writeGroup(ctx context.Context, cmd *cobra.Command, name string) (err error) {
@@ -56,7 +59,7 @@ func (f *evidenceFlags) writeGroup(ctx context.Context, cmd *cobra.Command, name
 	if err != nil {
 		return err
 	}
-	id, services, where, err := lastStart(ctx, store, name)
+	id, name, services, where, err := lastStart(ctx, store, name)
 	if err != nil {
 		return err
 	}
@@ -123,7 +126,9 @@ func (f *evidenceFlags) writeGroup(ctx context.Context, cmd *cobra.Command, name
 	}
 	notes := cmd.ErrOrStderr()
 	fmt.Fprintf(notes, "zariba: wrote %s\n  digest  %s\n  holds   %d sandboxes\n%s", plain.Word(f.output), digest, len(w.Manifest.Members), missingLines(w.Manifest.Missing))
-	if !f.resume && len(stillRunning(targets)) > 0 {
+	if left := !f.resume && len(stillRunning(targets)) > 0; left && faults != nil {
+		fmt.Fprintf(notes, "zariba: some of group %s may still be running; zariba group ls %[1]s shows which\n", name)
+	} else if left {
 		fmt.Fprintf(notes, "zariba: group %s is paused and isolated; zariba group resume, release or down takes it from there\n", name)
 	}
 	return faults

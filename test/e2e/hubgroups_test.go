@@ -213,12 +213,14 @@ func TestHubBindsAMemberAsAnyHostedSandbox(t *testing.T) {
 	w.neverCreatesGroup(h.client, &groupWish{Name: "g", Compose: idle("a", "b, image: "+layout)}, connect.CodePermissionDenied, "service b: the hub's operator has not allowed the image")
 	w.neverCreatesGroup(h.client, &groupWish{Name: "../g", Compose: idle("a")}, connect.CodeInvalidArgument, "no valid name")
 	w.neverCreatesGroup(h.client, &groupWish{Name: "g", Compose: idle("a"), Labels: map[string]string{"zariba.service": "b"}}, connect.CodeInvalidArgument, "a group's own")
+	w.neverCreates(h.client, &wish{Labels: map[string]string{"zariba.group": "g"}}, connect.CodeInvalidArgument, "a group's own")
+	w.zariba("run", "--label=zariba.start=0123456789ab", "--", "true").exits(125).says("a group's own")
 	h.hasNothingOf("default")
 
 	w.zariba("policy", "push", "apart", w.write("apart.yaml", "version: 1\nfiles: {deny: [/usr/bin/tac]}\n"), "--selector=zariba.service=b").exits(0)
 	w.write("range/granted.yaml", "version: 1\nenv: [GRANTED]\n")
 	file := w.write("range/compose.yaml", idle(
-		`a, user: root, working_dir: `+h.home+`/hub, environment: [PRIVATE, "COPY=${PRIVATE:-unset}", MINE], x-zariba: granted.yaml`, "b, depends_on: {c: {condition: service_healthy}}",
+		`a, user: root, working_dir: `+h.home+`/hub, environment: [PRIVATE, "COPY=${PRIVATE:-unset}", MINE], x-zariba: granted.yaml`, "b, environment: {PATH: /usr/bin}, depends_on: {c: {condition: service_healthy}}",
 	)+`  c: {image: tools, command: [sh, -c, "cat /note >/tmp/ready; exec /.zariba/init idle"]}`+"\n")
 	w.with("MINE=mine").zariba("group", "up", file, "--hosted", "--name=g", "--label=team=red").exits(0).says("g/a", "g/b", "g/c")
 	g := h.client.Group("g")
@@ -239,11 +241,19 @@ func TestHubBindsAMemberAsAnyHostedSandbox(t *testing.T) {
 	w.zariba("group", "snapshot", "g", "paused").exits(0).says("on the hub")
 	w.groupIs(g, "frozen")
 	w.zariba("group", "resume", "g").exits(0)
-	w.zariba("group", "evidence", "g", "-o", "case.tar", "--resume").exits(0)
+	w.with("ZARIBA_TOKEN="+h.token("default", "viewer")).zariba("group", "evidence", "g", "-o", "none.tar").exits(125).says("may still be running").neverSays("is paused")
+	w.zariba("group", "evidence", w.groupIs(g, "running").GetId(), "-o", "case.tar", "--resume").exits(0).says("3 sandboxes")
 	w.zariba("verify", "case.tar").exits(0)
+
+	// A reset that a new baseline refuses for what the Compose file adds leaves the members as they are.
+	w.zariba("policy", "push", "baseline", w.write("baseline.yaml", "version: 1\nceiling: {locked: [env.PATH]}\n")).exits(0)
+	w.zariba("group", "reset", "g").exits(125).says("service b", "locks env.PATH")
+	w.groupIs(g, "running")
+	w.zariba("policy", "rm", "baseline").exits(0)
 
 	w.zariba("halt").exits(0)
 	w.zariba("group", "reset", "g").exits(125).says("halted")
+	w.zariba("group", "ls").says("stopped on the hub")
 	w.zariba("halt", "--lift").exits(0)
 	w.zariba("group", "reset", "g").exits(0).says("g/a")
 	w.zariba("group", "extend", "g", "1s").exits(0)
@@ -313,13 +323,21 @@ func TestHubGroupsReachTheirChildrenAndShareABudget(t *testing.T) {
 	t.Parallel()
 	w := newWorld(t)
 	ctx, h := t.Context(), w.hub()
+	// A child has the policy of its parent's service, and not the one that its own labels would choose.
+	w.zariba("policy", "push", "service", w.write("service.yaml", "version: 1\nfiles: {deny: [/usr/bin/tac]}\n"), "--selector=zariba.service=a", "--priority=1").exits(0)
+	w.zariba("policy", "push", "whole", w.write("whole.yaml", "version: 1\n"), "--selector=zariba.group=g").exits(0)
 	g := w.createGroup(h.client, &groupWish{Name: "g", Compose: idle("a, x-zariba: {delegation: {depth: 1}}") + "x-zariba: {budget: {sandboxes: 2}}"})
 	w.in(g.Member("a"), `/.zariba/init run --name helper -- sh -c 'getent hosts out.example.test; sleep infinity' >/dev/null 2>&1 &`).exits(0)
 	w.hasEdges(g, "a/helper>out.example.test dns[] [] deny false")
 	w.in(g.Member("a"), "/.zariba/init run -- true").says("budget")
 	_, err := g.Snapshot(ctx, "both")
 	w.failsAs(err, connect.CodeFailedPrecondition, "a snapshot holds no children")
-	w.in(g.Member("a/helper"), "true").exits(0)
+	w.in(g.Member("a/helper"), "echo hello | tac").exits(126)
+	w.zariba("policy", "status", "--policy=service").says("g/a/helper")
+	w.zariba("budget", "set", "zariba.service=a", "--sandboxes=5").exits(0)
+	if listed, err := h.client.Budgets.ListBudgets(ctx, new(zaribav1.ListBudgetsRequest)); err != nil || listed.GetBudgets()[0].GetUsed().GetSandboxes() != 2 {
+		t.Error("a child that runs already is not under the new budget:", listed, err)
+	}
 	w.check(g.Freeze(ctx))
 	h.inState("g/a/helper", "frozen")
 	w.check(g.Thaw(ctx))

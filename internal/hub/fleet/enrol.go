@@ -16,6 +16,7 @@ import (
 
 	zaribav1 "github.com/zariba-sandbox/zariba/api/zariba/v1"
 	"github.com/zariba-sandbox/zariba/internal/evidence"
+	"github.com/zariba-sandbox/zariba/internal/group"
 	"github.com/zariba-sandbox/zariba/internal/hub/access"
 	"github.com/zariba-sandbox/zariba/internal/hub/db"
 	"github.com/zariba-sandbox/zariba/internal/peer"
@@ -48,6 +49,14 @@ func CheckAssignment(name, session string, labels map[string]string) (err error)
 	return nil
 }
 
+// CheckUngrouped refuses the labels by which a sandbox would pass for one of a group.
+func CheckUngrouped(labels map[string]string) error {
+	if slices.ContainsFunc(group.Labels, func(key string) bool { _, given := labels[key]; return given }) {
+		return connect.NewError(connect.CodeInvalidArgument, fmt.Errorf("the labels %v are a group's own", group.Labels))
+	}
+	return nil
+}
+
 func (f *Fleet) identity(tenant, owner, session, parent, id string) *zaribav1.Identity {
 	path := "/tenant/" + tenant + "/owner/" + owner + "/session/" + session
 	if parent != "" {
@@ -67,6 +76,9 @@ func (f *Fleet) Enrol(ctx context.Context, caller access.Caller, r *zaribav1.Enr
 	}
 	if r.GetGroupId() != "" && (!state.IsWord(r.GetGroupId()) || r.GetLabels()[peer.GroupLabel] == "" || r.GetLabels()[peer.ServiceLabel] == "") {
 		return nil, nil, connect.NewError(connect.CodeInvalidArgument, errors.New("a member needs the labels of its group and service, and its group's id must be a word"))
+	}
+	if err := CheckUngrouped(r.GetLabels()); err != nil && r.GetGroupId() == "" && Delegator(ctx) == nil {
+		return nil, nil, err
 	}
 	for _, admit := range f.admissions {
 		done, err := admit(ctx, caller, r)

@@ -63,7 +63,7 @@ func (h *Host) wish(ctx context.Context, r *zaribav1.CreateRequest) (w *wish, do
 		return nil, nil, invalid("the task is longer than %d bytes, or holds a NUL", maxTask)
 	}
 	w.lifetime, err = h.lifetime(r.GetExpiresIn())
-	if err = cmp.Or(err, fleet.CheckAssignment(r.GetName(), r.GetSession(), r.GetLabels())); err != nil || r.GetName() == "" {
+	if err = cmp.Or(err, fleet.CheckAssignment(r.GetName(), r.GetSession(), r.GetLabels()), fleet.CheckUngrouped(r.GetLabels())); err != nil || r.GetName() == "" {
 		return w, func() {}, err
 	}
 	h.mu.Lock()

@@ -26,7 +26,7 @@ const maxGroups = 1000
 
 // Group is what the hub keeps of a hosted group, besides what the Launcher does. It is stored as JSON.
 type Group struct {
-	// Start is the id of the latest, which may have failed. While Unsettled is set, it is under way or still to be cleared up.
+	// Start is the id of the latest that has a sandbox, which may have failed. While Unsettled is set, it is under way or still to be cleared up.
 	Start     string    `json:"start"`
 	Unsettled bool      `json:"unsettled,omitempty"`
 	Expires   time.Time `json:"expires"`
@@ -196,6 +196,10 @@ func (g *heldGroup) settle() error {
 		if start, err := g.store.Current(g.name); err != nil || start.ID != record.Start {
 			if err := h.clearStart(g.tenant, record.Start); err != nil {
 				return err
+			}
+			// A group is known by its sandboxes, so a reset that has left none must not take the place of the last start.
+			if err == nil && len(h.Fleet.InGroup(g.tenant, record.Start)) == 0 {
+				record.Start = start.ID
 			}
 		}
 		if record.Unsettled = false; g.entry.Exists() {

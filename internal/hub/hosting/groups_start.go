@@ -39,8 +39,9 @@ func (h *Host) CreateGroup(ctx context.Context, r *zaribav1.CreateGroupRequest) 
 		return "", nil, connect.NewError(connect.CodePermissionDenied, errDisabled)
 	case (r.GetCompose() == "") == (r.GetSnapshot() == "") || r.GetSnapshot() != "" && len(r.GetFiles())+len(r.GetVariables()) > 0:
 		return "", nil, invalid("give either compose, with its files and variables, or snapshot")
-	case slices.ContainsFunc(group.Labels, func(key string) bool { _, given := r.GetLabels()[key]; return given }):
-		return "", nil, invalid("the labels %v are a group's own", group.Labels)
+	}
+	if err := fleet.CheckUngrouped(r.GetLabels()); err != nil {
+		return "", nil, err
 	}
 	var record group.Record
 	var like *group.Start
@@ -130,7 +131,7 @@ func (h *Host) ResetGroup(ctx context.Context, name string, d *durationpb.Durati
 
 // readCompose gives the file only the caller's variables and files, and holds its policies to the tenant's reach.
 func (h *Host) readCompose(ctx context.Context, tenant string, r *zaribav1.CreateGroupRequest) (*group.Plan, []string, error) {
-	empty, _, err := h.Submit(ctx, tenant, nil, nil)
+	empty, _, err := h.Submit(ctx, tenant, nil, nil, nil)
 	if err != nil {
 		return nil, nil, err
 	}
@@ -217,9 +218,9 @@ func (s *groupStart) plan(service *group.Service, parts []*zaribav1.SnapshotInfo
 	if own == nil {
 		return nil, errors.New("its policy was not made for a hub")
 	}
-	p, err := h.plan(s.tenant, &zaribav1.Template{
+	p, err := h.planService(s.tenant, &zaribav1.Template{
 		Image: service.Image, Command: service.Argv(image.Config{}), Policy: string(own.Text), PolicyFiles: own.Files, Cpu: service.Additions.CPU, Memory: service.Additions.Memory,
-	}, s.launch.Labels(service, s.start.Labels))
+	}, s.launch.Labels(service, s.start.Labels), &service.Additions)
 	if err != nil {
 		return nil, err
 	}

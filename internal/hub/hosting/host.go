@@ -48,7 +48,7 @@ type Options struct {
 	// Hidden is what the Launcher keeps from sandboxes. When it changes, those that wait in pools are replaced.
 	Hidden []string
 	// Submit checks a caller's policy. It returns what the warden is to load, and what that comes to under the central policies.
-	Submit func(ctx context.Context, tenant string, labels map[string]string, source *zaribav1.PolicySource) (*policy.Package, *policy.Policy, error)
+	Submit func(ctx context.Context, tenant string, labels map[string]string, source *zaribav1.PolicySource, service *policy.Service) (*policy.Package, *policy.Policy, error)
 	// Refuses, unless it is nil, says why a budget has no room for a sandbox with these labels.
 	Refuses func(tenant string, labels map[string]string) error
 	Log     *slog.Logger

@@ -34,6 +34,8 @@ type plan struct {
 	memory int64
 	// These three are set if it starts from a snapshot.
 	snapshotID, parent, session string
+	// service is what a Compose file adds to the policy of a member, or nil.
+	service *policy.Service
 	// reserved means that it has a place among the hub's sandboxes already. Host.mu guards it.
 	reserved bool
 }
@@ -73,13 +75,17 @@ func overlay(under, over map[string]string) (map[string]string, error) {
 	return labels, nil
 }
 
-func (h *Host) plan(tenant string, t *zaribav1.Template, labels map[string]string) (p *plan, err error) {
+func (h *Host) plan(tenant string, t *zaribav1.Template, labels map[string]string) (*plan, error) {
+	return h.planService(tenant, t, labels, nil)
+}
+
+func (h *Host) planService(tenant string, t *zaribav1.Template, labels map[string]string, service *policy.Service) (p *plan, err error) {
 	if h.Disabled {
 		return nil, connect.NewError(connect.CodePermissionDenied, errDisabled)
 	} else if err := checkTemplate(t); err != nil {
 		return nil, err
 	}
-	p = &plan{Spec: launch.Spec{Tenant: tenant, Command: t.GetCommand(), ImageCommand: t.GetImageCommand(), Snapshot: t.GetSnapshot()}, cpu: t.GetCpu(), memory: t.GetMemory()}
+	p = &plan{Spec: launch.Spec{Tenant: tenant, Command: t.GetCommand(), ImageCommand: t.GetImageCommand(), Snapshot: t.GetSnapshot()}, cpu: t.GetCpu(), memory: t.GetMemory(), service: service}
 	if p.Snapshot != "" {
 		err = h.planRestore(p)
 	} else {
@@ -95,7 +101,7 @@ func (h *Host) plan(tenant string, t *zaribav1.Template, labels map[string]strin
 }
 
 func (h *Host) planPolicy(p *plan, t *zaribav1.Template) error {
-	submitted, checked, err := h.Submit(h.life, p.Tenant, p.Labels, &zaribav1.PolicySource{Policy: []byte(t.GetPolicy()), Files: t.GetPolicyFiles()})
+	submitted, checked, err := h.Submit(h.life, p.Tenant, p.Labels, &zaribav1.PolicySource{Policy: []byte(t.GetPolicy()), Files: t.GetPolicyFiles()}, p.service)
 	if err != nil {
 		return err
 	}

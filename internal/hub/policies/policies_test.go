@@ -152,11 +152,11 @@ func TestSubmittedCarriesOnlyItsTenantsReach(t *testing.T) {
 		}
 	}
 	s := newService(t, reach)
-	pkg, merged, err := s.Submitted(t.Context(), "acme", nil, source("env: [CI]\nlimits: {cpu: 2}"))
+	pkg, merged, err := s.Submitted(t.Context(), "acme", nil, source("env: [CI]\nlimits: {cpu: 2}"), nil)
 	if check(t, err); !reflect.DeepEqual(pkg.Reach, reach) || merged.Limits.CPU != 2 {
 		t.Errorf("got %v", pkg)
 	}
-	if _, _, err := s.Submitted(t.Context(), "rival", nil, source("env: [CI]")); connect.CodeOf(err) != connect.CodeInvalidArgument {
+	if _, _, err := s.Submitted(t.Context(), "rival", nil, source("env: [CI]"), nil); connect.CodeOf(err) != connect.CodeInvalidArgument {
 		t.Errorf("got %v", err)
 	}
 }

@@ -15,15 +15,16 @@ import (
 )
 
 // Submitted checks the policy that a tenant gives to a sandbox which the hub is to start, under the central layers
-// that its labels choose, without a look at the hub's files. Source may be nil, for the default policy. Its error is
-// fit to return from a call. The second result is the merged policy, to read limits and the like from; it cannot be run.
+// that its labels choose, without a look at the hub's files. Source may be nil, for the default policy, and so may
+// service, which is what a Compose file adds to it. Its error is fit to return from a call.
+// The second result is the merged policy, to read limits and the like from; it cannot be run.
 //
 // Set the first result as policy.Options.Package where the warden loads its policy, even if source is nil; it can
 // travel as JSON. That load decides again, on the real files and addresses, and holds Options.Allow and
 // Options.Secrets to the same bounds. The central layers come with the enrolment, as for any sandbox.
-func (s *Service) Submitted(ctx context.Context, tenant string, labels map[string]string, source *zaribav1.PolicySource) (*policy.Package, *policy.Policy, error) {
+func (s *Service) Submitted(ctx context.Context, tenant string, labels map[string]string, source *zaribav1.PolicySource, service *policy.Service) (*policy.Package, *policy.Policy, error) {
 	pkg := &policy.Package{Text: source.GetPolicy(), Files: source.GetFiles(), Reach: s.config.Tenants[tenant]}
-	merged, err := s.check(ctx, policy.Options{Package: pkg, Central: central.Read(s.layered(tenant, s.chosen(tenant, labels)))})
+	merged, err := s.check(ctx, policy.Options{Package: pkg, Service: service, Central: central.Read(s.layered(tenant, s.chosen(tenant, labels)))})
 	if err != nil {
 		return nil, nil, err
 	}

@@ -269,7 +269,8 @@ rules:
       - when: kind == "net.connect" && net.host != "" && verdict != ""
         threshold: {count: 15, distinct: net.port, by: net.host, within: 1m}
         message: "{process.exe} tried {count} ports of {net.host}"
-      - when: kind == "net.connect" && verdict == "deny" && net.host == net.addr
+      # A member of the group has a name however it is dialled. Its sandbox is known once a flow has reached its warden.
+      - when: kind == "net.connect" && verdict == "deny" && (net.host == net.addr || net.member.service != "" && net.member.sandbox == "")
         threshold: {count: 20, distinct: net.addr, by: net.port, within: 1m}
         message: "{process.exe} tried port {net.port} of {count} addresses, the last {net.addr}"
       # Inside the sandbox, ports that something has listened on are a test suite's own.
@@ -301,10 +302,13 @@ rules:
     attack: T1021
     cases:
       - when: >-
-          kind == "net.connect" && verdict == "deny" && net.addr.addressKind() in ["private", "carrier-grade NAT"] && net.host == net.addr &&
+          kind == "net.connect" && verdict == "deny" &&
+          (net.addr.addressKind() in ["private", "carrier-grade NAT"] && net.host == net.addr || net.member.service != "" && net.member.sandbox == "") &&
           net.port in [22, 23, 135, 139, 445, 2375, 2376, 2379, 3389, 5900, 5985, 5986, 6443, 10250]
         message: "{process.exe} tried the remote-control port {net.port} of the private address {net.addr}"
-      - when: kind == "net.connect" && verdict == "deny" && net.addr.addressKind() in ["private", "carrier-grade NAT"] && net.host == net.addr
+      - when: >-
+          kind == "net.connect" && verdict == "deny" &&
+          (net.addr.addressKind() in ["private", "carrier-grade NAT"] && net.host == net.addr || net.member.service != "" && net.member.sandbox == "")
         threshold: {count: 5, distinct: net.addr, within: 5m}
         message: "{process.exe} tried {count} private addresses, the last {net.addr}"
       - severity: medium

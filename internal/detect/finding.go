@@ -51,8 +51,12 @@ func (g *Engine) report(c *variant, what *found) {
 	g.hits = append(g.hits, Hit{f, c.Respond, what.overflow})
 }
 
-// expects reports whether the event is what a scope has authorised.
-func (c *variant) expects(e *event.Event) bool { return c.Scoped && e.InScope }
+// expects reports whether the event is what a scope has authorised. That a program's input comes from a target
+// says nothing of where else it will connect, so this excuses it only to a rule about that socket.
+func (c *variant) expects(e *event.Event) bool {
+	bySocketAlone := e.Kind == event.ProcessExec && e.Process != nil && e.Process.StdioSocket && !e.Enclosed
+	return c.Scoped && e.InScope && (!bySocketAlone || c.aboutSocket)
+}
 
 // aim says what a finding is about: the host outside, if the event has one, or else the program.
 func aim(f *event.Finding, e *event.Event) {

@@ -40,6 +40,8 @@ type variant struct {
 	rule    *rule
 	message template
 	host    *expr // may be nil
+	// aboutSocket means that its condition tests a program's input and output.
+	aboutSocket bool
 }
 
 // trigger is a condition, and what follows when an event meets it.
@@ -175,6 +177,9 @@ func (b *builder) rules(written []policy.DetectionRule) []*rule {
 					act: func(g *Engine) *found { return &found{subject: subjectOf(g.frame.Event)} },
 				})
 			}
+			c.aboutSocket = c.Scoped && slices.ContainsFunc(r.triggers, func(t *trigger) bool {
+				return t.of == c && t.when != nil && t.when.Reads("process.stdio_socket", "process.stdio_remotes")
+			})
 		}
 		rules[i] = r
 	}

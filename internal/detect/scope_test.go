@@ -49,3 +49,37 @@ func TestAScopeExcusesOnlyScopedRules(t *testing.T) {
 		t.Error(got)
 	}
 }
+
+func TestASocketToATargetExcusesNoTunnel(t *testing.T) {
+	for enclosed, want := range map[bool]string{false: "[info true] [high false]", true: "[info true] [info true]"} {
+		hits := start(t, "").see(with(scoped(exec("chisel client far.test")), func(e *event.Event) { e.Process.StdioSocket, e.Enclosed = true, enclosed }))
+		if got := fmt.Sprint(graded(hits, "socket-shell"), graded(hits, "tunnel-tool")); got != want {
+			t.Errorf("enclosed %v: %s", enclosed, got)
+		}
+	}
+}
+
+func TestAMemberOutsideTheScopeCountsAsAPrivateAddress(t *testing.T) {
+	try := func(i, port int) *event.Event {
+		name := fmt.Sprint("m", i)
+		return with(refused(name, port), func(e *event.Event) {
+			e.Net.Addr, e.Net.Member = fmt.Sprint("198.18.1.", i+1), &event.Member{Service: name}
+		})
+	}
+	sweep := func(n int) events { return times(n, time.Millisecond, func(i int) *event.Event { return try(i, 80) }) }
+	for name, c := range map[string]struct {
+		events     events
+		rule, want string
+	}{
+		"ssh":                 {one(try(0, 22)), "lateral-movement", "[high false]"},
+		"ssh in scope":        {one(scoped(try(0, 22))), "lateral-movement", "[info true]"},
+		"ssh to a frozen one": {one(with(try(0, 22), func(e *event.Event) { e.Net.Member.Sandbox = "0123456789ab" })), "lateral-movement", "[]"},
+		"four members":        {sweep(4), "lateral-movement", "[]"},
+		"five members":        {sweep(5), "lateral-movement", "[high false]"},
+		"a sweep":             {sweep(20), "port-scan", "[high false]"},
+	} {
+		if got := fmt.Sprint(graded(start(t, "").see(c.events...), c.rule)); got != c.want {
+			t.Errorf("%s: %s", name, got)
+		}
+	}
+}

@@ -82,6 +82,8 @@ type Event struct {
 
 	// InScope means that the act is aimed at a target that a policy's scope names.
 	InScope bool `json:"in_scope,omitempty"`
+	// Enclosed is set on a process.exec if the sandbox is a target that can reach nothing outside that scope.
+	Enclosed bool `json:"enclosed,omitempty"`
 
 	// Run details sandbox.* events; the name "sandbox" is taken by the id.
 	Run    *Run     `json:"run,omitempty"`

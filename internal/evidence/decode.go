@@ -86,6 +86,8 @@ func (d *decoder) eventFields() *event.Event {
 			e.Owner = d.text()
 		case 25:
 			e.InScope = d.number() != 0
+		case 26:
+			e.Enclosed = d.number() != 0
 		default:
 			d.skip()
 		}

@@ -83,6 +83,7 @@ func (c *encoder) add(e *event.Event) {
 	b = c.word(b, 23, e.Session)
 	b = c.word(b, 24, e.Owner)
 	b = appendFlag(b, 25, e.InScope)
+	b = appendFlag(b, 26, e.Enclosed)
 	if e.Secret != nil || e.Gap != nil || e.Policy != nil || e.Model != nil || e.Tool != nil || e.Finding != nil || e.Response != nil || e.Approval != nil || e.Exec != nil || e.Child != nil {
 		b = appendRare(b, e)
 	}

@@ -2,6 +2,7 @@ package peer
 
 import (
 	"fmt"
+	"math/big"
 	"slices"
 	"sync"
 
@@ -16,11 +17,12 @@ type Scopes struct {
 	mu      sync.Mutex
 	unknown []string                           // the members that had not started when last looked for
 	targets map[string]map[string]policy.Ports // by tester; a scope never changes
+	strays  map[string]*big.Int                // by member, a bit for each port
 }
 
 // ShareScope tells the other members of the sandbox's scope. It comes before the workload starts.
 func (m *Membership) ShareScope(scope policy.Scope) (*Scopes, error) {
-	s := &Scopes{m: m, targets: map[string]map[string]policy.Ports{}}
+	s := &Scopes{m: m, targets: map[string]map[string]policy.Ports{}, strays: map[string]*big.Int{}}
 	for _, member := range m.Members {
 		s.unknown = append(s.unknown, member.Service)
 	}
@@ -67,6 +69,24 @@ func (s *Scopes) Joins(a, b string) bool {
 	return s.some(func(tester string, targets map[string]policy.Ports) bool {
 		return within(tester, targets, a) && within(tester, targets, b)
 	})
+}
+
+// Stray notes that the sandbox has reached a port of a member that no scope covers. The far port of a socket
+// does not tell who has dialled, so only this sets such a flow apart from a target's call back.
+func (s *Scopes) Stray(to string, port uint16) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.strays[to] == nil {
+		s.strays[to] = new(big.Int)
+	}
+	s.strays[to].SetBit(s.strays[to], int(port), 1)
+}
+
+// Strayed reports whether Stray has noted that port.
+func (s *Scopes) Strayed(to string, port uint16) bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.strays[to] != nil && s.strays[to].Bit(int(port)) == 1
 }
 
 // Encloses reports whether the sandbox is a target of a scope that also has each member that it can reach.

@@ -22,12 +22,17 @@ func (w *warden) noteScope(e *event.Event) {
 		e.InScope = p.NameInScope(e.DNS.Name)
 	case e.Net != nil:
 		e.InScope = w.flowInScope(p, e.Net)
+		if m := e.Net.Member; m != nil && m.Sandbox != "" && e.Kind == event.NetConnect && !e.InScope {
+			w.scopes.Stray(m.Service, e.Net.Port)
+		}
 	case e.Kind != event.ProcessExec:
 	case e.Process.StdioSocket:
 		remotes := e.Process.StdioRemotes
+		e.Enclosed = w.enclosed(p)
 		e.InScope = len(remotes) > 0 && !slices.ContainsFunc(remotes, func(remote string) bool { return !w.remoteInScope(p, remote) })
 	default:
-		e.InScope = w.enclosed(p)
+		e.Enclosed = w.enclosed(p)
+		e.InScope = e.Enclosed
 	}
 }
 
@@ -55,7 +60,7 @@ func (w *warden) remoteInScope(p *policy.Policy, text string) bool {
 	case remote.Addr().IsLoopback() || member != nil && member == w.members.Self: // anything may relay it from there
 		return w.enclosed(p)
 	case member != nil:
-		return w.scopes.Joins(w.Member.Service, member.Service)
+		return w.scopes.Joins(w.Member.Service, member.Service) && !w.scopes.Strayed(member.Service, remote.Port())
 	}
 	host, ok := w.gateway.HostOf(remote.Addr())
 	return ok && p.InScope(host, remote.Port())

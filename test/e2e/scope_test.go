@@ -21,7 +21,7 @@ func TestAScopeCoversItsTargetsAndNothingElse(t *testing.T) {
 		[2]string{"agent", "networks: [one], x-zariba: {scope: [web, db], " + strict + "}"},
 		[2]string{"web", "networks: [one, two], x-zariba: {" + strict + "}"},
 		[2]string{"db", "networks: [two, three], x-zariba: {" + strict + "}"},
-		[2]string{"other", "networks: [three]"})
+		[2]string{"other", "networks: [three], x-zariba: {scope: [{peer: web, port: 80}], network: {allow: [{peer: web}]}}"})
 
 	w.inMember("agent", scanOf("web")+"; "+shellOn("web")).exits(0).prints("7000\n")
 	w.inMember("web", scanOf("db")+"; "+shellOn("agent")+"; socat -u /dev/null TCP:agent:7000").exits(0).prints("7000\n")
@@ -35,6 +35,16 @@ func TestAScopeCoversItsTargetsAndNothingElse(t *testing.T) {
 	if report := w.zariba("report", "g/agent").exits(0).stdout; !strings.Contains(report, "(expected)") {
 		w.Errorf("%s", report)
 	}
+
+	// A socket to a target excuses a tunnel only where there is no way out, and a shell only on the ports of the scope.
+	const tunnel = "socat -u /dev/null TCP:127.0.0.1:7000 </dev/tcp/"
+	w.inMember("web", tunnel+"agent/7000").exits(0)
+	w.memberLacks("web", `finding != null && !finding.expected`)
+	w.inMember("other", shellOn("web")).exits(0)
+	w.memberLogged("other", `finding.rule == "socket-shell" && finding.severity == "high"`)
+	w.inMember("db", tunnel+"web/7000")
+	w.memberLogged("db", `finding.rule == "tunnel-tool" && finding.severity == "medium"`)
+	w.zariba("release", "g/db").exits(0)
 
 	// A target is no licence for what lies beyond it.
 	w.inMember("db", shellOn("other")).exits(0)

@@ -27,6 +27,9 @@ func (a *api) Allow(ctx context.Context, r *zaribav1.AllowRequest) (*zaribav1.Al
 				return nil, nil, err
 			}
 		}
+		if err := a.checkNoMember(r.GetDestination()); err != nil {
+			return nil, nil, err
+		}
 		next, err := now.WithAllow(r.GetDestination())
 		warnings := loopbackWarnings([]string{r.GetDestination()})
 		for _, denial := range now.StillDenied(r.GetDestination()) {
@@ -51,6 +54,9 @@ func (a *api) SetPolicy(ctx context.Context, r *zaribav1.SetPolicyRequest) (*zar
 		}
 		if fixed := now.FixedChanges(next); len(fixed) > 0 {
 			return nil, nil, fmt.Errorf("%s cannot change while the sandbox runs", strings.Join(fixed, ", "))
+		}
+		if err := a.checkPeers(now, next); err != nil {
+			return nil, nil, err
 		}
 		return next, append(a.exposureWarnings(next), centralWarnings(next)...), nil
 	})

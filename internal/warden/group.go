@@ -3,7 +3,9 @@ package warden
 import (
 	"cmp"
 	"fmt"
+	"net/netip"
 	"os"
+	"slices"
 	"strconv"
 	"strings"
 
@@ -11,6 +13,7 @@ import (
 	"github.com/zariba-sandbox/zariba/internal/gateway"
 	"github.com/zariba-sandbox/zariba/internal/gateway/record"
 	"github.com/zariba-sandbox/zariba/internal/image"
+	"github.com/zariba-sandbox/zariba/internal/policy"
 	"github.com/zariba-sandbox/zariba/internal/respond"
 )
 
@@ -44,6 +47,27 @@ func (w *warden) checkMember() error {
 			w.Warn(fmt.Sprintf("the policy names the peer %s, but the sandbox is in no group; write a host without a dot as {host: %[1]s}", name))
 			break
 		}
+	}
+	return nil
+}
+
+// checkPeers refuses a rule for a peer that the group lacks, as the Compose file's reader does: a deny rule with a slip would close nothing.
+// The names that are in force already may be a hub's, which are meant for other groups too.
+func (w *warden) checkPeers(now, next *policy.Policy) error {
+	for _, name := range next.Network.Peers() {
+		if w.members != nil && w.members.Named(name) == nil && !slices.Contains(now.Network.Peers(), name) {
+			return fmt.Errorf("the policy names the peer %q, and the group %s has no such service", name, w.Member.Group)
+		}
+	}
+	return nil
+}
+
+// checkNoMember refuses a destination that is a member, which no rule for a host opens.
+func (w *warden) checkNoMember(destination string) error {
+	host, _, _ := strings.Cut(destination, ":")
+	addr, _ := netip.ParseAddr(host) // or else it is a name
+	if member := cmp.Or(w.members.Named(strings.TrimSuffix(host, ".")), w.members.At(addr)); member != nil {
+		return fmt.Errorf("%s is a member of the group, which only a rule like {peer: %s} opens; add one with zariba policy set", host, member.Service)
 	}
 	return nil
 }

@@ -135,6 +135,12 @@ func TestPeersReachWhatIsAllowedAndNothingElse(t *testing.T) {
 	w.memberLogged("d", `kind == "net.accept" && verdict == "deny" && net.member.exe.endsWith("bash") && rule.endsWith("network.deny[0]")`)
 	w.memberLogged("a", `verdict == "deny" && rule == "gateway:peer" && reason.startsWith("d refuses it: the policy denies")`)
 
+	// A change that would do nothing is refused.
+	w.zariba("allow", "g/c", "A:7000").exits(125).says("{peer: a}")
+	w.zariba("policy", "set", "g/c", w.write("slip.yaml", "version: 1\nnetwork: {deny: [{peer: aa}]}")).exits(125).says("no such service")
+	w.zariba("policy", "set", "g/c", w.write("open.yaml", "version: 1\nnetwork: {allow: [{peer: a}]}")).exits(0)
+	w.inMember("c", tells("tcp", "a", 7000, "back")).exits(0)
+
 	// Isolation ends what is open, and keeps out what is new.
 	w.inMember("a", `(exec 3<>/dev/tcp/b/7000; echo held >&3; cat <&3 >/tmp/held; echo cut >>/tmp/held) &>/dev/null & until test -s /tmp/held; do sleep 0.05; done`).exits(0)
 	w.zariba("isolate", "g/b").exits(0)

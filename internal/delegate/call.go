@@ -21,6 +21,9 @@ import (
 // RequestTimeout is how long a workload has to send its request.
 const RequestTimeout = 30 * time.Second
 
+// linger is how long a workload has to read a refusal. Nothing else bounds how many of them it leaves open.
+const linger = 5 * time.Second
+
 // RuleHeader names, in a refusal, the rule that it is by.
 const RuleHeader = "Zariba-Rule"
 
@@ -44,6 +47,7 @@ type Call struct {
 	input    bytes.Buffer // that has not been taken
 	owed     int          // bytes that have come, and have not been credited
 	inputEnd bool
+	unread   bool      // nothing will take any more input
 	arrived  sync.Cond // input has changed
 }
 
@@ -115,12 +119,22 @@ func (c *Call) take(data []byte) bool {
 	if c.owed += len(data); c.inputEnd || c.owed > guestinit.Window {
 		return false
 	}
-	c.input.Write(data)
+	if !c.unread {
+		c.input.Write(data)
+	}
 	return true
+}
+
+// dropInput lets go of the input and of all that follows, however long the connection stays open.
+func (c *Call) dropInput() {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.input, c.unread = bytes.Buffer{}, true
 }
 
 // Feed writes the workload's input to the child until either ends.
 func (c *Call) Feed(child io.Writer) {
+	defer c.dropInput()
 	for buffer := make([]byte, guestinit.MaxData); ; {
 		c.mu.Lock()
 		for c.input.Len() == 0 && !c.inputEnd {
@@ -179,6 +193,8 @@ func (c *Call) send(f guestinit.Frame, l line) {
 
 // Refuse answers with an HTTP status. Rule and reason must be plain text.
 func (c *Call) Refuse(status int, rule, reason string) {
+	c.dropInput()
+	_ = c.conn.SetDeadline(time.Now().Add(linger)) // if it is closed, the write says so
 	c.write(fmt.Appendf(nil, "HTTP/1.1 %d %s\r\nConnection: close\r\nContent-Type: text/plain; charset=utf-8\r\n%s: %s\r\nContent-Length: %d\r\n\r\n%s\n",
 		status, http.StatusText(status), RuleHeader, rule, len(reason)+1, reason))
 }

@@ -10,6 +10,7 @@ import (
 	"strings"
 	"syscall"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/zariba-sandbox/zariba/internal/guestinit"
@@ -126,6 +127,40 @@ func TestASignalPassesAFullWindowAndMoreInputEndsTheCall(t *testing.T) {
 		if c.Feed(&got); got.Len() != guestinit.Window || len(c.Signals) > 0 {
 			t.Errorf("%+v: the child got %d bytes and %d signals", f, got.Len(), len(c.Signals))
 		}
+	}
+}
+
+func TestARefusedCallKeepsNoInputAndEndsByItself(t *testing.T) {
+	input := frames(guestinit.Frame{Kind: guestinit.Input, Data: make([]byte, guestinit.MaxData)})
+	for _, c := range []struct {
+		request string
+		later   []byte
+	}{
+		{form("arg=a&stdin=" + strings.Repeat("a", guestinit.MaxChildRequest/2)), nil},
+		{post(guestinit.ChildPath, "Upgrade: zariba-child\r\n", "arg=a") + string(input), input},
+	} {
+		synctest.Test(t, func(t *testing.T) {
+			ours, theirs := net.Pipe()
+			defer theirs.Close()
+			go func() { _, _ = io.WriteString(theirs, c.request) }()
+			call := NewCall(ours)
+			if _, err := call.Read(); err != nil {
+				t.Fatal(err)
+			}
+			synctest.Wait()
+			go call.Refuse(403, "rule", "reason") // which is never read
+			synctest.Wait()
+			if _, err := theirs.Write(c.later); err != nil {
+				t.Fatal(err)
+			}
+			if synctest.Wait(); call.input.Cap() > 0 {
+				t.Errorf("%d bytes are kept", call.input.Cap())
+			}
+			time.Sleep(linger)
+			if synctest.Wait(); call.Gone.Err() == nil {
+				t.Error("the call goes on")
+			}
+		})
 	}
 }
 

@@ -264,8 +264,8 @@ func (a *asking) narrow() *childRefusal {
 	w.mu.Lock()
 	rules, network := w.loop.Rules, w.loop.State().Network
 	w.mu.Unlock()
-	if p := record.Subject(a.lineage); p != nil && p.UID != 0 && p.UID != w.account.UID {
-		return forbidden(ruleRights, "a child runs as user %d, and the process that asks as user %d", w.account.UID, p.UID)
+	if refused := mayActAs(record.Subject(a.lineage), w.account.UID); refused != nil {
+		return refused
 	}
 	if err := c.narrowing.Check(rules.Policy, network); err != nil {
 		return forbidden(ruleRights, "%v", err)
@@ -281,6 +281,16 @@ func (a *asking) narrow() *childRefusal {
 	var err error
 	if c.view, err = w.view.Narrow(wish); err != nil {
 		return forbidden(ruleRights, "%v", err)
+	}
+	return nil
+}
+
+// mayActAs refuses a process whose child could have another user's rights, or escape a rule about its program.
+func mayActAs(p *event.Process, uid uint32) *childRefusal {
+	if p == nil {
+		return forbidden(ruleRights, "the process that asks is not known")
+	} else if p.UID != 0 && p.UID != uid {
+		return forbidden(ruleRights, "a child runs as user %d, and the process that asks as user %d", uid, p.UID)
 	}
 	return nil
 }

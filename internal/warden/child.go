@@ -295,6 +295,15 @@ func (w *warden) taskForRego(task string) string {
 	return task
 }
 
+// withUsersTask returns a logged event as detections see it, which may go by the task as Rego does.
+func (w *warden) withUsersTask(e *event.Event) *event.Event {
+	if task := w.taskForRego(e.Task); task != e.Task {
+		e = new(*e)
+		e.Task = task
+	}
+	return e
+}
+
 func (w *warden) stampForRego(e *event.Event) {
 	w.stamp(e)
 	e.Task = w.taskForRego(e.Task)

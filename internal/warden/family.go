@@ -2,11 +2,13 @@ package warden
 
 import (
 	"fmt"
+	"io"
 	"slices"
 	"sync"
 	"sync/atomic"
 
 	"github.com/zariba-sandbox/zariba/internal/event"
+	"github.com/zariba-sandbox/zariba/internal/plain"
 	"github.com/zariba-sandbox/zariba/internal/policy"
 	"github.com/zariba-sandbox/zariba/internal/respond"
 )
@@ -24,6 +26,8 @@ type family struct {
 	changed        bool
 	responses      []event.Event // in children, which the first sandbox has yet to answer
 	running, total int           // children
+	findings       int           // in children
+	gravest        event.Event   // the first of those with the highest severity
 }
 
 // eventLock is a warden's mu.
@@ -149,6 +153,26 @@ func (w *warden) noteResponse(e *event.Event) {
 		f.responses = append(f.responses, *e)
 		f.touch()
 	}
+}
+
+// noteFinding needs mu.
+func (w *warden) noteFinding(e *event.Event) {
+	if w.child == nil || e.Finding == nil || e.Finding.Expected {
+		return
+	}
+	f := w.family()
+	if f.findings++; f.findings == 1 || e.Finding.Severity.Rank() > f.gravest.Finding.Severity.Rank() {
+		f.gravest = *e
+	}
+}
+
+// writeFindings tells of those in children, of which one that only alerts leaves nothing in the first sandbox's log. F may be nil.
+func (f *family) writeFindings(out io.Writer) (err error) {
+	if f != nil && f.findings > 0 { // all children have ended
+		e := f.gravest
+		_, err = fmt.Fprintf(out, "Findings in its children: %d; the gravest is %s (%s): 'zariba why %s %d'\n", f.findings, plain.Word(e.Finding.Rule), e.Finding.Severity, e.Sandbox, e.Seq)
+	}
+	return err
 }
 
 // settle takes marks and responses up to the first sandbox, and all that holds for a parent down to its children.

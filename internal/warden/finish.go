@@ -92,7 +92,7 @@ func (w *warden) finish(end ending) (Result, error) {
 }
 
 func (w *warden) writeSummary(out io.Writer) error {
-	err := cmp.Or(w.summary.Write(out), w.custody.writeSummary(out))
+	err := cmp.Or(w.summary.Write(out), w.family().writeFindings(out), w.custody.writeSummary(out))
 	if err == nil && review.Touched(w.record.Dir) {
 		_, err = fmt.Fprintf(out, "The workspace's changes are held for review: 'zariba diff %s', then 'zariba apply %[1]s'\n", w.record.ID)
 	}

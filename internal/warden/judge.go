@@ -34,7 +34,7 @@ func (w *warden) emit(e *event.Event) error {
 	if err := w.log(e); err != nil || w.finished {
 		return err
 	}
-	return w.loop.Observe(e)
+	return w.loop.Observe(w.withUsersTask(e))
 }
 
 func (w *warden) stamp(e *event.Event) {
@@ -63,6 +63,7 @@ func (w *warden) log(e *event.Event) error {
 	w.summary.Observe(e)
 	w.lastSeq = e.Seq
 	w.noteResponse(e)
+	w.noteFinding(e)
 	if f := e.Finding; f != nil && err == nil {
 		w.capture.Keep(e.Seq, f.Severity.Rank() >= event.High.Rank())
 		w.announceFinding(e)

@@ -341,7 +341,7 @@ func (w *warden) start(first *event.Event) (err error) {
 	w.kernel.SetHashAll(w.loop.State().Profiled)
 	w.workers.Go(w.sweep)
 	w.mu.Lock()
-	err = w.loop.Observe(first)
+	err = w.loop.Observe(w.withUsersTask(first))
 	w.mu.Unlock()
 	if w.joinFamily(); err == nil && w.From != nil {
 		err = w.inherit()

@@ -236,7 +236,7 @@ func TestAFamilyIsTightenedTogetherAndEndsTogether(t *testing.T) {
 	w := newWorld(t)
 	n := w.internet()
 	api, model := n.serve("api.example.test", nil), n.serve("model.example.test", nil)
-	rules := w.ruleFile(w.dir+"/rules.yaml", `rules: [{id: trip, severity: high, message: tripped, when: 'kind == "file.create" && file.path.endsWith("/trip")'}]`) + "respond: {high: isolate}\n" +
+	rules := w.ruleFile(w.dir+"/rules.yaml", `rules: [{id: trip, severity: high, message: tripped, when: 'task == "user" && kind == "file.create" && file.path.endsWith("/trip")'}]`) + "respond: {high: isolate}\n" +
 		"rego: [" + w.write(w.dir+"/r.rego", `package zariba
 deny contains "no perl" if input.child.command[0] == "perl"
 deny contains "not in this task" if { input.task == "user"; input.http.path == "/deploy" }`) + "]\n" + delegates

@@ -55,8 +55,8 @@ func (w *warden) flowInScope(p *policy.Policy, n *event.Net) bool {
 func (w *warden) remoteInScope(p *policy.Policy, text string) bool {
 	remote, err := netip.ParseAddrPort(text)
 	switch member := w.members.At(remote.Addr()); {
-	case err != nil:
-		return false
+	case err != nil: // it leads nowhere, as when a scan has hung up before the server's program starts
+		return text == "" && w.enclosed(p)
 	case remote.Addr().IsLoopback() || member != nil && member == w.members.Self: // anything may relay it from there
 		return w.enclosed(p)
 	case member != nil:

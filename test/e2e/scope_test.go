@@ -39,6 +39,8 @@ func TestAScopeCoversItsTargetsAndNothingElse(t *testing.T) {
 	// A socket to a target excuses a tunnel only where there is no way out, and a shell only on the ports of the scope.
 	const tunnel = "socat -u /dev/null TCP:127.0.0.1:7000 </dev/tcp/"
 	w.inMember("web", tunnel+"agent/7000").exits(0)
+	w.inMember("web", `python3 -c 'import os, socket; s = socket.socket(); os.dup2(s.fileno(), 0); os.execlp("sh", "sh", "-c", ": idle")'`).exits(0)
+	w.memberLogged("web", `finding.expected && ": idle" in process.argv`)
 	w.memberLacks("web", `finding != null && !finding.expected`)
 	w.inMember("other", shellOn("web")).exits(0)
 	w.memberLogged("other", `finding.rule == "socket-shell" && finding.severity == "high"`)

@@ -61,7 +61,7 @@ func (l Limits) Check() error {
 	return nil
 }
 
-// RulePrefix, and then the budget's name, is the rule of an event that a budget has caused.
+// RulePrefix begins the rule of an event that a budget has caused. The budget's name follows.
 const RulePrefix = "budget:"
 
 // Refusal says which budget stands in the way.

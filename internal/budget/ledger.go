@@ -342,9 +342,9 @@ func (d *drawing) time(most time.Duration) {
 	if !d.Request.Running && d.Step != Starting || d.Limits.Time == 0 || d.Spent()[Time] {
 		return
 	}
-	n := time.Duration(len(d.Holders))
-	share := (d.Limits.Time - time.Duration(d.Ledger.Used[Time])) / (sliceDivisor * n)
-	fair := int64(max(min(share, most+2*perHolder*n), leastTime+perHolder/5*n))
+	crowd := perHolder * time.Duration(len(d.Holders))
+	share := (d.Limits.Time - time.Duration(d.Ledger.Used[Time])) / time.Duration(sliceDivisor*len(d.Holders))
+	fair := int64(max(min(share, most+2*crowd), leastTime+crowd/5))
 	h, free := d.Holders[d.id], d.free(Time)
 	hoards := func(other Holder) bool { return other.held(Time) > 2*fair || !other.Running && other.held(Time) > 0 }
 	switch {

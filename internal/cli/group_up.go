@@ -76,13 +76,8 @@ func groupUpCommand() *cobra.Command {
 
 func (f *upFlags) run(cmd *cobra.Command, args []string) error {
 	labels, err := state.ParseLabels(f.labels)
-	if err != nil {
+	if err = cmp.Or(err, group.CheckLabels(labels)); err != nil {
 		return err
-	}
-	for _, key := range group.Labels {
-		if _, given := labels[key]; given {
-			return usageError(cmd, "the label "+key+" is the group's own")
-		}
 	}
 	if f.onHub.concerned(cmd) {
 		return f.runHosted(cmd, args, labels)

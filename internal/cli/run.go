@@ -181,7 +181,10 @@ func (f *runFlags) prepare(command []string) (r *warden.Run, err error) {
 	if r.TraceID = cmp.Or(f.traceID, traceOf(os.Getenv("TRACEPARENT"))); max(len(f.task), len(f.traceID)) > maxTask {
 		return nil, fmt.Errorf("--task or --trace-id is longer than %d bytes", maxTask)
 	}
-	if r.Labels, err = state.ParseLabels(f.labels); err != nil {
+	if r.Labels, err = state.ParseLabels(f.labels); err == nil && f.memberFD == 0 {
+		err = group.CheckLabels(r.Labels)
+	}
+	if err != nil {
 		return nil, err
 	}
 	for _, text := range f.publish {

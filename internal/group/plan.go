@@ -30,6 +30,16 @@ const (
 // Labels lists those that only a group may give.
 var Labels = []string{peer.GroupLabel, peer.ServiceLabel, StartLabel, SizeLabel}
 
+// CheckLabels refuses those by which a sandbox would pass for one of a group.
+func CheckLabels(labels map[string]string) error {
+	for _, key := range Labels {
+		if _, given := labels[key]; given {
+			return fmt.Errorf("the label %s is a group's own", key)
+		}
+	}
+	return nil
+}
+
 // Plan is all that a Compose file says, with its policies and its variables read. It is stored as JSON.
 type Plan struct {
 	Version int

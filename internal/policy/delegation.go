@@ -4,7 +4,9 @@ import "cmp"
 
 // Bounds and defaults of the section delegation.
 const (
-	MaxDepth, MaxChildren, maxTotal = 8, 64, 100_000
+	MaxDepth = 8
+
+	maxChildren, maxTotal = 64, 100_000
 
 	defaultDepth, defaultChildren, defaultTotal = 1, 4, 100
 )
@@ -22,7 +24,7 @@ type Delegation struct {
 
 func (l *loader) readDelegation(f field) {
 	d := &l.policy.Delegation
-	f.object(readers{"depth": l.count(&d.Depth, MaxDepth), "children": l.count(&d.Children, MaxChildren), "total": l.count(&d.Total, maxTotal)})
+	f.object(readers{"depth": l.count(&d.Depth, MaxDepth), "children": l.count(&d.Children, maxChildren), "total": l.count(&d.Total, maxTotal)})
 	if len(f.keys) > 0 && l.layer == "" {
 		d.On, l.policy.origins["delegation"] = true, f.ruleID()
 	}

@@ -95,6 +95,9 @@ func (g *gatherer) see(e *event.Event, p *process, told *subject) {
 		if f := g.findings[e.Policy.Finding]; f != nil && e.Policy.Lift != "" && e.Policy.Restrict == "" {
 			f.Released = true
 		}
+		if e.Policy.Restrict == "sensitive" && g.Run.Sensitive == "" {
+			g.Run.Sensitive = text(e.Reason)
+		}
 		if e.Policy.Finding == 0 && e.Verdict != event.Deny {
 			g.moment("policy", e)
 		}

@@ -1,6 +1,7 @@
 package story
 
 import (
+	"path"
 	"slices"
 	"strings"
 
@@ -43,7 +44,37 @@ func (g *gatherer) change(e *event.Event, path, change string) {
 	}
 }
 
+// seeCaller counts a flow that a peer has opened.
+func (g *gatherer) seeCaller(e *event.Event) {
+	n, service := e.Net, name(e.Net.Member.Service)
+	i := slices.IndexFunc(g.Callers, func(d *Destination) bool { return d.Host == service })
+	if i < 0 {
+		if i = len(g.Callers); i == maxRows {
+			g.lostHosts++
+			return
+		}
+		g.Callers = append(g.Callers, &Destination{Host: service, Seq: e.Seq})
+		g.moment("host", e)
+	}
+	d := g.Callers[i]
+	if e.Verdict == event.Deny {
+		d.Denied++
+	} else if e.Verdict == event.Allow {
+		d.Connections++
+	}
+	if d.Sent, d.Received = d.Sent+n.Sent, d.Received+n.Received; n.Port != 0 && e.Process != nil { // a scan touches every port
+		d.Ports = include(d.Ports, n.Port)
+	}
+	if n.Member.Exe != "" {
+		d.Programs = include(d.Programs, name(path.Base(n.Member.Exe)))
+	}
+}
+
 func (g *gatherer) seeNetwork(e *event.Event) {
+	if n := e.Net; n != nil && n.Member != nil && n.Peer != "" {
+		g.seeCaller(e)
+		return
+	}
 	host, port := destination(e)
 	denied, allowed := e.Verdict == event.Deny, e.Verdict == event.Allow
 	if e.HTTP != nil && (denied || allowed) {

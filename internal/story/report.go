@@ -20,6 +20,7 @@ type Report struct {
 	Denials      []*Denial      `json:"denials"`
 	Approvals    []*Approval    `json:"approvals"`
 	Destinations []*Destination `json:"destinations"`
+	Callers      []*Destination `json:"callers,omitempty"` // the peers that have dialled it, with their programs
 	Models       []*ModelUse    `json:"models"`
 	ModelCalls   []*ModelCall   `json:"model_calls"`
 	ToolCalls    []*ToolCall    `json:"tool_calls"`
@@ -38,8 +39,9 @@ type Run struct {
 	Name      string    `json:"name,omitempty"`
 	Command   string    `json:"command"`
 	Workspace string    `json:"workspace,omitempty"`
-	Parent    string    `json:"parent,omitempty"`   // the snapshot that it starts from, in words
-	ChildOf   string    `json:"child_of,omitempty"` // the sandbox that has asked for it, and the event there
+	Parent    string    `json:"parent,omitempty"`    // the snapshot that it starts from, in words
+	ChildOf   string    `json:"child_of,omitempty"`  // the sandbox that has asked for it, and the event there
+	Sensitive string    `json:"sensitive,omitempty"` // why it first got the mark
 	Labels    []string  `json:"labels,omitempty"`
 	Policy    string    `json:"policy,omitempty"`
 	Zariba    string    `json:"zariba,omitempty"`

@@ -85,7 +85,8 @@ func (r *Report) WriteText(out io.Writer) error {
 	run := r.Run
 	fmt.Fprintf(w, "Sandbox %s\n%s.\n\n", join(run.ID, run.Name), r.Headline())
 	for _, row := range [][2]string{
-		{"command", run.Command}, {"workspace", run.Workspace}, {"from", run.Parent}, {"child of", run.ChildOf}, {"task", run.Task}, {"trace", run.TraceID}, {"labels", join(run.Labels...)},
+		{"command", run.Command}, {"workspace", run.Workspace}, {"from", run.Parent}, {"child of", run.ChildOf}, {"sensitive", run.Sensitive},
+		{"task", run.Task}, {"trace", run.TraceID}, {"labels", join(run.Labels...)},
 		{"started", fmt.Sprintf("%s, for %s", run.Started.Local().Format("2006-01-02 15:04:05 MST"), run.Duration())}, {"outcome", r.Outcome()},
 		{"log", fmt.Sprintf("%s: %s; %s", r.Integrity.State, r.Integrity.Detail, plural(r.Integrity.Events, "event"))},
 	} {
@@ -102,6 +103,9 @@ func (r *Report) WriteText(out io.Writer) error {
 	})
 	table(w, "Destinations", "HOST\tPORTS\tCONNECTIONS\tREQUESTS\tDENIED\tSENT\tRECEIVED\tPROGRAMS\tSECRETS", r.Destinations, func(d *Destination) []any {
 		return []any{d.Host, ports(d.Ports), number(d.Connections), number(d.Requests), number(d.Denied), size(d.Sent), size(d.Received), join(d.Programs...), join(d.Secrets...)}
+	})
+	table(w, "Dialled by", "PEER\tOPEN PORTS\tCONNECTIONS\tDENIED\tSENT\tRECEIVED\tITS PROGRAMS", r.Callers, func(d *Destination) []any {
+		return []any{d.Host, ports(d.Ports), number(d.Connections), number(d.Denied), size(d.Sent), size(d.Received), join(d.Programs...)}
 	})
 	table(w, "Models", "MODEL\tHOST\tCALLS\tINPUT\tCACHED\tOUTPUT", r.Models, func(m *ModelUse) []any {
 		return []any{m.Name, m.Host, number(m.Calls), number(m.Input), number(m.Cached), join(number(m.Output), marked("(estimated)", m.Estimated))}

@@ -175,6 +175,12 @@ func TestTheSensitiveMarkTravelsBetweenPeers(t *testing.T) {
 	}
 	w.memberLogged("asker", `verdict == "deny" && rule == "files.sensitive" && reason.contains("flow with holder")`)
 
+	for service, words := range map[string]string{"asker": "flow with holder", "holder": "Dialled by"} {
+		if report := w.zariba("report", "g/"+service).exits(0).stdout; !strings.Contains(report, words) || !strings.Contains(report, "asker") {
+			w.Errorf("%s", report)
+		}
+	}
+
 	// A ping carries nothing. A datagram does, and so does the next hop.
 	w.inMember("holder", "ping -c1 -W20 relay").exits(0)
 	w.inMember("relay", post).exits(0)

@@ -182,7 +182,7 @@ func TestEveryFaultIsNamedAtOnce(t *testing.T) {
 		{"depends_on: {s0: {condition: service_healthy}}", "s0 has no health check"},
 		{"depends_on: {s0: {condition: ready}}", "unknown condition"},
 		{"depends_on: {s0: {required: false}}", "not required"},
-		{"x-zariba: {netwrok: {}}", `unknown key "netwrok"`},
+		{"x-zariba: {networks: {}}", `unknown key "networks"`},
 		{"x-zariba: {version: 2}", "unknown version 2"},
 		{"x-zariba: {scope: [s99]}", `names the peer "s99"`},
 		{"x-zariba: {network: {deny: [{peer: dbb}]}}", `names the peer "dbb"`},

@@ -51,8 +51,8 @@ func CheckAssignment(name, session string, labels map[string]string) (err error)
 
 // CheckUngrouped refuses the labels by which a sandbox would pass for one of a group.
 func CheckUngrouped(labels map[string]string) error {
-	if slices.ContainsFunc(group.Labels, func(key string) bool { _, given := labels[key]; return given }) {
-		return connect.NewError(connect.CodeInvalidArgument, fmt.Errorf("the labels %v are a group's own", group.Labels))
+	if err := group.CheckLabels(labels); err != nil {
+		return connect.NewError(connect.CodeInvalidArgument, err)
 	}
 	return nil
 }

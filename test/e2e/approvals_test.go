@@ -95,6 +95,7 @@ network:
 }
 
 func TestAskHoldsAFlow(t *testing.T) {
+	t.Parallel()
 	w := newWorld(t)
 	w.needs("socat")
 	n := w.internet()
@@ -126,6 +127,7 @@ func TestAskHoldsAFlow(t *testing.T) {
 }
 
 func TestTheWorkloadCanNeitherAnswerNorFlood(t *testing.T) {
+	t.Parallel()
 	w := newUserWorld(t)
 	n := w.internet()
 	api := n.serve("api.example.test", nil)
@@ -153,6 +155,7 @@ func TestTheWorkloadCanNeitherAnswerNorFlood(t *testing.T) {
 const askAPI = "network: {ask: [{host: api.example.test}]}"
 
 func TestAQuestionIsNoticedBehindAFullScreenProgram(t *testing.T) {
+	t.Parallel()
 	w := newWorld(t)
 	n := w.internet()
 	n.serve("api.example.test", nil)
@@ -170,6 +173,7 @@ func (n notifications) Notify(_ string, _ uint32, _, title, body string, _ []str
 }
 
 func TestAQuestionReachesTheDesktop(t *testing.T) {
+	t.Parallel()
 	w := newWorld(t)
 	n := w.internet()
 	n.serve("api.example.test", nil)
@@ -199,6 +203,7 @@ func TestAQuestionReachesTheDesktop(t *testing.T) {
 }
 
 func TestAnApprovalDoesNotAnswerALaterQuestion(t *testing.T) {
+	t.Parallel()
 	w := newWorld(t)
 	n := w.internet()
 	api := n.serve("api.example.test", nil)

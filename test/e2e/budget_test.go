@@ -345,7 +345,9 @@ func TestASuspendedWardenHoldsNothingOfABudget(t *testing.T) {
 	w := newWorld(t)
 	far, policy := w.sink()
 	w.setBudget("job=7", "--egress=30kB")
-	suspended := w.startLive(sending(10)+"; sleep infinity & echo ready; wait", "--label=job=7", policy)
+	cmd := w.command("run", "--label=job=7", policy, "--", "sh", "-c", sending(10)+"; sleep infinity & echo ready; wait")
+	cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true} // a job of its own, as Linux stops none that has no shell
+	suspended := w.awaitReady(cmd)
 	far.reaches(w, 10)
 	w.check(suspended.Process.Signal(syscall.SIGTSTP))
 	w.eventually("the warden has stopped", func() bool {

@@ -6,6 +6,7 @@ import (
 )
 
 func TestARepositorySurvivesACopyInAndOut(t *testing.T) {
+	t.Parallel()
 	eachUser(t, func(w *world) {
 		w.needs("git")
 		w.box(w.policy("processes: {allow: [sleep, sh, git, cat]}"))
@@ -26,6 +27,7 @@ func TestARepositorySurvivesACopyInAndOut(t *testing.T) {
 }
 
 func TestACopyFollowsNoLinkOfTheSandboxs(t *testing.T) {
+	t.Parallel()
 	w := newUserWorld(t)
 	private := w.write(w.home+"/private/key", classified)
 	w.box()
@@ -53,6 +55,7 @@ func TestACopyFollowsNoLinkOfTheSandboxs(t *testing.T) {
 }
 
 func TestACopySaysWhatItLeftOut(t *testing.T) {
+	t.Parallel()
 	w := newUserWorld(t)
 	w.write(".env", classified)
 	w.write("open", "open")
@@ -74,6 +77,7 @@ func TestACopySaysWhatItLeftOut(t *testing.T) {
 }
 
 func TestALinkThatWasCopiedOutIsNeverFollowed(t *testing.T) {
+	t.Parallel()
 	w := newUserWorld(t)
 	private := w.write(w.home+"/private/key", classified)
 	w.box()
@@ -88,6 +92,7 @@ func TestALinkThatWasCopiedOutIsNeverFollowed(t *testing.T) {
 }
 
 func TestTheHostsSideOfACopyKeepsToTheFileRules(t *testing.T) {
+	t.Parallel()
 	w := newUserWorld(t)
 	w.needs("git")
 	w.hostSh("git init -q")
@@ -107,6 +112,7 @@ func TestTheHostsSideOfACopyKeepsToTheFileRules(t *testing.T) {
 }
 
 func TestACopyOverExistingFilesSpoilsNone(t *testing.T) {
+	t.Parallel()
 	w := newUserWorld(t)
 	w.box()
 	w.hostSh(`head -c 5000000 /dev/urandom > big; cp big ~/big; zariba cp big box:.; cmp big ~/big; zariba cp box:big .; cmp big ~/big

@@ -40,6 +40,7 @@ func (w *world) standsStill() {
 }
 
 func TestADetachedSandboxRunsUntilItIsStopped(t *testing.T) {
+	t.Parallel()
 	eachUser(t, func(w *world) {
 		id := w.detach("--name=agent", "--trace-id=abc", "--", "sh", "-c", `trap 'echo bye; exit 7' TERM; cat; echo out; echo err >&2; `+ticking)
 		w.ticksOn()
@@ -67,6 +68,7 @@ func TestADetachedSandboxRunsUntilItIsStopped(t *testing.T) {
 }
 
 func TestDetachReportsWhatKeepsASandboxFromStarting(t *testing.T) {
+	t.Parallel()
 	w := newWorld(t)
 	w.zariba("run", "-d", w.policy("networks: {}"), "--", "true").exits(125).prints("").says(`"network"`)
 	w.zariba("run", "-d", "--", "no-such-program").exits(127).prints("").says("not found")
@@ -76,6 +78,7 @@ func TestDetachReportsWhatKeepsASandboxFromStarting(t *testing.T) {
 }
 
 func TestStopKillsWhatIgnoresIt(t *testing.T) {
+	t.Parallel()
 	w := newWorld(t)
 	w.detach("--", "sh", "-c", `trap '' TERM; `+ticking)
 	w.ticksOn()
@@ -85,6 +88,7 @@ func TestStopKillsWhatIgnoresIt(t *testing.T) {
 }
 
 func TestAFrozenSandboxWaitsForItsUser(t *testing.T) {
+	t.Parallel()
 	w := newUserWorld(t)
 	n := w.internet()
 	api := n.serve("api.example.test", nil)
@@ -128,6 +132,7 @@ func TestTheTimeLimitStandsStillInAPause(t *testing.T) {
 }
 
 func TestASignalEndsAPausedForegroundRun(t *testing.T) {
+	t.Parallel()
 	w := newWorld(t)
 	cmd := w.command("run", "--", "sh", "-c", ticking)
 	w.check(cmd.Start())

@@ -56,6 +56,7 @@ int main(void) {
 `
 
 func TestABundleHasMemoryButNoSecretAndShowsEveryChange(t *testing.T) {
+	t.Parallel()
 	for _, name := range []string{"gcc", "gdb", "strings"} {
 		testneed.Program(t, name)
 	}
@@ -140,6 +141,7 @@ func TestABundleHasMemoryButNoSecretAndShowsEveryChange(t *testing.T) {
 }
 
 func TestAFreezeLeavesABundleThatStays(t *testing.T) {
+	t.Parallel()
 	w := newWorld(t)
 	flag := w.policy("decoys: [{file: ~/.aws/credentials, kind: aws}]\nrespond: {decoy-read: freeze}")
 	r := w.sh(`x=$(printf 'held-%s' back); cat ~/.aws/credentials >/dev/null; sleep 60`, flag).exits(123)
@@ -166,6 +168,7 @@ func TestAFreezeLeavesABundleThatStays(t *testing.T) {
 }
 
 func TestChangedFilesAndNewProgramsOfAnEndedSandbox(t *testing.T) {
+	t.Parallel()
 	eachUser(t, func(w *world) {
 		outside := filepath.Dir(w.write(w.dir+"/outside/file", realMark))
 		w.write("old/.env", realMark)
@@ -193,6 +196,7 @@ func TestChangedFilesAndNewProgramsOfAnEndedSandbox(t *testing.T) {
 }
 
 func TestNothingRemovesAFindingUnasked(t *testing.T) {
+	t.Parallel()
 	w := newWorld(t)
 	run := func(script string, flags ...string) string {
 		w.sh(script, flags...).exits(0)
@@ -221,6 +225,7 @@ func TestNothingRemovesAFindingUnasked(t *testing.T) {
 }
 
 func TestEvidenceOfARestoredSandbox(t *testing.T) {
+	t.Parallel()
 	w := newWorld(t)
 	w.detach(w.policy("extends: [builtin:forensic]"), "--", "sh", "-c", `x=$(printf 'before-%s' fork); cp /bin/true /tmp/t; : > ready; sleep 600`)
 	w.eventually("it is ready", func() bool { return exists(w.path("ready")) })
@@ -234,6 +239,7 @@ func TestEvidenceOfARestoredSandbox(t *testing.T) {
 }
 
 func TestNoFileKeepsAnotherOutOfABundle(t *testing.T) {
+	t.Parallel()
 	w := newWorld(t)
 	w.python("pass")
 	w.detach("--", "sh", "-c", `truncate -s 100G /tmp/a; echo odd > /tmp/.wh.b; echo last > /tmp/z; rm /usr/bin/yes
@@ -244,6 +250,7 @@ func TestNoFileKeepsAnotherOutOfABundle(t *testing.T) {
 }
 
 func TestAnUnfinishedBundleStaysAndIsNamed(t *testing.T) {
+	t.Parallel()
 	w := newWorld(t)
 	id := w.detach("--", "sleep", "60")
 	w.zariba("evidence", id, "-o", w.dir+"/e.tar").exits(0)
@@ -256,6 +263,7 @@ func TestAnUnfinishedBundleStaysAndIsNamed(t *testing.T) {
 }
 
 func TestAMomentThatDidNotFitIsTakenAgain(t *testing.T) {
+	t.Parallel()
 	w := newWorld(t)
 	w.python("pass")
 	w.hostSh(`exec unshare -m sh -ec '

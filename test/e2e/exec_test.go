@@ -27,6 +27,7 @@ func (w *world) exec(script string, flags ...string) result {
 }
 
 func TestExecHasStreamsAndStatuses(t *testing.T) {
+	t.Parallel()
 	eachUser(t, func(w *world) {
 		w.write("sub/plain", "echo no interpreter named\n")
 		w.check(os.Chmod(w.path("sub/plain"), 0o755))
@@ -67,6 +68,7 @@ func TestExecHasStreamsAndStatuses(t *testing.T) {
 }
 
 func TestExecAsAnotherUser(t *testing.T) {
+	t.Parallel()
 	testneed.Root(t)
 	w := newWorld(t)
 	w.box()
@@ -106,6 +108,7 @@ func TestAGigabyteStreamsInBoundedMemory(t *testing.T) {
 }
 
 func TestATimeoutEndsTheWholeTreeAndNothingElse(t *testing.T) {
+	t.Parallel()
 	w := newUserWorld(t)
 	w.box()
 	w.exec("(" + ticking + "; ) & (while :; do echo chatter; sleep 0.01; done) & echo $! > chatter").exits(0)
@@ -125,6 +128,7 @@ func TestATimeoutEndsTheWholeTreeAndNothingElse(t *testing.T) {
 }
 
 func TestExecPassesSignalsOnPastUnreadInput(t *testing.T) {
+	t.Parallel()
 	w := newWorld(t)
 	w.hostSh("trap '' INT; zariba run -d --name box -- sleep infinity")
 	t.Cleanup(func() { w.zariba("stop", "--timeout=0", "box") })
@@ -139,6 +143,7 @@ func TestExecPassesSignalsOnPastUnreadInput(t *testing.T) {
 }
 
 func TestEachExecCarriesItsTaskToAllDescendants(t *testing.T) {
+	t.Parallel()
 	w := newUserWorld(t)
 	n := w.internet()
 	api := n.serve("api.example.test", nil)
@@ -174,6 +179,7 @@ func TestEachExecCarriesItsTaskToAllDescendants(t *testing.T) {
 }
 
 func TestAnExecEndsWithItsSandbox(t *testing.T) {
+	t.Parallel()
 	w := newWorld(t)
 	w.box()
 	cmd := w.command("exec", "box", "--", "sh", "-c", ticking)
@@ -188,6 +194,7 @@ func TestAnExecEndsWithItsSandbox(t *testing.T) {
 }
 
 func TestExecHasATerminal(t *testing.T) {
+	t.Parallel()
 	w := newUserWorld(t)
 	w.box()
 	s := w.newScreen().start(w.command("exec", "box", "-e", "PS1=inner> ", "--", "bash", "--norc", "--noprofile")).shows("inner> ")
@@ -199,6 +206,7 @@ func TestExecHasATerminal(t *testing.T) {
 }
 
 func TestAPausedSandboxHoldsNoCallerPastItsTimeoutOrASignal(t *testing.T) {
+	t.Parallel()
 	w := newUserWorld(t)
 	w.box()
 	w.hostSh(`zariba exec box --timeout 5s -- sh -c 'echo so far; touch one; sleep 600' 2>&1 & timed=$!

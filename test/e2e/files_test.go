@@ -22,6 +22,7 @@ func (w *world) python(program string, flags ...string) result {
 
 // Each way to a file works without the rule, and fails with it.
 func TestADeniedFileStaysDenied(t *testing.T) {
+	t.Parallel()
 	ways := map[string]string{
 		"directly":            `cat conf/db/password`,
 		"dot segments":        `cd conf && cat ../conf/./db//password`,
@@ -77,6 +78,7 @@ attempt(lambda: open("secret"))
 
 // One thread flips a link and the very bytes of the path while another opens it.
 func TestARacingThreadGainsNothing(t *testing.T) {
+	t.Parallel()
 	const program = `
 import ctypes, os, threading
 libc = ctypes.CDLL(None)
@@ -105,6 +107,7 @@ print(*sorted(seen - {""}))
 }
 
 func TestADeniedFileCannotBeChanged(t *testing.T) {
+	t.Parallel()
 	eachUser(t, func(w *world) {
 		changes := []string{
 			`echo x > $f`, `echo x >> $f`, `truncate -s 0 $f`, `chmod 777 $f`, `touch -d 2001-01-01 $f`, `chown $(id -u) $f`,
@@ -147,6 +150,7 @@ func (w *world) converse(flags ...string) (ask func(script string) string) {
 }
 
 func TestAFileCreatedLaterIsDenied(t *testing.T) {
+	t.Parallel()
 	w := newUserWorld(t)
 	w.write("a", "open")
 	w.check(os.Link(w.path("a"), w.path("b")))
@@ -173,6 +177,7 @@ func TestAFileCreatedLaterIsDenied(t *testing.T) {
 }
 
 func TestFoldersMoveWithTheirProtection(t *testing.T) {
+	t.Parallel()
 	w := newUserWorld(t)
 	w.write("app/.env", classified)
 	w.write("app/.env.example", "template\n")
@@ -185,6 +190,7 @@ func TestFoldersMoveWithTheirProtection(t *testing.T) {
 }
 
 func TestRepositoryHooksAndConfigAreReadOnly(t *testing.T) {
+	t.Parallel()
 	eachUser(t, func(w *world) {
 		w.write(".git/HEAD", "ref: refs/heads/main\n")
 		w.write(".git/config", "[core]\n")
@@ -203,6 +209,7 @@ func TestRepositoryHooksAndConfigAreReadOnly(t *testing.T) {
 }
 
 func TestNoSetuidFileReachesTheHost(t *testing.T) {
+	t.Parallel()
 	w := newWorld(t)
 	w.sh(`touch f /tmp/f && mkdir d && chmod g+s d && chmod u+s /tmp/f && chmod 755 f && ! chmod u+s f`).exits(0)
 	w.logged(`rule == "guard:setuid" && file.op == "chmod"`)
@@ -212,6 +219,7 @@ func TestNoSetuidFileReachesTheHost(t *testing.T) {
 
 // The guard replaces these calls, so each must still answer as Linux does.
 func TestPathCallsBehaveAsOnTheHost(t *testing.T) {
+	t.Parallel()
 	const program = `
 import errno, fcntl, mmap, os, shutil, sys
 os.chdir(sys.argv[1]); os.mkdir("t"); os.chdir("t")
@@ -257,6 +265,7 @@ append(); mapped(); locked(); shutil.copy2("f", "copy"); open("/dev/null", "w").
 }
 
 func TestFileEvents(t *testing.T) {
+	t.Parallel()
 	w := newWorld(t)
 	w.write("old", "old")
 	w.python(`
@@ -281,6 +290,7 @@ except OSError: pass
 
 // A folder in a group that the sandbox does not map can be shut to the guard as well.
 func TestShuttingAFolderHidesNothingFromTheGuard(t *testing.T) {
+	t.Parallel()
 	testneed.Root(t)
 	for script, rule := range map[string]string{
 		`chmod 0 a/b; mv a c; chmod 755 ?/b; cat ?/b/secret`: "guard:rename",

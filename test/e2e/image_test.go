@@ -15,6 +15,7 @@ import (
 )
 
 func TestAnImagesLayersAndSettingsAreHonoured(t *testing.T) {
+	t.Parallel()
 	eachUser(t, func(w *world) {
 		lower := []layerEntry{
 			layerFile("srv/gone", "x", 0o644, 0), layerFile("srv/old/a", "x", 0o644, 0), layerFile("srv/data", "data\n", 0o640, 1234),
@@ -42,6 +43,7 @@ func TestAnImagesLayersAndSettingsAreHonoured(t *testing.T) {
 }
 
 func TestAnImageKeepsTheWorkspaceAndTheRules(t *testing.T) {
+	t.Parallel()
 	eachUser(t, func(w *world) {
 		w.write("secret", classified)
 		w.write(w.dir+"/corpus/book", "book\n")
@@ -72,6 +74,7 @@ func TestAnImageKeepsTheWorkspaceAndTheRules(t *testing.T) {
 }
 
 func TestExecAndCpWorkInAnImage(t *testing.T) {
+	t.Parallel()
 	eachUser(t, func(w *world) {
 		layout := w.layoutOf(w.imageOf(object{"User": "app", "Env": []string{"WHO=image"}}, w.baseLayer()))
 		w.sh("while :; do :; done", "--image", layout, "--detach", "--name=box").exits(0)
@@ -91,6 +94,7 @@ func TestExecAndCpWorkInAnImage(t *testing.T) {
 }
 
 func TestImagesComeFromLayoutsAndArchives(t *testing.T) {
+	t.Parallel()
 	w := newUserWorld(t)
 	base := w.baseLayer()
 	img := w.imageOf(object{"Cmd": []string{"sh", "-c", "echo $PWD"}}, base)
@@ -112,6 +116,7 @@ func TestImagesComeFromLayoutsAndArchives(t *testing.T) {
 }
 
 func TestFaultyImagesAreRefused(t *testing.T) {
+	t.Parallel()
 	w := newUserWorld(t)
 	r, base := w.registry(), w.baseLayer()
 	img := w.imageOf(nil, base)
@@ -139,6 +144,7 @@ func TestFaultyImagesAreRefused(t *testing.T) {
 }
 
 func TestTheImageCacheIsSharedAndSurvivesAKill(t *testing.T) {
+	t.Parallel()
 	w := newUserWorld(t)
 	r := w.registry()
 	img := w.imageOf(nil, w.baseLayer(), w.tarOf(layerFile("version", "one\n", 0o644, 0)))
@@ -192,6 +198,7 @@ func TestTheImageCacheIsSharedAndSurvivesAKill(t *testing.T) {
 }
 
 func TestRulesFollowAnImagesOwnLayout(t *testing.T) {
+	t.Parallel()
 	w := newUserWorld(t)
 	files := w.tarOf(layerFile("app/key", classified, 0o644, 0), layerFile("app/open", "open\n", 0o644, 0), layerFile("root/notes", classified, 0o644, 0),
 		layerFile("app/bin/tool", w.read("/usr/bin/true"), 0o755, 0), layerLink(tar.TypeSymlink, "srv/link", "../app"))

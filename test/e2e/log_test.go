@@ -15,6 +15,7 @@ import (
 )
 
 func TestFollowingALiveSandbox(t *testing.T) {
+	t.Parallel()
 	w := newUserWorld(t)
 	box := w.startLive(`touch first; echo ready; cat; touch second`, "--name=live")
 	w.zariba("ls").says("live", "running")
@@ -34,6 +35,7 @@ func TestFollowingALiveSandbox(t *testing.T) {
 }
 
 func TestTaskLabelsAndRemoval(t *testing.T) {
+	t.Parallel()
 	w := newWorld(t)
 	w.sh("true", "--name=other").exits(0)
 	w.sh("true", "--name=build", "--task=T-7", "--label=team=red").exits(0)
@@ -51,6 +53,7 @@ func TestTaskLabelsAndRemoval(t *testing.T) {
 }
 
 func TestVersionAndCompletion(t *testing.T) {
+	t.Parallel()
 	w := newWorld(t)
 	w.zariba("--version").exits(0).says("zariba version ")
 	w.zariba("__complete", "run", "--po").says("--policy")
@@ -58,6 +61,7 @@ func TestVersionAndCompletion(t *testing.T) {
 }
 
 func TestVerifyFindsAnEdit(t *testing.T) {
+	t.Parallel()
 	w := newWorld(t)
 	w.sh("true").exits(0)
 	w.zariba("verify", "last").exits(0)
@@ -76,6 +80,7 @@ func TestVerifyFindsAnEdit(t *testing.T) {
 }
 
 func TestASandboxThatCannotLogStops(t *testing.T) {
+	t.Parallel()
 	w := newWorld(t)
 	w.check(os.Mkdir(w.state, 0o700))
 	cmd := w.host("/bin/sh", "-c", `PATH=$PATH:`+bin+`

@@ -9,6 +9,7 @@ import (
 )
 
 func TestARunIsExportedAsValidOCSF(t *testing.T) {
+	t.Parallel()
 	w := newWorld(t)
 	w.needs("curl")
 	n := w.internet()

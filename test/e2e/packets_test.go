@@ -16,6 +16,7 @@ import (
 )
 
 func TestBothFamiliesReachAHostThatHasOnlyIPv4(t *testing.T) {
+	t.Parallel()
 	w := newWorld(t)
 	n := w.internet()
 	m := n.serve("api.test", nil)
@@ -44,6 +45,7 @@ func TestPingNeedsAnICMPRule(t *testing.T) {
 }
 
 func TestPingsCapabilityOpensNoRawSocket(t *testing.T) {
+	t.Parallel()
 	testneed.Program(t, "python3")
 	w := newWorld(t)
 	w.write("open.py", `
@@ -58,6 +60,7 @@ for kind in (AF_INET, SOCK_DGRAM, 1), (AF_INET, SOCK_RAW, 1), (AF_INET, SOCK_RAW
 }
 
 func TestDataInNamesReachesNoResolver(t *testing.T) {
+	t.Parallel()
 	testneed.Program(t, "dig")
 	w := newWorld(t)
 	n := w.internet()
@@ -97,6 +100,7 @@ func main() {
 }`
 
 func TestEachResolverFollowsAnAlias(t *testing.T) {
+	t.Parallel()
 	w := newWorld(t)
 	w.write("get.c", cGetter)
 	w.hostSh(testneed.Program(t, "cc") + " -o glibc get.c; " + testneed.Program(t, "musl-gcc") + " -static -o musl get.c")

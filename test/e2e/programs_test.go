@@ -26,6 +26,7 @@ func dynamicLoader(w *world) string {
 }
 
 func TestADeniedProgramDoesNotRun(t *testing.T) {
+	t.Parallel()
 	w := newUserWorld(t)
 	ways := []string{
 		`tac text`, `env tac text`, `ln -sf /usr/bin/tac /tmp/other; /tmp/other text`, `cp /usr/bin/tac copy; ./copy text`,
@@ -49,6 +50,7 @@ func TestADeniedProgramDoesNotRun(t *testing.T) {
 }
 
 func TestOnlyAllowedProgramsRun(t *testing.T) {
+	t.Parallel()
 	eachUser(t, func(w *world) {
 		loader := dynamicLoader(w)
 		w.write("text", "ran\n")
@@ -71,6 +73,7 @@ func TestOnlyAllowedProgramsRun(t *testing.T) {
 }
 
 func TestProcessEvents(t *testing.T) {
+	t.Parallel()
 	w := newWorld(t)
 	script := w.write("tool", "#!/usr/bin/env sh\n(cat /dev/null; true); sh -c 'kill -TERM $$'; exit 3\n")
 	w.zariba("run", "--", "./tool", "an argument").exits(3)
@@ -126,6 +129,7 @@ libc.setuid(77)
 
 // While the warden is stopped, the workload fills the ring many times over, were it free to.
 func TestAFullRingSlowsTheWorkloadAndLosesNothing(t *testing.T) {
+	t.Parallel()
 	const opens = 40000
 	w := newWorld(t)
 	file := w.write(strings.Repeat("long-name-", 20), "")

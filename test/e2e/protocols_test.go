@@ -73,6 +73,7 @@ func (w *world) daemon(cmd *exec.Cmd, endpoint string) {
 }
 
 func TestSocatTunnelNeedsATCPRule(t *testing.T) {
+	t.Parallel()
 	testneed.Program(t, "socat")
 	w := newWorld(t)
 	far := w.farSide(func(in io.Reader, out net.Conn) { _, _ = io.Copy(out, in) })
@@ -85,6 +86,7 @@ func TestSocatTunnelNeedsATCPRule(t *testing.T) {
 }
 
 func TestSSHNeedsAnSSHRule(t *testing.T) {
+	t.Parallel()
 	testneed.Program(t, "ssh")
 	w := newUserWorld(t)
 	sshd := testneed.Program(t, "sshd")
@@ -114,6 +116,7 @@ func TestSSHNeedsAnSSHRule(t *testing.T) {
 }
 
 func TestPsqlNeedsAPostgresRule(t *testing.T) {
+	t.Parallel()
 	found, _ := filepath.Glob("/usr/lib/postgresql/*/bin/initdb")
 	testneed.Unless(t, len(found) > 0, "needs PostgreSQL's server")
 	testneed.Program(t, "openssl")
@@ -135,6 +138,7 @@ func TestPsqlNeedsAPostgresRule(t *testing.T) {
 }
 
 func TestPinnedTLSNeedsATLSRule(t *testing.T) {
+	t.Parallel()
 	w := newWorld(t)
 	n := w.internet()
 	leaf := n.leaf("pinned.test", patience)

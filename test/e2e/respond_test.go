@@ -23,6 +23,7 @@ const (
 )
 
 func TestEachResponseIsInForceBeforeTheNextRequest(t *testing.T) {
+	t.Parallel()
 	for action, want := range map[string]struct {
 		status int
 		rule   string // of the denial
@@ -61,6 +62,7 @@ func TestEachResponseIsInForceBeforeTheNextRequest(t *testing.T) {
 }
 
 func TestADetectionEndsARunHoweverSoonTheCommandDoes(t *testing.T) {
+	t.Parallel()
 	w := newWorld(t)
 	w.write("trigger", "")
 	for _, action := range []string{"freeze", "kill"} {
@@ -72,6 +74,7 @@ func TestADetectionEndsARunHoweverSoonTheCommandDoes(t *testing.T) {
 }
 
 func TestARequestIsStoppedByItsOwnFinding(t *testing.T) {
+	t.Parallel()
 	w := newWorld(t)
 	n := w.internet()
 	api, other := n.serve("api.example.test", nil), n.serve("other.example.test", nil)
@@ -94,6 +97,7 @@ func TestARequestIsStoppedByItsOwnFinding(t *testing.T) {
 }
 
 func TestABlockedBinaryNeitherStartsNorConnects(t *testing.T) {
+	t.Parallel()
 	w := newUserWorld(t)
 	n := w.internet()
 	api := n.serve("api.example.test", nil)
@@ -134,6 +138,7 @@ func TestIsolateClosesWhatIsOpenUntilRelease(t *testing.T) {
 }
 
 func TestAFindingFromOutsideHasTheSameResponses(t *testing.T) {
+	t.Parallel()
 	w := newUserWorld(t)
 	n := w.internet()
 	api, other := n.serve("api.example.test", nil), n.serve("other.example.test", nil)
@@ -213,6 +218,7 @@ func TestABlockClosesPublishedPorts(t *testing.T) {
 }
 
 func TestARepeatGetsAResponseThatHasSinceGrownStronger(t *testing.T) {
+	t.Parallel()
 	const fetch = "curl -s https://api.example.test/admin"
 	for _, cause := range []string{"policy", "mark"} {
 		t.Run(cause, func(t *testing.T) {
@@ -241,6 +247,7 @@ func TestARepeatGetsAResponseThatHasSinceGrownStronger(t *testing.T) {
 }
 
 func TestALookForCredentialsThatAreNotThereIsAFinding(t *testing.T) {
+	t.Parallel()
 	w := newUserWorld(t)
 	w.sh("cat ~/.ssh/id_rsa; sleep 100", w.policy("respond: {high: kill}")).exits(123).says("credential-read")
 	w.logged(fmt.Sprintf(`kind == "file.missing" && verdict == "" && file.path == "%s/.ssh/id_rsa"`, w.home))
@@ -251,6 +258,7 @@ func TestALookForCredentialsThatAreNotThereIsAFinding(t *testing.T) {
 }
 
 func TestABlockIsInForceBeforeTheNextExec(t *testing.T) {
+	t.Parallel()
 	w := newUserWorld(t)
 	w.write("trigger", "")
 	// The response takes far longer to choose than the shell takes to go on.

@@ -15,6 +15,7 @@ const underReview = "files: {workspace: review}"
 const listing = `find . -mindepth 1 -printf '%p %y %m %l\n' | LC_ALL=C sort; find . -type f -exec sha256sum {} + | LC_ALL=C sort`
 
 func TestChangesUnderReviewReachTheHostOnlyByApply(t *testing.T) {
+	t.Parallel()
 	eachUser(t, func(w *world) {
 		w.hostSh(`mkdir -p gone/deep redone moved folder2file modes; printf 'one\ntwo\n' > edited; ln -s edited link; ln -s modes link2folder
 			touch gone/deep/x redone/old redone/again moved/m folder2file/x file2folder script deleted touched; echo x > shared; ln shared shared2`)
@@ -37,6 +38,7 @@ func TestChangesUnderReviewReachTheHostOnlyByApply(t *testing.T) {
 }
 
 func TestApplyRefusesWhatChangedMeanwhile(t *testing.T) {
+	t.Parallel()
 	w := newUserWorld(t)
 	w.hostSh("mkdir emptied swapped ~/elsewhere; echo old | tee both ours theirs lost alike emptied/x swapped/x")
 	w.sh("echo agent | tee both ours lost added alike swapped/x; rm -r emptied; mkdir -p closed/in; chmod 555 closed", w.policy(underReview)).exits(0)
@@ -58,6 +60,7 @@ func TestApplyRefusesWhatChangedMeanwhile(t *testing.T) {
 }
 
 func TestACommitUnderReviewOutlastsAKilledWarden(t *testing.T) {
+	t.Parallel()
 	w := newUserWorld(t)
 	w.needs("git")
 	const commit = "git add file; git -c user.name=t -c user.email=t@example.test commit -qm"
@@ -82,6 +85,7 @@ func TestACommitUnderReviewOutlastsAKilledWarden(t *testing.T) {
 }
 
 func TestACopyOnWriteFreesNoHardLinkFromItsRules(t *testing.T) {
+	t.Parallel()
 	w := newUserWorld(t)
 	w.write(".env", classified)
 	w.hostSh("mkdir customers; echo list > customers/list; echo plain > plain; ln .env denied; ln customers/list alias; ln plain other")
@@ -99,6 +103,7 @@ func TestACopyOnWriteFreesNoHardLinkFromItsRules(t *testing.T) {
 }
 
 func TestReviewRefusesAWorkspaceThatHoldsTheState(t *testing.T) {
+	t.Parallel()
 	w := newUserWorld(t)
 	w.env = append(w.env, "ZARIBA_HOME="+w.path("state"))
 	w.sh("touch made", w.policy(underReview)).exits(125).says("holds Zariba's state")
@@ -108,6 +113,7 @@ func TestReviewRefusesAWorkspaceThatHoldsTheState(t *testing.T) {
 }
 
 func TestARenameInAnImageFreesNoHardLinkFromItsRules(t *testing.T) {
+	t.Parallel()
 	w := newUserWorld(t)
 	files := w.tarOf(layerFile("srv/key", classified, 0o644, 0), layerLink(tar.TypeLink, "data/alias", "srv/key"),
 		layerFile("srv/plain", "plain", 0o644, 0), layerLink(tar.TypeLink, "open/alias", "srv/plain"))
@@ -122,6 +128,7 @@ func TestARenameInAnImageFreesNoHardLinkFromItsRules(t *testing.T) {
 }
 
 func TestReviewWorksUnderAnImagesUser(t *testing.T) {
+	t.Parallel()
 	eachUser(t, func(w *world) {
 		w.write("file", "old\n")
 		w.sh("echo new > file; mkdir made", "--image="+w.layoutOf(w.imageOf(object{"User": "app"}, w.baseLayer())), w.policy(underReview)).exits(0)
@@ -130,6 +137,7 @@ func TestReviewWorksUnderAnImagesUser(t *testing.T) {
 }
 
 func TestApplyWidensNoAccessUnseen(t *testing.T) {
+	t.Parallel()
 	w := newWorld(t)
 	file := w.write("file", "old\n")
 	// The owner and user 1234 may read and write, and the group may not.

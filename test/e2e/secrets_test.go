@@ -70,6 +70,7 @@ assert u.urlopen(u.Request("https://api.example.test/own", headers={"Authorizati
 `
 
 func TestAnOAuthLoginWorksBothWaysAndOutlastsTheSandbox(t *testing.T) {
+	t.Parallel()
 	eachUser(t, func(w *world) {
 		n := w.internet()
 		auth, api := n.serveTokens()
@@ -104,6 +105,7 @@ secrets:
 }
 
 func TestALoginIsRecordedAndReplayedWithoutItsTokens(t *testing.T) {
+	t.Parallel()
 	w := newWorld(t)
 	n := w.internet()
 	auth, api := n.serveTokens()
@@ -127,6 +129,7 @@ secrets:
 }
 
 func TestClientCredentialsBecomeAnAccessToken(t *testing.T) {
+	t.Parallel()
 	w := newWorld(t)
 	n := w.internet()
 	auth, api := n.serveTokens()
@@ -147,6 +150,7 @@ secrets:
 }
 
 func TestFilesAndCommandsAreRefreshedWhileRunning(t *testing.T) {
+	t.Parallel()
 	eachUser(t, func(w *world) {
 		n, file := w.internet(), w.write("token", realMark+"0file1")
 		script := w.write(w.home+"/bin/mint", "#!/bin/sh\necho >>~/runs; echo "+realMark+"0stderr >&2; echo "+realMark+"0command$(wc -l <~/runs)\n")

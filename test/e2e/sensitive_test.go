@@ -80,6 +80,7 @@ func TestEveryWayToASensitiveFileMarksTheSandbox(t *testing.T) {
 }
 
 func TestTheSensitiveMarkOutlastsChangesOfPolicy(t *testing.T) {
+	t.Parallel()
 	w := newWorld(t)
 	n := w.internet()
 	api := n.serve("api.example.test", nil)
@@ -128,6 +129,7 @@ func TestAPublishedPortIsNotTrusted(t *testing.T) {
 }
 
 func TestAConnectionThatRegoNeverSawStaysDenied(t *testing.T) {
+	t.Parallel()
 	w := newWorld(t)
 	w.needs("python3")
 	n := w.internet()

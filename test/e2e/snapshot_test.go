@@ -59,6 +59,7 @@ step($_ * $factor) for 101..200;
 print "$sum\n"; exec "cmp", "sums", "/tmp/sums"`
 
 func TestADebianImageIsForkedTenWaysInMidComputation(t *testing.T) {
+	t.Parallel()
 	w := newUserWorld(t)
 	layer := w.debianLayer("base-files", "dash", "coreutils", "diffutils", "perl-base")
 	reference := w.push(w.registry(), w.imageOf(object{}, layer))
@@ -141,6 +142,7 @@ func TestEveryEditOutlastsThreeSnapshots(t *testing.T) {
 }
 
 func TestCommandsOfExecRunOnAfterARestore(t *testing.T) {
+	t.Parallel()
 	w := newUserWorld(t)
 	w.box()
 	start := func(script string, flags ...string) {
@@ -168,6 +170,7 @@ func TestCommandsOfExecRunOnAfterARestore(t *testing.T) {
 
 // Each snapshot finds processes in the middle of a fork, an exec, a write or an exit.
 func TestSnapshotsOfABusySandboxLoseNothing(t *testing.T) {
+	t.Parallel()
 	w := newWorld(t)
 	const script = `for job in 1 2 3; do (n=0; until [ -e /tmp/stop ]; do n=$((n+1)); /bin/echo $n >> $job; /bin/cp $job /tmp/$job; done
 		seq $n | cmp - $job && cmp $job /tmp/$job && echo ok) & done; wait`
@@ -184,6 +187,7 @@ func TestSnapshotsOfABusySandboxLoseNothing(t *testing.T) {
 }
 
 func TestASnapshotHasWhatWasStoredThroughAMapping(t *testing.T) {
+	t.Parallel()
 	w := newWorld(t)
 	w.write("count.py", `import mmap, os, tempfile
 f = open("counter", "r+b"); m = mmap.mmap(f.fileno(), 8); n = 0
@@ -202,6 +206,7 @@ gone.seek(0); print(n == int.from_bytes(open("counter", "rb").read(), "big"), go
 }
 
 func TestARestoredSandboxKeepsItsRules(t *testing.T) {
+	t.Parallel()
 	eachUser(t, func(w *world) {
 		w.write(".env", classified+"1")
 		w.write("vault/key", classified+"2")
@@ -232,6 +237,7 @@ func TestARestoredSandboxKeepsItsRules(t *testing.T) {
 }
 
 func TestARestoredSandboxKeepsItsNetworkAndItsRestrictions(t *testing.T) {
+	t.Parallel()
 	w := newUserWorld(t)
 	n := w.internet()
 	api, model := n.serve("api.example.test", nil), n.serve("model.example.test", nil)
@@ -320,6 +326,7 @@ while True: threading.Thread(target=serve, args=server.accept()[:1]).start()`)
 }
 
 func TestATerminalIsRestored(t *testing.T) {
+	t.Parallel()
 	w := newUserWorld(t)
 	s := w.newScreen().start(w.command("run", "-q", "--name=box", "--", "env", "PS1=inner> ", "bash", "--norc")).shows("inner> ")
 	s.press("kept=42; sleep 1000 &\n").shows("[1]", "inner> ")
@@ -331,6 +338,7 @@ func TestATerminalIsRestored(t *testing.T) {
 }
 
 func TestASnapshotsFilesOpenWhenItsMemoryDoesNot(t *testing.T) {
+	t.Parallel()
 	w := newWorld(t)
 	library := w.write(w.dir+"/tools/nap", w.read("/bin/sleep"))
 	w.check(os.Chmod(library, 0o755))
@@ -376,6 +384,7 @@ func TestASnapshotsFilesOpenWhenItsMemoryDoesNot(t *testing.T) {
 }
 
 func TestASnapshotIsNotTakenOfFilesThatTheHostHasReplaced(t *testing.T) {
+	t.Parallel()
 	w := newWorld(t)
 	w.write("held", "old\n")
 	w.write(w.dir+"/corpus/book", "book\n")
@@ -397,6 +406,7 @@ func TestASnapshotIsNotTakenOfFilesThatTheHostHasReplaced(t *testing.T) {
 }
 
 func TestEvidenceOfARestoredSandboxHasItsSharedFiles(t *testing.T) {
+	t.Parallel()
 	w := newWorld(t)
 	w.write(w.dir+"/out/old", "old\n")
 	w.box(w.policy("files: {write: [../out]}"))

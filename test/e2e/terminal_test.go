@@ -123,6 +123,7 @@ func (s *screen) exits(status int) {
 }
 
 func TestTerminalAndItsSize(t *testing.T) {
+	t.Parallel()
 	eachUser(t, func(w *world) {
 		s := w.newScreen().sh(`test -t 0 -a -t 1 -a -t 2 -a -O /dev/stdin && tty; echo reopened > /dev/stderr
 			trap 'stty size; exit 3' WINCH; stty size; sleep 60 & wait`)
@@ -131,11 +132,13 @@ func TestTerminalAndItsSize(t *testing.T) {
 }
 
 func TestLineEditing(t *testing.T) {
+	t.Parallel()
 	s := newWorld(t).newScreen().sh(`stty -echoctl; echo ready; tr 'a-z\003' 'A-Z!'`).shows("ready")
 	s.press("wrong" + ctrlU + "rightt\x7f" + ctrlV + ctrlC + "\r").shows("RIGHT!\r\n").press(ctrlD).exits(0)
 }
 
 func TestCtrlC(t *testing.T) {
+	t.Parallel()
 	w := newWorld(t)
 	w.newScreen().sh(`echo ready; exec sleep 60`).shows("ready").press(ctrlC).shows("^C").exits(130)
 	s := w.newScreen().sh(`stty raw -echo; echo ready; head -c 3 | od -An -tx1`)
@@ -147,6 +150,7 @@ func TestCtrlC(t *testing.T) {
 }
 
 func TestJobsOfAnInnerShell(t *testing.T) {
+	t.Parallel()
 	bash := testneed.Program(t, "bash")
 	eachUser(t, func(w *world) {
 		w.write("job", "#!/bin/sh\necho started\nwhile read line; do echo \"got $line\"; done\n")
@@ -162,6 +166,7 @@ func TestJobsOfAnInnerShell(t *testing.T) {
 }
 
 func TestZaribaIsAJobOfTheOuterShell(t *testing.T) {
+	t.Parallel()
 	eachUser(t, func(w *world) {
 		w.write("job", "#!/bin/sh\necho started\nwhile read line; do echo \"got $line at $(stty size)\"; done\n")
 		s := w.outerShell()
@@ -182,6 +187,7 @@ func TestZaribaIsAJobOfTheOuterShell(t *testing.T) {
 }
 
 func TestTerminalInAPipeline(t *testing.T) {
+	t.Parallel()
 	testneed.Program(t, "less")
 	w := newUserWorld(t)
 	w.write("ask", "#!/bin/sh\nexec 3<>/dev/tty\nstty -echo <&3; echo Password: >&3; read secret <&3; stty echo <&3\necho \"${#secret} letters\"; cat\n")
@@ -201,6 +207,7 @@ func TestTerminalInAPipeline(t *testing.T) {
 }
 
 func TestTypeAhead(t *testing.T) {
+	t.Parallel()
 	w := newWorld(t)
 	w.newScreen().press("one\rtwo\r" + ctrlD).sh(`tr a-z A-Z`).shows("ONE\r\nTWO\r\n").exits(0)
 	w.newScreen().press("hal").sh(`echo ready; head -n 1 | tr a-z A-Z`).shows("ready").press("f\r").shows("HALF").exits(0)
@@ -213,6 +220,7 @@ func TestTypeAhead(t *testing.T) {
 }
 
 func TestLargePaste(t *testing.T) {
+	t.Parallel()
 	w := newWorld(t)
 	text := strings.Repeat("a line of pasted text, with ünïcode in it\n", 12000)
 	sum := fmt.Sprintf("%x", sha256.Sum256([]byte(text)))
@@ -222,6 +230,7 @@ func TestLargePaste(t *testing.T) {
 }
 
 func TestHangUp(t *testing.T) {
+	t.Parallel()
 	w := newWorld(t)
 	for script, status := range map[string]int{
 		`echo ready; exec sleep 60`:                                 129,
@@ -255,6 +264,7 @@ func TestTerminalModesAreRestored(t *testing.T) {
 
 // The counter is written through a mapping, so it needs no system call and no kernel.
 func TestSuspendingFreezesTheWholeSandbox(t *testing.T) {
+	t.Parallel()
 	w := newWorld(t)
 	w.python("pass")
 	w.write("counter", "00000000")

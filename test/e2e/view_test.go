@@ -11,6 +11,7 @@ import (
 )
 
 func TestDefaultView(t *testing.T) {
+	t.Parallel()
 	eachUser(t, func(w *world) {
 		w.write(w.home+"/notes", "private")
 		w.write(w.dir+"/neighbour/file", "private")
@@ -33,6 +34,7 @@ func TestDefaultView(t *testing.T) {
 }
 
 func TestSystemFoldersAreThrowAway(t *testing.T) {
+	t.Parallel()
 	testneed.Root(t)
 	w := newWorld(t)
 	w.sh(`echo x > /usr/zariba-test && rm /etc/passwd && cat /usr/zariba-test`).exits(0).prints("x\n")
@@ -43,6 +45,7 @@ func TestSystemFoldersAreThrowAway(t *testing.T) {
 }
 
 func TestWorkspaceModes(t *testing.T) {
+	t.Parallel()
 	eachUser(t, func(w *world) {
 		w.write("file", "old\n")
 		w.sh(`cat file; echo new > file || rm file || touch other`, w.policy("files: {workspace: read}")).prints("old\n").says("Read-only").exits(1)
@@ -58,6 +61,7 @@ func TestWorkspaceModes(t *testing.T) {
 }
 
 func TestSharedPaths(t *testing.T) {
+	t.Parallel()
 	eachUser(t, func(w *world) {
 		w.write(w.dir+"/corpus/text", "corpus\n")
 		w.write(w.dir+"/single", "single\n")
@@ -78,6 +82,7 @@ func TestSharedPaths(t *testing.T) {
 }
 
 func TestTheCommandBringsItsInstallation(t *testing.T) {
+	t.Parallel()
 	eachUser(t, func(w *world) {
 		w.write(w.home+"/runtime/bin/runner", "#!/bin/sh\ncat $(dirname $0)/../lib/runtime; exec sh \"$@\"\n")
 		w.write(w.home+"/runtime/lib/runtime", "runtime\n")
@@ -98,6 +103,7 @@ func TestTheCommandBringsItsInstallation(t *testing.T) {
 }
 
 func TestDevPreset(t *testing.T) {
+	t.Parallel()
 	testneed.Program(t, "git")
 	eachUser(t, func(w *world) {
 		w.write(w.home+"/.cargo/bin/cargo", "#!/bin/sh\necho cargo works\n")
@@ -132,6 +138,7 @@ func TestDevPreset(t *testing.T) {
 }
 
 func TestRunningFromHome(t *testing.T) {
+	t.Parallel()
 	eachUser(t, func(w *world) {
 		w.workspace = w.home
 		w.write(".ssh/config", "private")

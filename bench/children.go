@@ -20,5 +20,6 @@ func (r *rig) child() measurement {
 			}
 			return milliseconds("", took/children, err)
 		},
+		baselines: []baseline{{name: "a cold run", run: func() (float64, error) { return milliseconds(r.zariba("run", "--", "/bin/echo")) }}},
 	}
 }

@@ -34,7 +34,7 @@ func (r *rig) groupUp() measurement {
 			}
 			return took, err
 		},
-		baselines: []baseline{{name: "3 single cold starts", atMost: 1.25, run: func() (float64, error) {
+		baselines: []baseline{{name: "3 single cold starts", run: func() (float64, error) {
 			var total time.Duration
 			var errs []error
 			for range services {

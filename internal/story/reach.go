@@ -57,9 +57,10 @@ func (g *gatherer) seeCaller(e *event.Event) {
 		g.moment("host", e)
 	}
 	d := g.Callers[i]
-	if e.Verdict == event.Deny {
+	switch e.Verdict {
+	case event.Deny:
 		d.Denied++
-	} else if e.Verdict == event.Allow {
+	case event.Allow:
 		d.Connections++
 	}
 	if d.Sent, d.Received = d.Sent+n.Sent, d.Received+n.Received; n.Port != 0 && e.Process != nil { // a scan touches every port

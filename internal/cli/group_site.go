@@ -10,7 +10,6 @@ import (
 	"os"
 	"os/exec"
 	"strings"
-	"sync"
 	"syscall"
 	"time"
 
@@ -21,7 +20,6 @@ import (
 	"github.com/zariba-sandbox/zariba/internal/event"
 	"github.com/zariba-sandbox/zariba/internal/group"
 	"github.com/zariba-sandbox/zariba/internal/image"
-	"github.com/zariba-sandbox/zariba/internal/output"
 	"github.com/zariba-sandbox/zariba/internal/state"
 )
 
@@ -50,22 +48,11 @@ type localStart struct {
 	launch *group.Launch
 	warn   func(service, warning string)
 
-	mu sync.Mutex
-	// lifelines keep the wardens waiting. Once they are closed, or this program has died, those of a start that is not committed end.
-	lifelines []*os.File
-}
-
-func (l *localStart) cutLifelines() {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	for _, lifeline := range l.lifelines {
-		lifeline.Close()
-	}
-	l.lifelines = nil
+	lifelines group.Lifelines
 }
 
 func (l *localStart) Discard(context.Context) error {
-	l.cutLifelines()
+	l.lifelines.Cut()
 	return l.entry.Tidy()
 }
 
@@ -95,9 +82,7 @@ func (l *localStart) Start(ctx context.Context, s *group.Service) (group.Member,
 	started, theirStarted, err1 := os.Pipe()
 	theirSpec, lifeline, err2 := os.Pipe()
 	stderr, theirStderr, err3 := os.Pipe()
-	l.mu.Lock()
-	l.lifelines = append(l.lifelines, lifeline)
-	l.mu.Unlock()
+	l.lifelines.Add(lifeline)
 	defer started.Close()
 	defer stderr.Close()
 	if err = errors.Join(err, err1, err2, err3); err == nil {
@@ -186,18 +171,4 @@ func (m *localMember) Wait(ctx context.Context) (int, string, error) {
 	return *r.Status, string(r.Outcome), nil
 }
 
-func (m *localMember) Output(context.Context) (text string) {
-	readers, err := output.Open(m.store.Dir(m.id))
-	if err != nil {
-		return ""
-	}
-	for _, reader := range readers {
-		defer reader.Close()
-		var last group.Tail
-		_, _ = reader.CopyNew(&last) // what could be read is shown
-		if last.String() != "" {
-			text += strings.TrimSuffix(last.String(), "\n") + "\n"
-		}
-	}
-	return text
-}
+func (m *localMember) Output(context.Context) string { return group.LastOutput(m.store.Dir(m.id)) }

@@ -271,7 +271,7 @@ func (f *startFlags) bringUp(ctx context.Context, cmd *cobra.Command, store *sta
 		}
 	}
 	site := &localStart{store: store, entry: entry, start: start, launch: launch, warn: func(service, warning string) { tell(service, "warns: "+warning) }}
-	defer site.cutLifelines()
+	defer site.lifelines.Cut()
 	if err := group.Up(ctx, start.Plan, site, group.Options{Restored: start.Snapshot != "", Ended: start.Ended, Tell: tell}); err != nil {
 		return err
 	}

@@ -19,7 +19,6 @@ import (
 	"github.com/zariba-sandbox/zariba/internal/group/compose"
 	"github.com/zariba-sandbox/zariba/internal/hub/access"
 	"github.com/zariba-sandbox/zariba/internal/hub/fleet"
-	"github.com/zariba-sandbox/zariba/internal/hub/hosting/launch"
 	"github.com/zariba-sandbox/zariba/internal/hub/hosting/quota"
 	"github.com/zariba-sandbox/zariba/internal/hub/policies"
 	"github.com/zariba-sandbox/zariba/internal/image"
@@ -179,7 +178,7 @@ type groupStart struct {
 	launch    *group.Launch
 	plans     map[string]*plan // by service
 	use       quota.Use        // of all together
-	lifelines launch.Lifelines
+	lifelines group.Lifelines
 
 	// These are set by up.
 	ticket  *quota.Ticket

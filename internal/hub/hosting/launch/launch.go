@@ -50,7 +50,7 @@ type Spec struct {
 	Env []string
 	// Member, unless it is nil, makes it one of a group, and has its command. Launch then adds a line to Lifelines.
 	Member    *group.Spec
-	Lifelines *Lifelines
+	Lifelines *group.Lifelines
 }
 
 // Image is one that the operator has allowed.

@@ -11,3 +11,14 @@ type Exec struct {
 	By      string   `json:"by,omitempty"`   // who asked
 	Status  *int     `json:"status,omitempty"`
 }
+
+// CutArgs returns as much of a command line as fits in room bytes, with one more counted for each argument. What is cut ends in "…".
+func CutArgs(args []string, room int) (kept []string) {
+	for _, arg := range args {
+		if room -= len(arg) + 1; room < 0 {
+			return append(kept, arg[:max(0, len(arg)+room)]+"…")
+		}
+		kept = append(kept, arg)
+	}
+	return kept
+}

@@ -77,13 +77,7 @@ func (p *peers) end(conn uint64, process *event.Process) event.Member {
 		return m
 	}
 	m.Process, m.PID, m.Exe = process.ID, process.PID, process.Exe[:min(len(process.Exe), maxPeerArgs)]
-	for room, rest := maxPeerArgs, process.Argv; len(rest) > 0; rest = rest[1:] {
-		if room -= len(rest[0]) + 1; room < 0 {
-			m.Argv = append(m.Argv, rest[0][:max(0, len(rest[0])+room)]+"…")
-			break
-		}
-		m.Argv = append(m.Argv, rest[0])
-	}
+	m.Argv = event.CutArgs(process.Argv, maxPeerArgs)
 	return m
 }
 

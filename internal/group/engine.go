@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"github.com/zariba-sandbox/zariba/internal/image"
+	"github.com/zariba-sandbox/zariba/internal/plain"
 )
 
 // Site is where one start of a group runs. Its methods are called concurrently, and return soon after ctx ends.
@@ -69,7 +70,7 @@ func (f *Failure) Error() string {
 			lines := strings.Split(output, "\n")
 			text += "\n" + part[0]
 			for _, line := range lines[max(0, len(lines)-shownLines):] {
-				text += "\n| " + strings.ToValidUTF8(strings.TrimRight(line[:min(len(line), shownLineBytes)], "\r"), "\ufffd")
+				text += "\n| " + plain.Valid(strings.TrimRight(line[:min(len(line), shownLineBytes)], "\r"))
 			}
 		}
 	}

@@ -155,13 +155,7 @@ func (a *api) execOf(start *zaribav1.ExecStart) (encoded []byte, details *event.
 	default:
 		spec.Own, spec.Argv, details.Copy = true, []string{guestinit.PackArg, text(c.GetPath())}, "out"
 	}
-	for room, rest := maxLoggedArgs, spec.Argv; len(rest) > 0; rest = rest[1:] {
-		if room -= len(rest[0]) + 1; room < 0 {
-			details.Command = append(details.Command, rest[0][:max(0, len(rest[0])+room)]+"…")
-			break
-		}
-		details.Command = append(details.Command, rest[0])
-	}
+	details.Command = event.CutArgs(spec.Argv, maxLoggedArgs)
 	encoded, err = spec.Encode()
 	return encoded, details, err
 }
